@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <userbuffers/bootstrap.hpp>
+#include <userbuffers/export.hpp>
+#include <userbuffers/options.hpp>
+#include <userbuffers/region.hpp>
+#include <userbuffers/types.hpp>
+
+namespace ub {
+
+namespace detail {
+class ManagerCore;
+}
+
+/// What `allocate` does when the heap has no room.
+enum class WhenFull {
+  fail = 0,      ///< Throw ErrorCode::out_of_memory.
+  empty = 1,     ///< Give an empty region.
+  ordinary = 2,  ///< Give memory from outside the heap, which collectives have to stage.
+};
+
+struct AllocateOptions {
+  std::size_t alignment = 0;  ///< 0 or a power of two. Regions are aligned to 256 at the least.
+  WhenFull when_full = WhenFull::fail;
+};
+
+/// One rank's figures. Sizes are in bytes.
+struct Usage {
+  std::size_t capacity = 0;  ///< Of the heap.
+  std::size_t in_use = 0;    ///< By the heap's live regions, each rounded up to 256.
+  std::size_t peak = 0;      ///< The most that `in_use` has been.
+  std::size_t overhead = 0;  ///< Held beside the heap: scratch, tables and page rounding.
+  /// Calls that copied this rank's buffers through scratch. A captured call counts once.
+  std::uint64_t staged_calls = 0;
+};
+
+/// One rank's heap, which every other rank has mapped.
+///
+/// Every rank must make the calls marked *collective*, in the same order. If one rank fails in
+/// them, all get its error and nothing leaks. All other calls, the destructor included, are local
+/// and thread-safe, and never wait on a peer.
+class USERBUFFERS_API UserBuffersManager {
+ public:
+  /// Makes the process-wide manager. Collective. Throws if there is one already.
+  static UserBuffersManager& initialize(Bootstrap bootstrap, const ManagerOptions& options = {});
+  /// The process-wide manager. Throws if there is none.
+  [[nodiscard]] static UserBuffersManager& get_instance();
+  [[nodiscard]] static bool is_initialized() noexcept;
+  /// Ends the process-wide manager, if any. Its regions and communicators stay usable.
+  static void finalize() noexcept;
+
+  /// Collective.
+  explicit UserBuffersManager(Bootstrap bootstrap, const ManagerOptions& options = {});
+
+  /// Makes all ranks of a group in this process, from one thread. Their device, unless the options
+  /// or the environment name one, is local-rank.
+  [[nodiscard]] static std::vector<UserBuffersManager> create_all(
+      int world_size, const ManagerOptions& options = {});
+  /// The same, with options for each rank.
+  [[nodiscard]] static std::vector<UserBuffersManager> create_all(
+      std::span<const ManagerOptions> options);
+
+  UserBuffersManager(UserBuffersManager&& other) noexcept;
+  UserBuffersManager& operator=(UserBuffersManager&& other) noexcept;
+  UserBuffersManager(const UserBuffersManager&) = delete;
+  UserBuffersManager& operator=(const UserBuffersManager&) = delete;
+  ~UserBuffersManager();
+
+  /// Adds a segment to the heap and commits it. Collective; `bytes` may differ by rank.
+  void reserve(std::size_t bytes);
+  /// `reserve` for all ranks of a group, from one thread.
+  static void reserve_all(std::span<UserBuffersManager> managers, std::size_t bytes);
+
+  /// Uninitialised memory for work on `stream`. Zero bytes give an empty region. A region that a
+  /// capture allocated or reduced is not reused until that graph is gone. After a collective has
+  /// failed, this throws: a late peer could still write to the heap.
+  [[nodiscard]] Region allocate(std::size_t bytes, Stream stream = {},
+                                const AllocateOptions& options = {});
+
+  /// Drops what Region::release gave. Null is fine; any other pointer is an error.
+  void free(void* address);
+
+  /// The live region of the heap that holds `pointer`, which may be any of its bytes.
+  [[nodiscard]] std::optional<Descriptor> find(const void* pointer) const;
+
+  [[nodiscard]] Usage usage() const;
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int world_size() const;
+  /// `cuda` or `host`.
+  [[nodiscard]] Backend backend() const;
+  /// The CUDA ordinal of this rank's GPU, or -1 on the host backend.
+  [[nodiscard]] int device() const;
+  /// What was chosen and why, a line for each choice. For people: the wording may change.
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  friend struct detail::Access;
+
+  explicit UserBuffersManager(std::shared_ptr<detail::ManagerCore> core) noexcept;
+
+  std::shared_ptr<detail::ManagerCore> core_;
+};
+
+}  // namespace ub

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace ub {
+
+/// `automatic` takes the host only when no rank sees a GPU.
+enum class Backend { automatic = 0, cuda = 1, host = 2 };
+
+/// How the ranks of a node get pointers to each other's memory.
+enum class Mapping { automatic = 0, ipc = 1 };
+
+/// How ranks that cannot be mapped are reached. No network exists yet, so a job is one node.
+enum class Network { automatic = 0, off = 1 };
+
+/// Results have the same bits under every algorithm. A message too large for the packet scratch
+/// takes `two_shot` even where `packet` is forced.
+enum class Algorithm { automatic = 0, packet = 1, two_shot = 2 };
+
+/// What goes to standard error.
+enum class LogLevel { off = 0, warnings = 1, info = 2 };
+
+/// The GPU that a rank uses. The library never changes the caller's current device.
+class Device {
+ public:
+  /// The calling thread's current device.
+  [[nodiscard]] static Device current() { return Device("current"); }
+  /// The rank's place within its node, modulo the number of GPUs that it sees.
+  [[nodiscard]] static Device local_rank() { return Device("local-rank"); }
+  [[nodiscard]] static Device ordinal(int ordinal) { return Device(std::to_string(ordinal)); }
+  /// As `nvidia-smi -L` prints it.
+  [[nodiscard]] static Device uuid(std::string uuid) { return Device(std::move(uuid)); }
+
+  /// The choice as USERBUFFERS_DEVICE spells it.
+  [[nodiscard]] const std::string& text() const noexcept { return text_; }
+
+ private:
+  explicit Device(std::string text) : text_(std::move(text)) {}
+
+  std::string text_;
+};
+
+/// A member that is left out comes from the variable USERBUFFERS_<MEMBER>, else from its default.
+struct ManagerOptions {
+  std::optional<Backend> backend{};                    ///< automatic. Alike on all ranks.
+  std::optional<Device> device{};                      ///< current
+  std::optional<Mapping> mapping{};                    ///< automatic
+  std::optional<Network> network{};                    ///< automatic
+  std::optional<std::string> node_id{};                ///< Detected.
+  std::optional<std::size_t> heap_size{};              ///< 256 MiB. May differ by rank.
+  std::optional<std::chrono::milliseconds> timeout{};  ///< 300 s, for any one wait on a peer.
+  std::optional<Algorithm> algorithm{};                ///< automatic. Alike on all ranks.
+  std::optional<int> max_blocks{};  ///< Thread blocks of a call: 64. The ranks take the least.
+  std::optional<LogLevel> log{};    ///< warnings
+};
+
+}  // namespace ub

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <userbuffers/export.hpp>
+
+namespace ub {
+
+namespace detail {
+class Heap;
+struct Access;
+}  // namespace detail
+
+/// Where a region lies in its rank's heap.
+struct Descriptor {
+  void* address = nullptr;  ///< The region's first byte.
+  int segment = -1;         ///< -1 for an empty region, and for ordinary memory.
+  std::size_t offset = 0;   ///< Of the first byte, within the segment.
+  std::size_t size = 0;     ///< The bytes that were asked for.
+
+  friend bool operator==(const Descriptor&, const Descriptor&) = default;
+};
+
+/// Owns a piece of the heap, and keeps it alive past its manager and into process exit.
+///
+/// Dropping a region is local, may happen on any thread and in any order, and never waits. Its
+/// memory is reused at once on the stream that it was allocated on, and on another stream only
+/// after the work queued before the drop. So that stream must outlive the region.
+class USERBUFFERS_API Region {
+ public:
+  Region() noexcept = default;
+  Region(Region&& other) noexcept;
+  Region& operator=(Region&& other) noexcept;
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region();
+
+  [[nodiscard]] void* data() const noexcept { return descriptor_.address; }
+  [[nodiscard]] std::size_t size() const noexcept { return descriptor_.size; }
+  [[nodiscard]] Descriptor descriptor() const noexcept { return descriptor_; }
+  explicit operator bool() const noexcept { return data() != nullptr; }
+
+  /// Drops the memory now.
+  void reset() noexcept;
+
+  /// Gives up ownership. The pointer stays valid until UserBuffersManager::free takes it, or the
+  /// manager ends.
+  [[nodiscard]] void* release() noexcept;
+
+ private:
+  friend struct detail::Access;
+
+  std::shared_ptr<detail::Heap> heap_;
+  Descriptor descriptor_;
+};
+
+}  // namespace ub

@@ -1,0 +1,41 @@
+project(
+  'userbuffers',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.0',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+)
+
+# Rises when programs have to be recompiled.
+abi_version = '0'
+
+cpp = meson.get_compiler('cpp')
+add_project_arguments('-Wshadow', language: 'cpp')
+
+headers_only = {'compile_args': true, 'includes': true}
+fmt = dependency('fmt', version: '>=8', include_type: 'system').partial_dependency(
+  kwargs: headers_only,
+)
+system_libraries = [dependency('threads'), dependency('dl'), cpp.find_library('rt')]
+cli11 = dependency('CLI11', required: get_option('tools'), include_type: 'system')
+json = dependency('nlohmann_json', required: get_option('tools'), include_type: 'system')
+gtest = dependency('gtest', required: get_option('tests'), include_type: 'system')
+mpi = dependency('mpi', language: 'cpp', required: get_option('mpi'), include_type: 'system')
+if mpi.found()
+  mpi = declare_dependency(
+    dependencies: mpi,
+    compile_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
+    link_args: '-Wl,--as-needed',
+  )
+endif
+
+subdir('src/device/cuda/toolkit')
+subdir('include/userbuffers')
+subdir('src')
+subdir('packaging')
+
+summary({
+  'CUDA': with_cuda ? 'sm_' + ', sm_'.join(cuda_architectures) : false,
+  'MPI': mpi.found(),
+  'tests': gtest.found(),
+}, bool_yn: true)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include <userbuffers/error.hpp>
+
+namespace ub::detail {
+
+template <class... Args>
+[[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Throws for a system call that has just set errno.
+[[noreturn]] inline void fail_with_errno(std::string_view what) {
+  const int number = errno;
+  fail(number == ENOMEM || number == ENOSPC ? ErrorCode::out_of_memory : ErrorCode::system,
+       "{} failed: {}", what, std::generic_category().message(number));
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+
+namespace ub::detail {
+
+inline constexpr int max_ranks = 16;
+inline constexpr int max_segments = 64;
+inline constexpr int max_grid = 256;
+/// Of a segment or a message. An offset and a segment number then share a 64-bit word.
+inline constexpr std::size_t max_bytes = std::size_t{1} << 48;
+
+}  // namespace ub::detail

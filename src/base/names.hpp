@@ -1,0 +1,43 @@
+#pragma once
+
+// How settings and messages spell the values of the public enumerations.
+
+#include <array>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <userbuffers/options.hpp>
+#include <userbuffers/types.hpp>
+
+namespace ub::detail {
+
+template <std::size_t Size>
+using Names = std::array<std::string_view, Size>;
+
+// Each is indexed by value.
+constexpr Names<3> names_of(Backend /*type*/) { return {"auto", "cuda", "host"}; }
+constexpr Names<2> names_of(Mapping /*type*/) { return {"auto", "ipc"}; }
+constexpr Names<2> names_of(Network /*type*/) { return {"auto", "off"}; }
+constexpr Names<3> names_of(Algorithm /*type*/) { return {"auto", "packet", "two-shot"}; }
+constexpr Names<3> names_of(LogLevel /*type*/) { return {"off", "warnings", "info"}; }
+constexpr Names<4> names_of(ReduceOp /*type*/) { return {"sum", "avg", "min", "max"}; }
+constexpr Names<12> names_of(DataType /*type*/) {
+  return {"f32", "f16", "bf16",    "f64",     "i32",     "i64",
+          "i8",  "u8",  "f8_e4m3", "f8_e5m2", "f4_e2m1", "boolean"};
+}
+
+template <class Enum>
+constexpr bool is_known(Enum value) {
+  return static_cast<std::size_t>(value) < names_of(value).size();
+}
+
+/// The number, for a value that has no name.
+template <class Enum>
+std::string name_of(Enum value) {
+  if (!is_known(value)) return std::to_string(static_cast<int>(value));
+  return std::string(names_of(value)[static_cast<std::size_t>(value)]);
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,226 @@
+#include "base/settings.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <functional>
+#include <numeric>
+
+#include "base/fail.hpp"
+#include "base/limits.hpp"
+#include "base/names.hpp"
+#include "base/quantities.hpp"
+
+namespace ub::detail {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr std::string_view prefix = "USERBUFFERS_";
+
+/// Values from code are spelt as text too, so that one parser checks both sources.
+struct Setting {
+  std::string_view name;
+  std::string_view fallback;
+  std::string accepts;
+  std::string_view meaning;
+  std::function<std::optional<std::string>(const ManagerOptions&)> from_code;
+  std::function<bool(std::string_view, Settings&)> parse;
+};
+
+template <class Value, class Spell>
+auto spelt(std::optional<Value> ManagerOptions::* member, Spell spell) {
+  return [=](const ManagerOptions& options) -> std::optional<std::string> {
+    const std::optional<Value>& value = options.*member;
+    if (!value) return std::nullopt;
+    return spell(*value);
+  };
+}
+
+template <class Enum>
+Setting one_of(std::string_view name, std::string_view fallback, std::string_view meaning,
+               std::optional<Enum> ManagerOptions::* option, Enum Settings::* member) {
+  std::string accepts;
+  for (const std::string_view value : names_of(Enum{})) {
+    accepts += fmt::format("{}{}", accepts.empty() ? "" : ", ", value);
+  }
+  const auto parse = [member](std::string_view text, Settings& settings) {
+    constexpr auto names = names_of(Enum{});
+    const auto found = std::ranges::find(names, normalized(text));
+    if (found != names.end()) settings.*member = static_cast<Enum>(found - names.begin());
+    return found != names.end();
+  };
+  return {name, fallback, accepts, meaning, spelt(option, name_of<Enum>), parse};
+}
+
+bool parse_device(std::string_view text, Settings& settings) {
+  using Kind = DeviceChoice::Kind;
+  const std::string word = normalized(text);
+  if (word == "current" || word == "local-rank") {
+    settings.device = {word == "current" ? Kind::current : Kind::local_rank, 0, ""};
+  } else if (const auto digits = uuid_digits(word)) {
+    settings.device = {Kind::uuid, 0, *digits};
+  } else if (const auto ordinal = parse_count(word)) {
+    settings.device = {Kind::ordinal, *ordinal, ""};
+  } else {
+    return false;
+  }
+  return true;
+}
+
+bool parse_node_id(std::string_view text, Settings& settings) {
+  settings.node_id = normalized(text) == "auto" ? "" : text;
+  return text.size() <= max_node_id_length;
+}
+
+bool parse_heap_size(std::string_view text, Settings& settings) {
+  const auto size = parse_size(text);
+  settings.heap_size = size.value_or(0);
+  return size && *size <= max_bytes;
+}
+
+bool parse_timeout(std::string_view text, Settings& settings) {
+  settings.timeout = parse_duration(text).value_or(milliseconds(0));
+  return settings.timeout > milliseconds(0) && settings.timeout <= std::chrono::years(1);
+}
+
+bool parse_max_blocks(std::string_view text, Settings& settings) {
+  settings.max_blocks = parse_count(text);
+  const int blocks = settings.max_blocks.value_or(0);
+  return normalized(text) == "auto" || (blocks >= 1 && blocks <= max_grid);
+}
+
+const std::vector<Setting>& table() {
+  using Options = ManagerOptions;
+  const auto number = [](auto value) { return std::to_string(value); };
+  // Never destroyed, so that a manager can be made while the process exits.
+  static const auto& settings = *new std::vector<Setting>{
+      one_of("BACKEND", "auto", "where the heap lives and collectives run", &Options::backend,
+             &Settings::backend),
+      {"DEVICE", "current", "current, local-rank, an ordinal, a UUID", "this rank's GPU",
+       spelt(&Options::device, [](const Device& device) { return device.text(); }), parse_device},
+      one_of("MAPPING", "auto", "how a node's ranks map each other's memory", &Options::mapping,
+             &Settings::mapping),
+      one_of("NETWORK", "auto", "how other nodes are reached", &Options::network,
+             &Settings::network),
+      {"NODE_ID", "auto", fmt::format("auto, a name of up to {} bytes", max_node_id_length),
+       "the node that this rank is on",
+       spelt(&Options::node_id, [](const std::string& id) { return id; }), parse_node_id},
+      {"HEAP_SIZE", "256M", "a size such as 64M or 1.5 GiB, up to 256T",
+       "the heap's first segment", spelt(&Options::heap_size, number), parse_heap_size},
+      {"TIMEOUT", "300s", "a time such as 500ms, 30s or 5min, from 1ms to a year",
+       "the longest wait for a peer", spelt(&Options::timeout, format_duration), parse_timeout},
+      one_of("ALGORITHM", "auto", "the all-reduce algorithm", &Options::algorithm,
+             &Settings::algorithm),
+      {"MAX_BLOCKS", "auto", fmt::format("auto, 1 to {}", max_grid),
+       "the most thread blocks that a call takes", spelt(&Options::max_blocks, number),
+       parse_max_blocks},
+      one_of("LOG", "warnings", "what goes to standard error", &Options::log, &Settings::log),
+  };
+  return settings;
+}
+
+std::string variable_of(const Setting& setting) { return fmt::format("{}{}", prefix, setting.name); }
+
+bool apply_code(const Setting& setting, const ManagerOptions& options, Settings& settings) {
+  const auto text = setting.from_code(options);
+  if (text && !setting.parse(*text, settings)) {
+    std::string member = normalized(setting.name);
+    std::ranges::replace(member, '-', '_');
+    fail(ErrorCode::invalid_argument, "the option {} is \"{}\", but takes: {}", member, *text,
+         setting.accepts);
+  }
+  return text.has_value();
+}
+
+void resolve(const Setting& setting, const ManagerOptions& options, Settings& settings) {
+  if (apply_code(setting, options, settings)) return;
+  const std::string text = from_environment(setting.name).value_or(std::string(setting.fallback));
+  if (!setting.parse(text, settings)) {
+    fail(ErrorCode::invalid_argument, "{} is \"{}\", but takes: {}", variable_of(setting), text,
+         setting.accepts);
+  }
+}
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char character : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t replaced = diagonal + (character == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::optional<std::string> uuid_digits(std::string_view text) {
+  std::string digits = normalized(text);
+  if (digits.starts_with("gpu-") || digits.starts_with("mig-")) digits.erase(0, 4);
+  std::erase(digits, '-');
+  if (digits.size() != 32 || digits.find_first_not_of("0123456789abcdef") != std::string::npos) {
+    return std::nullopt;
+  }
+  return digits;
+}
+
+std::optional<std::string> from_environment(std::string_view name) {
+  const char* value = std::getenv(fmt::format("{}{}", prefix, name).c_str());
+  if (value == nullptr || normalized(value).empty()) return std::nullopt;
+  return value;
+}
+
+Settings resolve_settings(const ManagerOptions& options) {
+  Settings settings;
+  for (const Setting& setting : table()) resolve(setting, options, settings);
+  return settings;
+}
+
+Settings override_settings(Settings settings, const ManagerOptions& options) {
+  for (const Setting& setting : table()) apply_code(setting, options, settings);
+  return settings;
+}
+
+milliseconds setup_timeout(const ManagerOptions& options) {
+  const Setting& setting = *std::ranges::find(table(), "TIMEOUT", &Setting::name);
+  Settings settings;
+  try {
+    resolve(setting, options, settings);
+  } catch (const Error&) {
+    setting.parse(setting.fallback, settings);
+  }
+  return settings.timeout;
+}
+
+std::vector<SettingHelp> list_settings() {
+  std::vector<SettingHelp> list;
+  for (const Setting& setting : table()) {
+    const auto value = from_environment(setting.name);
+    list.push_back({variable_of(setting), value.value_or(std::string(setting.fallback)), !value,
+                    setting.accepts, setting.meaning});
+  }
+  return list;
+}
+
+std::vector<std::string> misspelt_variables() {
+  std::vector<std::string> warnings;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view line = *entry;
+    const std::string_view name = line.substr(0, line.find('='));
+    const std::string folded = normalized(name);
+    if (!folded.starts_with(normalized(prefix))) continue;
+    const Setting& nearest = *std::ranges::min_element(table(), {}, [&](const Setting& setting) {
+      return edit_distance(folded, normalized(variable_of(setting)));
+    });
+    if (name == variable_of(nearest)) continue;
+    warnings.push_back(fmt::format("{} is not a setting and is ignored; the nearest is {}", name,
+                                   variable_of(nearest)));
+  }
+  return warnings;
+}
+
+}  // namespace ub::detail

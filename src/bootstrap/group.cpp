@@ -1,0 +1,121 @@
+#include "bootstrap/group.hpp"
+
+#include <cstdint>
+#include <new>
+#include <span>
+#include <string>
+
+#include "base/fail.hpp"
+#include "base/fixed_text.hpp"
+#include "base/limits.hpp"
+#include "config.hpp"
+
+namespace ub::detail {
+namespace {
+
+/// The exception in flight, as an Error.
+Error current_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return {ErrorCode::out_of_memory, "the host is out of memory"};
+  } catch (const std::exception& error) {
+    return {ErrorCode::system, error.what()};
+  } catch (...) {
+    return {ErrorCode::system, "an exception that is no std::exception"};
+  }
+}
+
+}  // namespace
+
+/// Every step sends one of these, so ranks that are in different steps still meet and can say so.
+/// Its size and its first member must stay as they are, for the same between versions.
+struct Group::Record {
+  FixedText<24> version;
+  std::int32_t rank = 0;
+  std::int32_t error_code = 0;
+  FixedText<64> step;
+  FixedText<672> error_text;
+  Payload payload{};
+};
+
+void check_world_size(int world_size) {
+  if (world_size < 1 || world_size > max_ranks) {
+    fail(ErrorCode::invalid_argument, "a group has 1 to {} ranks, not {}", max_ranks, world_size);
+  }
+}
+
+Group::Group(Bootstrap bootstrap, std::chrono::milliseconds timeout)
+    : rank_(bootstrap.rank()),
+      size_(bootstrap.world_size()),
+      all_gather_(bootstrap.all_gather()),
+      timeout_(timeout) {
+  if (!all_gather_) fail(ErrorCode::invalid_argument, "the bootstrap has been moved from");
+}
+
+std::vector<Group::Record> Group::all_gather(std::string_view step, const Record& mine) {
+  static_assert(sizeof(Record) == 1024);
+  std::vector<Record> all(static_cast<std::size_t>(size_));
+  try {
+    all_gather_(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)),
+                timeout_);
+    for (int rank = 0; rank < size_; ++rank) {
+      const Record& record = all[static_cast<std::size_t>(rank)];
+      if (record.rank != rank || record.version.str().empty()) {
+        fail(ErrorCode::system, "its all-gather did not put rank {}'s bytes in place {}", rank,
+             rank);
+      }
+    }
+  } catch (...) {
+    const Error cause = current_error();
+    throw Error(broken_.emplace(
+        cause.code(), fmt::format("the bootstrap failed while {}: {}", step, cause.what()),
+        cause.rank()));
+  }
+  return all;
+}
+
+std::vector<Group::Payload> Group::exchange(std::string_view step,
+                                            const std::function<void(Payload&)>& work) {
+  if (broken_) throw Error(*broken_);
+  Record mine{FixedText<24>(UB_VERSION), rank_, 0, FixedText<64>(step), {}, {}};
+  try {
+    work(mine.payload);
+  } catch (...) {
+    const Error error = current_error();
+    mine.error_code = static_cast<std::int32_t>(error.code());
+    mine.error_text = FixedText<672>(error.what());
+  }
+
+  const std::vector<Record> all = all_gather(step, mine);
+  const Record& first = all.front();
+  for (const Record& record : all) {
+    if (record.version != first.version) {
+      throw Error(ErrorCode::mismatch,
+                  fmt::format("rank 0 runs userbuffers {} and rank {} runs {}",
+                              first.version.str(), record.rank, record.version.str()),
+                  record.rank);
+    }
+    if (record.step != first.step) {
+      throw Error(ErrorCode::mismatch,
+                  fmt::format("rank 0 is {} while rank {} is {}", first.step.str(), record.rank,
+                              record.step.str()),
+                  record.rank);
+    }
+  }
+  std::vector<Payload> payloads;
+  for (const Record& record : all) {
+    if (record.error_code != 0) {
+      throw Error(static_cast<ErrorCode>(record.error_code),
+                  fmt::format("rank {} failed while {}: {}", record.rank, step,
+                              record.error_text.str()),
+                  record.rank);
+    }
+    payloads.push_back(record.payload);
+  }
+  return payloads;
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include <userbuffers/bootstrap.hpp>
+#include <userbuffers/error.hpp>
+
+namespace ub::detail {
+
+/// Throws unless a group can have this many ranks.
+void check_world_size(int world_size);
+
+/// Takes all ranks through set-up in steps. In each, a rank does some local work, and then either
+/// all learn every rank's result or all throw the same error.
+class Group {
+ public:
+  Group(Bootstrap bootstrap, std::chrono::milliseconds timeout);
+
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return size_; }
+  [[nodiscard]] std::chrono::milliseconds timeout() const noexcept { return timeout_; }
+
+  /// Every rank's result of `work`. `step` says what the ranks are doing, as in "reserving memory".
+  template <class Work, class Result = std::invoke_result_t<Work>>
+  std::vector<Result> gather(std::string_view step, Work work) {
+    static_assert(std::is_trivially_copyable_v<Result> && sizeof(Result) <= sizeof(Payload));
+    const std::vector<Payload> payloads = exchange(step, [&](Payload& payload) {
+      const Result result = work();
+      std::memcpy(payload.data(), &result, sizeof result);
+    });
+    std::vector<Result> results(payloads.size());
+    for (std::size_t rank = 0; rank < results.size(); ++rank) {
+      std::memcpy(static_cast<void*>(&results[rank]), payloads[rank].data(), sizeof(Result));
+    }
+    return results;
+  }
+
+  /// A step with no result.
+  void agree(std::string_view step, const std::function<void()>& work) {
+    exchange(step, [&](Payload& /*unused*/) { work(); });
+  }
+
+  /// Lets go of the user's callback. No step may follow.
+  void close() noexcept { all_gather_ = nullptr; }
+
+ private:
+  using Payload = std::array<std::byte, 256>;
+  struct Record;
+
+  std::vector<Payload> exchange(std::string_view step, const std::function<void(Payload&)>& work);
+  std::vector<Record> all_gather(std::string_view step, const Record& mine);
+
+  int rank_;
+  int size_;
+  AllGather all_gather_;
+  std::chrono::milliseconds timeout_;
+  /// Once the bootstrap itself has failed, the ranks' steps can no longer be paired.
+  std::optional<Error> broken_;
+};
+
+}  // namespace ub::detail

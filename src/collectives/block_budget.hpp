@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "device/placement.hpp"
+
+namespace ub::detail {
+
+/// A communicator's share of its GPU's places for thread blocks. Blocks wait for their peers while
+/// they hold a place, so the grids of all live communicators must fit on the GPU together.
+class BlockBudget {
+ public:
+  /// Takes `wanted` blocks, or as many as are left. By default it leaves half for later
+  /// communicators. Throws if there are none.
+  BlockBudget(const Placement& placement, std::optional<int> wanted);
+  BlockBudget(const BlockBudget&) = delete;
+  BlockBudget& operator=(const BlockBudget&) = delete;
+  ~BlockBudget() { shrink_to(0); }
+
+  [[nodiscard]] int blocks() const { return blocks_; }
+  void shrink_to(int blocks);
+
+ private:
+  int* places_taken_;
+  int sharers_;
+  int blocks_ = 0;
+};
+
+}  // namespace ub::detail

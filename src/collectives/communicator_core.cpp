@@ -1,0 +1,187 @@
+#include "collectives/communicator_core.hpp"
+
+#include <algorithm>
+#include <cstddef>
+#include <utility>
+#include <vector>
+
+#include "base/fail.hpp"
+#include "base/identity.hpp"
+#include "base/names.hpp"
+#include "base/quantities.hpp"
+#include "collectives/arguments.hpp"
+#include "config.hpp"
+
+namespace ub::detail {
+namespace {
+
+struct Proposal {
+  std::uint64_t id = 0;
+  Algorithm algorithm{};
+  int max_blocks = 0;
+};
+
+std::unique_ptr<Launcher> make_launcher([[maybe_unused]] const ManagerCore& manager,
+                                        const Tuning& tuning) {
+#if UB_WITH_CUDA
+  if (manager.placement().backend == Backend::cuda) {
+    return cuda_launcher(manager.placement().ordinal, manager.world_size());
+  }
+#endif
+  return host_launcher(tuning.host_threads);
+}
+
+}  // namespace
+
+CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
+                                   const CommunicatorOptions& options, const Tuning& tuning)
+    : manager_(std::move(manager)), tuning_(tuning), order_(*manager_->driver().streams) {
+  const auto setup = manager_->begin_setup();
+  agree_on_options(options);
+
+  team_.rank = manager_->rank();
+  team_.size = manager_->world_size();
+  team_.stamp_mask = ~0U >> (32 - tuning.stamp_bits);
+  team_.cells_per_sender = static_cast<std::uint32_t>(tuning.packet_capacity / sizeof(Word));
+  team_.staging_bytes = tuning.staging_bytes;
+  team_.timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
+  team_.segments = manager_->segment_table();
+  team_.manager_failed = manager_->failure()->word();
+  workspaces_ = manager_->map_memory(team_.staging_offset() + team_.staging_bytes);
+  std::ranges::transform(workspaces_, team_.controls, [](const MemoryPointer& memory) {
+    return reinterpret_cast<Control*>(memory->data());
+  });
+  team_.own = team_.controls[team_.rank];
+
+  // No rank sends anything, an abort included, before every rank has cleared and is listening.
+  manager_->group().agree("clearing its flags", [&] {
+    clear_workspace();
+    health_ = std::make_shared<Health>(manager_->driver().memory->create_mailbox(), id_,
+                                       manager_->failure(), options.on_error);
+    team_.mailbox = health_->mailbox();
+    manager_->links().add_listener(health_);
+  });
+  manager_->add_overhead(workspaces_[team_.rank]->size());
+  manager_->log().info(fmt::format(
+      "communicator: algorithm {}, at most {} blocks, time-out {}", name_of(settings_.algorithm),
+      max_blocks_, format_duration(settings_.timeout)));
+}
+
+CommunicatorCore::~CommunicatorCore() {
+  health_->failure();  // The manager learns the cause, if nobody has asked yet.
+  manager_->remove_overhead(workspaces_[team_.rank]->size());
+}
+
+void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
+  const auto proposals = manager_->group().gather("making a communicator", [&] {
+    manager_->failure()->check();
+    settings_ = override_settings(manager_->settings(), {.timeout = options.timeout,
+                                                         .algorithm = options.algorithm,
+                                                         .max_blocks = options.max_blocks});
+    launcher_ = make_launcher(*manager_, tuning_);
+    const int blocks = manager_->placement().backend == Backend::cuda
+                           ? budget_.emplace(manager_->placement(), settings_.max_blocks).blocks()
+                           : std::min(tuning_.host_blocks, settings_.max_blocks.value_or(max_grid));
+    return Proposal{random_word(), settings_.algorithm, blocks};
+  });
+  std::vector<Algorithm> algorithms(proposals.size());
+  std::ranges::transform(proposals, algorithms.begin(), &Proposal::algorithm);
+  check_same_algorithm(algorithms);
+  id_ = proposals.front().id;
+  max_blocks_ = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
+  if (budget_) budget_->shrink_to(max_blocks_);
+}
+
+void CommunicatorCore::clear_workspace() {
+  // Every cell looks as if the call before the first had written it.
+  const auto stamp = static_cast<std::uint32_t>(tuning_.first_call - 1) & team_.stamp_mask;
+  const auto control = std::make_unique<Control>();
+  control->counter = tuning_.first_call << sequence_shift;
+  std::ranges::fill(control->barriers, tuning_.first_barrier);
+  for (auto& block : control->arrivals) std::ranges::fill(block, tuning_.first_barrier);
+  for (auto& parity : control->headers) {
+    for (auto& header : parity) std::ranges::fill(header, Cell{Word{stamp} << 32, Word{stamp} << 32});
+  }
+  MemoryDriver& memory = *manager_->driver().memory;
+  memory.write(team_.own, std::as_bytes(std::span(control.get(), 1)));
+  memory.fill(team_.cells(team_.own, 0, 0), stamp, team_.staging_offset() - Team::cells_offset);
+}
+
+void CommunicatorCore::close() noexcept {
+  health_->forget_on_error();
+  budget_.reset();
+  manager_->driver().streams->keep_until({order_.last_event()}, shared_from_this());
+}
+
+Word CommunicatorCore::locate(const void* pointer, std::size_t bytes,
+                              std::string_view argument) const {
+  if (bytes == 0) return 0;
+  if (const auto location = manager_->heap()->locate(pointer, bytes, argument)) {
+    return static_cast<Word>(location->segment) << offset_bits | location->offset;
+  }
+  manager_->driver().memory->check_reachable(pointer, bytes, argument);
+  return team_.size == 1 ? 0 : staged;  // A rank reaches its own buffers wherever they are.
+}
+
+Call CommunicatorCore::prepare_all_reduce(const void* input, void* output, std::size_t count,
+                                          DataType type, const CallOptions& options) const {
+  const std::size_t bytes = check_reduction(count, type, options.op);
+  check_buffers(input, output, bytes);
+  const Plan plan = plan_all_reduce(tuning_, team_.size, settings_.algorithm, max_blocks_, bytes);
+  const auto signature =
+      Signature{Collective::all_reduce, type, count, options, plan.algorithm, plan.grid}.encode();
+  const Word input_location = locate(input, bytes, "the input");
+  return {static_cast<const std::byte*>(input),
+          static_cast<std::byte*>(output),
+          bytes,
+          type,
+          options.op,
+          plan,
+          {signature[field::kind], signature[field::count], signature[field::tag], input_location,
+           output == input ? input_location : locate(output, bytes, "the output")},
+          team_};
+}
+
+void CommunicatorCore::launch(const Call& call, Stream stream) {
+  const std::scoped_lock lock(call_mutex_);
+  check();
+  const StreamState state = usable_state(*manager_->driver().streams, stream);
+  // A graph's holds can fail, so they come before the launch. An eager call's marks need its event.
+  const auto mark_buffers = [&](const EventPointer& event) {
+    if (call.bytes == 0) return;
+    manager_->heap()->mark_used(call.input, stream, state, event);
+    if (call.output != call.input) manager_->heap()->mark_used(call.output, stream, state, event);
+  };
+  const bool is_captured = state.mode == StreamState::Mode::capturing;
+  if (is_captured) mark_buffers(nullptr);
+  const EventPointer event = order_.enqueue(
+      stream, state, [&] { launcher_->all_reduce(call, stream); },
+      [this] { return shared_from_this(); });
+  if (event && !is_captured) mark_buffers(event);
+
+  if (call.plan.algorithm == Algorithm::two_shot &&
+      (call.header[field::input] == staged || call.header[field::output] == staged)) {
+    manager_->count_staged_call();
+  }
+  if (manager_->placement().backend == Backend::host) health_->check_report();
+}
+
+void CommunicatorCore::synchronize(Stream stream) {
+  StreamDriver& streams = *manager_->driver().streams;
+  if (usable_state(streams, stream).mode == StreamState::Mode::capturing) {
+    fail(ErrorCode::invalid_argument, "a stream that is being captured cannot be waited for");
+  }
+  streams.synchronize(stream);
+  check();
+}
+
+void CommunicatorCore::abort(std::string_view reason) {
+  health_->request_abort(team_.rank, reason);
+  manager_->links().announce(id_, reason);
+  // Kernels read the mailbox only while they are stuck. Without this, a later replay here could
+  // pair up with the call that this rank skipped.
+  const Word error = Control::see_request;
+  manager_->driver().memory->write(&team_.own->error, std::as_bytes(std::span(&error, 1)));
+}
+
+}  // namespace ub::detail

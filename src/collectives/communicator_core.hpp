@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include <userbuffers/communicator.hpp>
+
+#include "collectives/block_budget.hpp"
+#include "collectives/call_order.hpp"
+#include "collectives/health.hpp"
+#include "collectives/launcher.hpp"
+#include "collectives/plan.hpp"
+#include "collectives/signature.hpp"
+#include "memory/manager_core.hpp"
+
+namespace ub::detail {
+
+/// What a Communicator stands for. Queued calls and graphs share it with the user's handle.
+class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
+ public:
+  CommunicatorCore(std::shared_ptr<ManagerCore> manager, const CommunicatorOptions& options,
+                   const Tuning& tuning);
+  CommunicatorCore(const CommunicatorCore&) = delete;
+  CommunicatorCore& operator=(const CommunicatorCore&) = delete;
+  ~CommunicatorCore();
+
+  /// The user's handle is gone. What is queued keeps the rest alive.
+  void close() noexcept;
+
+  /// `prepare` checks the arguments and changes nothing. `launch` runs what it gave.
+  [[nodiscard]] Call prepare_all_reduce(const void* input, void* output, std::size_t count,
+                                        DataType type, const CallOptions& options) const;
+  void launch(const Call& call, Stream stream);
+
+  void synchronize(Stream stream);
+  void check() const { health_->check(); }
+  void abort(std::string_view reason);
+
+  [[nodiscard]] const ManagerCore& manager() const { return *manager_; }
+
+ private:
+  void agree_on_options(const CommunicatorOptions& options);
+  void clear_workspace();
+  /// A buffer's word in the header.
+  [[nodiscard]] Word locate(const void* pointer, std::size_t bytes,
+                            std::string_view argument) const;
+
+  std::shared_ptr<ManagerCore> manager_;
+  Tuning tuning_;
+  Settings settings_;
+  std::uint64_t id_ = 0;
+  std::optional<BlockBudget> budget_;
+  int max_blocks_ = 1;
+  std::unique_ptr<Launcher> launcher_;
+  SharedMemory workspaces_;
+  Team team_{};
+  std::shared_ptr<Health> health_;
+
+  std::mutex call_mutex_;
+  CallOrder order_;
+};
+
+}  // namespace ub::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "collectives/kernel/layout.hpp"
+#include "device/driver.hpp"
+#include "mapping/peer_links.hpp"
+#include "memory/manager_failure.hpp"
+
+namespace ub::detail {
+
+/// The host's side of a communicator's mailbox. It tells kernels of lost peers and aborts, and
+/// turns what they report into the one Error that the communicator has from then on.
+class Health final : public PeerLinks::Listener {
+ public:
+  using Callback = std::function<void(const Error&)>;
+
+  /// `topic` is the communicator's name among the ranks.
+  Health(MemoryPointer mailbox, std::uint64_t topic, std::shared_ptr<ManagerFailure> manager,
+         Callback on_error);
+
+  [[nodiscard]] Mailbox* mailbox() const { return reinterpret_cast<Mailbox*>(mailbox_->data()); }
+
+  /// Two loads, where there is none.
+  std::optional<Error> failure();
+  /// Throws the failure, if there is one.
+  void check();
+  /// The same, but only if a kernel has given up. An abort does not undo a call that is complete.
+  void check_report();
+
+  /// Asks this rank's kernels to give up, since `rank` has aborted.
+  void request_abort(int rank, std::string_view reason);
+
+  /// Once this returns, the callback is not running on another thread, and never runs again.
+  void forget_on_error();
+
+  void on_ranks_gone(std::uint32_t ranks) override;
+  void on_notice(int rank, std::uint64_t topic, const std::string& text) override;
+  void on_tick() override;
+
+ private:
+  MemoryPointer mailbox_;
+  std::uint64_t topic_;
+  std::shared_ptr<ManagerFailure> manager_;
+
+  std::mutex mutex_;
+  std::optional<Error> failure_;
+
+  std::recursive_mutex callback_mutex_;  ///< The callback may destroy its communicator.
+  Callback on_error_;
+};
+
+}  // namespace ub::detail

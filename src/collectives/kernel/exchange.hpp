@@ -1,0 +1,175 @@
+#pragma once
+
+#include "collectives/kernel/faults.hpp"
+#include "collectives/kernel/layout.hpp"
+#include "collectives/kernel/primitives.hpp"
+
+namespace ub::detail {
+
+/// What the threads of a block share.
+struct BlockScratch {
+  Word sequence;
+  /// Each rank's input and output, and whether they are staged.
+  std::byte* buffers[2][max_ranks];
+  bool is_staged[2][max_ranks];
+};
+
+/// One thread's part in the protocol of one call, which is the same under every algorithm.
+/// docs/protocol.md gives the rules that the comments here cite.
+///
+/// A Block is a CUDA thread block or some CPU threads. It has `index()`, `thread()`, `threads()`,
+/// `scratch()`, the barriers `sync()` and `any(bool)`, and `spread(crew, count, task)`, which
+/// shares out `task(0)` to `task(count - 1)`, always in the same way. Different crews run side by
+/// side where there are threads enough.
+template <class Block>
+class Exchange {
+ public:
+  /// Draws the call's sequence number (rule 1). No other memory may be touched before this.
+  UB_KERNEL Exchange(Block& block, const Call& call) : block_(block), call_(call) {
+    // A call's blocks add up to exactly one step, and only with the last of them, so all read the
+    // same number. A kernel that starts early does so after all of its predecessor's have read.
+    if (block.thread() == 0) {
+      const Word share = block.index() == 0 ? (1 << sequence_shift) + 1 - call.plan.grid : 1;
+      block.scratch().sequence = add_locally(&own().counter, share) >> sequence_shift;
+    }
+    block.sync();
+    stamp_ = static_cast<std::uint32_t>(block.scratch().sequence) & team().stamp_mask;
+    await_previous_kernel();
+  }
+
+  /// Sends the header (rule 2), unless an earlier call has failed (rule 7). `cells_used` is how
+  /// many packet cells each peer fills in this call.
+  UB_KERNEL void open(std::uint32_t cells_used) {
+    if (load_relaxed(&own().error) != 0) return fail(known_fault, 0, Awaited::nothing);
+    if (block_.index() != 0) return;
+    block_.spread(0, team().size * field::total, [&](int task) {
+      const int peer = task / field::total;
+      const int word = task % field::total;
+      if (peer == team().rank) return;
+      store_cell(&team().controls[peer]->headers[parity()][team().rank][word],
+                 pack(call_.header[word], stamp_));
+    });
+    // Rule 4. No peer writes an unused cell of this parity before it has this rank's next header.
+    const std::uint32_t idle = (stamp_ >> 1) & (team().cells_per_sender - 1);
+    if (idle < cells_used) return;
+    for_each_peer(3, [&](int peer) { store_cell(inbox(peer) + idle, pack(0, stamp_)); });
+  }
+
+  /// Compares every peer's signature with this rank's. Nothing but packets may leave the block
+  /// until `all_ok` has followed (rule 3).
+  UB_KERNEL void check_signatures() {
+    for_each_peer(0, [&](int peer) {
+      Word theirs[field::signature];
+      if (!await_header(peer, field::kind, theirs)) return;
+      bool differs = false;
+      UB_UNROLL
+      for (int i = 0; i < field::signature; ++i) differs |= theirs[i] != call_.header[i];
+      if (differs) fail(ErrorCode::mismatch, 1U << peer, Awaited::header);
+    });
+  }
+
+  /// Waits for words of a peer's header, from `first` on.
+  template <int Count>
+  UB_KERNEL bool await_header(int peer, int first, Word (&words)[Count]) {
+    const Cell* cells = &own().headers[parity()][peer][first];
+    return await(Awaited::header, [&] {
+      bool is_fresh = true;
+      UB_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        const Cell cell = load_cell(cells + i);
+        is_fresh &= has_stamp(cell, stamp_);
+        words[i] = payload_of(cell);
+      }
+      return is_fresh ? 0U : 1U << peer;
+    });
+  }
+
+  /// Call once before `barrier`, early: it hides a load.
+  UB_KERNEL void prepare_barriers() {
+    for_each_peer(0, [&](int /*peer*/) { barriers_ = load_relaxed(&own().barriers[block_.index()]); });
+  }
+
+  /// Meets this block's counterpart on every rank. What each did before is visible to all after:
+  /// the block's own barrier orders its threads before the release, and after the acquire.
+  UB_KERNEL bool barrier() {
+    block_.sync();
+    ++barriers_;  // 64 bits, and alike on all ranks, so no stale flag is ever ahead (rule 5).
+    for_each_peer(0, [&](int peer) {
+      store_release(&team().controls[peer]->arrivals[block_.index()][team().rank], barriers_);
+    });
+    for_each_peer(0, [&](int peer) {
+      store_relaxed(&own().barriers[block_.index()], barriers_);
+      const Word* flag = &own().arrivals[block_.index()][peer];
+      await(Awaited::barrier, [&] {
+        return static_cast<std::int64_t>(load_acquire(flag) - barriers_) >= 0 ? 0U : 1U << peer;
+      });
+      // Rule 6: a peer may have arrived and then given up, and its buffers have changed under us.
+      if (ok_ && load_relaxed(&own().error) != 0) fail(known_fault, 0, Awaited::nothing);
+    });
+    return all_ok();
+  }
+
+  /// The one wait loop. `missing` gives a bit for each rank that it still waits for.
+  template <class Missing>
+  UB_KERNEL bool await(Awaited awaited, Missing missing) {
+    if (!ok_) return false;
+    Word since = 0;
+    ErrorCode verdict = no_fault;
+    unsigned judged = 0;
+    for (unsigned spins = 1;; ++spins) {
+      const unsigned ranks = missing();
+      if (ranks == 0) return true;
+      if (verdict != no_fault && ranks == judged) {
+        fail(verdict, ranks, awaited);
+        return false;
+      }
+      verdict = no_fault;
+      relax();
+      if (spins % spins_per_check != 0) continue;
+      if (since == 0) since = now_nanoseconds();
+      verdict = judge_wait(team(), ranks, since);
+      judged = ranks;
+    }
+  }
+
+  UB_KERNEL void fail(ErrorCode code, unsigned suspects, Awaited awaited) {
+    give_up(call_, block_.scratch().sequence, code, suspects, awaited);
+    ok_ = false;
+  }
+
+  /// Of this thread.
+  [[nodiscard]] UB_KERNEL bool ok() const { return ok_; }
+  /// Of the block. A barrier: every thread must call it.
+  UB_KERNEL bool all_ok() { return ok_ = !block_.any(!ok_); }
+
+  template <class Task>
+  UB_KERNEL void for_each_peer(int crew, Task task) {
+    block_.spread(crew, team().size, [&](int peer) {
+      if (peer != team().rank) task(peer);
+    });
+  }
+
+  /// The cells for packets from `peer` to this rank, and from this rank to `peer`.
+  [[nodiscard]] UB_KERNEL Cell* inbox(int peer) const {
+    return team().cells(team().own, parity(), peer);
+  }
+  [[nodiscard]] UB_KERNEL Cell* outbox(int peer) const {
+    return team().cells(team().controls[peer], parity(), team().rank);
+  }
+
+  [[nodiscard]] UB_KERNEL std::uint32_t stamp() const { return stamp_; }
+  [[nodiscard]] UB_KERNEL const Team& team() const { return call_.team; }
+
+ private:
+  /// Two buffers are enough: a peer cannot finish the next call without this rank's header for it.
+  [[nodiscard]] UB_KERNEL unsigned parity() const { return stamp_ & 1; }
+  [[nodiscard]] UB_KERNEL Control& own() const { return *team().own; }
+
+  Block& block_;
+  const Call& call_;
+  std::uint32_t stamp_ = 0;
+  Word barriers_ = 0;
+  bool ok_ = true;
+};
+
+}  // namespace ub::detail

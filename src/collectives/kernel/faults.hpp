@@ -1,0 +1,109 @@
+#pragma once
+
+// The slow side of the protocol: deciding that a wait is hopeless, and telling everybody.
+
+#include "collectives/kernel/layout.hpp"
+#include "collectives/kernel/primitives.hpp"
+
+namespace ub::detail {
+
+/// A wait may go on.
+inline constexpr ErrorCode no_fault{};
+/// The error word is set, so the cause is already known. `give_up` finds it.
+inline constexpr ErrorCode known_fault = ErrorCode::invalid_state;
+
+UB_KERNEL int lowest_rank(unsigned ranks) {
+  int rank = 0;
+  while ((ranks >> rank & 1U) == 0) ++rank;
+  return rank;
+}
+
+/// One thread in each interval reads host memory, and passes on what it finds to the others.
+UB_KERNEL void relay_mailbox(const Team& team, Word now) {
+  Control& own = *team.own;
+  const Word interval = now >> 18;
+  if (load_relaxed(&own.last_poll) == interval ||
+      exchange_locally(&own.last_poll, interval) == interval) {
+    return;
+  }
+  // In this order: a rank that aborts and then leaves is reported with its reason.
+  const Word gone = load_acquire(&team.mailbox->gone);
+  if (load_acquire(&team.mailbox->has_request) != 0) {
+    store_release(&own.error, Control::see_request);
+  }
+  store_release(&own.gone, gone);
+}
+
+/// Whether to stop waiting for the ranks in `missing`. What a rank wrote before it left is visible
+/// after this, so the caller looks once more before it gives up.
+UB_KERNEL_OUT_OF_LINE ErrorCode judge_wait(const Team& team, unsigned missing, Word since) {
+  const Word now = now_nanoseconds();
+  const Word waited = now > since ? now - since : 0;
+  if (waited > 500'000) {
+    relay_mailbox(team, now);
+    if ((load_acquire(&team.own->gone) & missing) != 0) return ErrorCode::peer_lost;
+    if (waited > team.timeout_nanoseconds) return ErrorCode::timeout;
+  }
+  if (load_relaxed(&team.own->error) != 0) return known_fault;
+  back_off(waited);
+  return no_fault;
+}
+
+UB_KERNEL void copy_fault(Fault* to, const Fault* from) {
+  UB_NO_UNROLL
+  for (std::size_t i = 0; i < sizeof(Fault) / sizeof(Word); ++i) {
+    store_relaxed(reinterpret_cast<Word*>(to) + i,
+                  load_relaxed(reinterpret_cast<const Word*>(from) + i));
+  }
+}
+
+UB_KERNEL void describe_fault(const Call& call, Word sequence, ErrorCode code, unsigned suspects,
+                              Awaited awaited, Fault& fault) {
+  const Team& team = call.team;
+  const auto gone = static_cast<unsigned>(load_relaxed(&team.own->gone)) & suspects;
+  const int culprit = lowest_rank(code == ErrorCode::peer_lost && gone != 0 ? gone : suspects);
+  fault.code = static_cast<Word>(code);
+  fault.reporter = team.rank;
+  fault.culprit = culprit;
+  fault.sequence = sequence;
+  fault.awaited = awaited;
+  fault.timeout_nanoseconds = team.timeout_nanoseconds;
+  for (int i = 0; i < field::signature; ++i) {
+    fault.reporters_signature[i] = call.header[i];
+    fault.culprits_signature[i] = payload_of(load_cell(&team.own->headers[sequence & 1][culprit][i]));
+  }
+}
+
+/// Returns once every rank's error word is set. Only then may the caller overwrite its buffers or
+/// hand them back: a peer that goes on to read them is sure to see its error word afterwards.
+/// That holds for a fault that was only heard of too, whose finder may not have reached everybody.
+UB_KERNEL_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode code, unsigned suspects,
+                            Awaited awaited) {
+  const Team& team = call.team;
+  Control& own = *team.own;
+  if (load_relaxed(&own.claimed) != 0 || exchange_locally(&own.claimed, 1) != 0) {
+    // The thread that claimed it is running, and waits for nothing.
+    while (load_acquire(&own.published) == 0) back_off(1'000'000);
+    return;
+  }
+
+  Fault* fault = &own.faults[team.rank];
+  const Word error = load_acquire(&own.error);
+  if (error == 0) {
+    describe_fault(call, sequence, code, suspects, awaited, *fault);
+  } else {
+    copy_fault(fault, error > max_ranks ? &team.mailbox->request : &own.faults[error - 1]);
+  }
+  UB_NO_UNROLL
+  for (int peer = 0; peer < team.size; ++peer) {
+    if (peer != team.rank) copy_fault(&team.controls[peer]->faults[team.rank], fault);
+    store_release(&team.controls[peer]->error, team.rank + 1);
+  }
+  copy_fault(&team.mailbox->report, fault);
+  store_release(team.manager_failed, 1);
+  store_release(&team.mailbox->has_report, 1);
+  fence();
+  store_release(&own.published, 1);
+}
+
+}  // namespace ub::detail

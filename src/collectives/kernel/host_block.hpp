@@ -1,0 +1,127 @@
+#pragma once
+
+#include <atomic>
+#include <cstring>
+#include <thread>
+
+#include "collectives/kernel/two_shot.hpp"
+
+namespace ub::detail {
+
+/// What the CPU threads of one block share.
+struct HostBlockState {
+  BlockScratch scratch;
+  std::atomic<unsigned> tally = 0;  ///< Arrivals, and in the upper half those who voted true.
+  std::atomic<unsigned> phase = 0;  ///< Twice the barriers passed, plus the last one's outcome.
+};
+
+/// A block of CPU threads. Users get one block of one thread, and tests run more of both.
+class HostBlock {
+ public:
+  HostBlock(HostBlockState& state, int index, int thread, int threads)
+      : state_(state), index_(index), thread_(thread), threads_(threads) {}
+
+  [[nodiscard]] int index() const { return index_; }
+  [[nodiscard]] int thread() const { return thread_; }
+  [[nodiscard]] int threads() const { return threads_; }
+  [[nodiscard]] BlockScratch& scratch() const { return state_.scratch; }
+
+  void sync() { any(false); }
+  bool any(bool value) { return threads_ == 1 ? value : vote(value); }
+
+  template <class Task>
+  void spread(int crew, int count, Task task) const {
+    for (int i = threads_ == 1 ? 0 : (thread_ + crew) % threads_; i < count; i += threads_) task(i);
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    const Range mine = share_of({0, bytes});
+    if (mine.size() != 0) std::memcpy(to + mine.begin, from + mine.begin, mine.size());
+  }
+
+  template <class Format>
+  void reduce(const Reduction<Format>& reduction, Range range) const {
+    constexpr std::size_t tile_bytes = tile_elements * sizeof(typename Format::Bits);
+    const Range mine = share_of(range);
+    for (std::size_t at = mine.begin; at < mine.end; at += tile_bytes) {
+      const std::size_t count = least(tile_bytes, mine.end - at) / sizeof(typename Format::Bits);
+      // A constant op, so that each loop vectorises.
+      switch (reduction.op) {
+        case ReduceOp::sum:
+          reduce_tile<Format, ReduceOp::sum>(reduction.ranks, at, count);
+          break;
+        case ReduceOp::avg:
+          reduce_tile<Format, ReduceOp::avg>(reduction.ranks, at, count);
+          break;
+        case ReduceOp::min:
+          reduce_tile<Format, ReduceOp::min>(reduction.ranks, at, count);
+          break;
+        case ReduceOp::max:
+          reduce_tile<Format, ReduceOp::max>(reduction.ranks, at, count);
+      }
+    }
+  }
+
+ private:
+  /// The totals of a tile stay in the first-level cache.
+  static constexpr std::size_t tile_elements = 1024;
+
+  [[nodiscard]] Range share_of(Range range) const {
+    return threads_ == 1 ? range
+                         : range.piece(thread_, divide_up(range.size(), threads_ * cut_bytes) *
+                                                    cut_bytes);
+  }
+
+  [[gnu::noinline]] bool vote(bool value) {
+    const unsigned before = state_.phase.load();
+    const unsigned mine = value ? 0x10001 : 1;
+    const unsigned tally = state_.tally.fetch_add(mine) + mine;
+    if ((tally & 0xffff) == static_cast<unsigned>(threads_)) {
+      state_.tally = 0;
+      state_.phase = (before | 1) + 1 + (tally > 0xffff ? 1 : 0);
+    }
+    while (state_.phase == before) std::this_thread::yield();
+    return (state_.phase & 1) != 0;
+  }
+
+  template <class Format, ReduceOp Op>
+  void reduce_tile(int ranks, std::size_t at, std::size_t count) const {
+    using Bits = typename Format::Bits;
+    const Reduction<Format> reduction{{}, Op, ranks};
+    const auto& buffers = scratch().buffers;
+    const auto value = [](const std::byte* from, std::size_t i) {
+      return Format::decode(load_any<Bits>(from + i * sizeof(Bits), sizeof(Bits)));
+    };
+    alignas(64) typename Format::Number totals[tile_elements];
+    alignas(64) Bits results[tile_elements];
+
+    const std::byte* first = buffers[inputs][0] + at;
+    const std::byte* last = buffers[inputs][ranks - 1] + at;
+    if (ranks == 1) {
+      for (std::size_t i = 0; i < count; ++i) results[i] = Format::encode(value(first, i));
+    } else if (ranks == 2) {
+      for (std::size_t i = 0; i < count; ++i) {
+        results[i] = reduction.finish(reduction.combine(value(first, i), value(last, i)));
+      }
+    } else {
+      for (std::size_t i = 0; i < count; ++i) totals[i] = value(first, i);
+      for (int rank = 1; rank < ranks; ++rank) {
+        const std::byte* next = buffers[inputs][rank] + at;
+        for (std::size_t i = 0; i < count; ++i) {
+          totals[i] = reduction.combine(totals[i], value(next, i));
+        }
+      }
+      for (std::size_t i = 0; i < count; ++i) results[i] = reduction.finish(totals[i]);
+    }
+    for (int rank = 0; rank < ranks; ++rank) {
+      std::memcpy(buffers[outputs][rank] + at, results, count * sizeof(Bits));
+    }
+  }
+
+  HostBlockState& state_;
+  int index_;
+  int thread_;
+  int threads_;
+};
+
+}  // namespace ub::detail

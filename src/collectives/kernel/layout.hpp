@@ -1,0 +1,159 @@
+#pragma once
+
+// What a communicator keeps in shared memory, and what a kernel is told. The folder's code is
+// compiled for both backends.
+
+#include <cstddef>
+#include <cstdint>
+
+#include <userbuffers/error.hpp>
+#include <userbuffers/options.hpp>
+#include <userbuffers/types.hpp>
+
+#include "base/arithmetic.hpp"
+#include "base/limits.hpp"
+#include "memory/segment_table.hpp"
+
+namespace ub::detail {
+
+using Word = std::uint64_t;
+
+/// A word of payload. Only aligned 8-byte accesses are indivisible between GPUs, so each half
+/// travels with its own stamp, the low bits of the call's sequence number.
+struct alignas(16) Cell {
+  Word low;
+  Word high;
+};
+
+/// The words of a call's header. Ranks must agree on those before `input`.
+namespace field {
+enum : int { kind, count, tag, input, output, total };
+inline constexpr int signature = input;
+}  // namespace field
+
+/// A header's `input` and `output` are a segment and an offset, or `staged`.
+inline constexpr int offset_bits = 56;
+inline constexpr Word staged = ~Word{0};
+
+enum class Awaited : Word { nothing, header, packets, barrier };
+
+/// Why a communicator failed. It is passed on unchanged, so that all ranks can tell the same story.
+struct Fault {
+  Word code;  ///< An ErrorCode.
+  Word reporter;
+  Word culprit;
+  Word sequence;
+  Awaited awaited;
+  Word timeout_nanoseconds;
+  Word reporters_signature[field::signature];
+  Word culprits_signature[field::signature];
+  Word reason[50];  ///< An abort's text.
+};
+
+/// The host's view of a communicator. Kernels touch it only while stuck or failing: one read of
+/// host memory costs more than a whole call.
+struct Mailbox {
+  // Written by the host.
+  Word gone;  ///< A bit for each rank that has died or left.
+  Word has_request;
+  Fault request;  ///< Give up, with this.
+
+  // Written by a kernel.
+  Word has_report;
+  Fault report;
+};
+
+/// The start of a rank's workspace. Peers write `error`, `headers`, `arrivals` and `faults`, and
+/// the owner polls them. Nothing is ever read-modify-written across ranks.
+struct Control {
+  /// Its upper 54 bits are the number of the next call.
+  alignas(128) Word counter;
+
+  /// 0, or 1 + a rank whose entry in `faults` is complete, or `see_request`. Never cleared.
+  alignas(128) Word error;
+  static constexpr Word see_request = ~Word{0};
+
+  // Among this rank's own threads.
+  alignas(128) Word claimed;  ///< One of them is telling everybody of the fault...
+  Word published;             ///< ...and has finished.
+  Word last_poll;             ///< When one of them last read the mailbox...
+  Word gone;                  ///< ...and what it found.
+  Word barriers[max_grid];    ///< How many barriers each block has passed, over all calls.
+
+  alignas(128) Cell headers[2][max_ranks][8];  ///< By parity and sender.
+  Word arrivals[max_grid][max_ranks];          ///< Each peer's count of barriers, by block.
+  Fault faults[max_ranks];                     ///< By sender, and written once.
+};
+
+inline constexpr int sequence_shift = 10;
+static_assert(max_grid < (1 << sequence_shift));
+static_assert(field::total <= 8);
+
+/// A communicator as its kernels see it. Each workspace is a Control, then the packet cells by
+/// parity and sender, then the staging area.
+struct Team {
+  int rank;
+  int size;
+  std::uint32_t stamp_mask;
+  std::uint32_t cells_per_sender;  ///< A power of two.
+  std::size_t staging_bytes;
+  Word timeout_nanoseconds;
+  const SegmentTable* segments;
+  Mailbox* mailbox;
+  Word* manager_failed;
+  Control* own;
+  Control* controls[max_ranks];
+
+  static constexpr std::size_t cells_offset = round_up(sizeof(Control), std::size_t{4096});
+
+  [[nodiscard]] UB_HOST_DEVICE std::size_t staging_offset() const {
+    return cells_offset + 2 * sizeof(Cell) * size * cells_per_sender;
+  }
+  [[nodiscard]] UB_HOST_DEVICE Cell* cells(Control* owner, unsigned parity, int sender) const {
+    return reinterpret_cast<Cell*>(reinterpret_cast<std::byte*>(owner) + cells_offset) +
+           static_cast<std::size_t>((parity * size + sender) * cells_per_sender);
+  }
+  [[nodiscard]] UB_HOST_DEVICE std::byte* staging(int owner) const {
+    return reinterpret_cast<std::byte*>(controls[owner]) + staging_offset();
+  }
+};
+
+struct Range {
+  std::size_t begin;
+  std::size_t end;
+
+  [[nodiscard]] UB_HOST_DEVICE std::size_t size() const { return end - begin; }
+  /// Piece `index`, where each has `piece_bytes`. The last ones may be short or empty.
+  [[nodiscard]] UB_HOST_DEVICE Range piece(std::size_t index, std::size_t piece_bytes) const {
+    const std::size_t first = least(begin + index * piece_bytes, end);
+    return {first, least(first + piece_bytes, end)};
+  }
+};
+
+/// How a call is cut up. It follows only from what all ranks share.
+struct Plan {
+  Algorithm algorithm;
+  int grid;
+  std::size_t block_bytes;  ///< Each block has this much of the message, on every rank.
+  std::size_t round_bytes;  ///< And this much of the staging area.
+};
+
+/// Blocks, rounds and slices start at multiples of this.
+inline constexpr std::size_t cut_bytes = 128;
+
+struct Call {
+  const std::byte* input;
+  std::byte* output;
+  std::size_t bytes;
+  DataType type;
+  ReduceOp op;
+  Plan plan;
+  Word header[field::total];
+  Team team;
+
+  [[nodiscard]] UB_HOST_DEVICE Range range_of_block(int block) const {
+    return Range{0, bytes}.piece(block, plan.block_bytes);
+  }
+};
+
+}  // namespace ub::detail

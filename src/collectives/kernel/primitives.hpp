@@ -1,0 +1,198 @@
+#pragma once
+
+// Every access to a word that another rank touches. On the GPU all have system scope, and this is
+// the one home of inline PTX.
+
+#include <cstdint>
+
+#include "collectives/kernel/layout.hpp"
+
+#ifndef __CUDACC__
+#include <chrono>
+#include <thread>
+#endif
+
+namespace ub::detail {
+
+#ifdef __CUDACC__
+
+#define UB_KERNEL __device__ __forceinline__
+#define UB_KERNEL_OUT_OF_LINE inline __device__ __noinline__
+#define UB_UNROLL _Pragma("unroll")
+#define UB_NO_UNROLL _Pragma("unroll 1")
+
+UB_KERNEL Word load_relaxed(const Word* word) {
+  Word value = 0;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+UB_KERNEL Word load_acquire(const Word* word) {
+  Word value = 0;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+UB_KERNEL void store_relaxed(Word* word, Word value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+}
+
+UB_KERNEL void store_release(Word* word, Word value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+}
+
+// Cells are relaxed. A packet is its own payload, and a header announces only what earlier kernels
+// wrote, which their end has made visible.
+UB_KERNEL Cell load_cell(const Cell* cell) {
+  Cell value{};
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(value.low), "=l"(value.high)
+               : "l"(cell)
+               : "memory");
+  return value;
+}
+
+UB_KERNEL void store_cell(Cell* cell, Cell value) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
+               :
+               : "l"(cell), "l"(value.low), "l"(value.high)
+               : "memory");
+}
+
+/// An ordinary store of 16 bytes of data.
+UB_KERNEL void store_vector(void* to, Cell value) {
+  asm volatile("st.global.v2.u64 [%0], {%1, %2};"
+               :
+               : "l"(to), "l"(value.low), "l"(value.high)
+               : "memory");
+}
+
+/// Reads another rank's data past this multiprocessor's cache, which may hold an older copy.
+template <class T>
+UB_KERNEL T load_uncached(const T* data) {
+  return *static_cast<const volatile T*>(data);
+}
+
+// Only on this rank's own memory, among its own threads.
+UB_KERNEL Word add_locally(Word* word, Word value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
+}
+
+UB_KERNEL Word exchange_locally(Word* word, Word value) {
+  return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
+}
+
+UB_KERNEL void fence() { __threadfence_system(); }
+
+UB_KERNEL Word now_nanoseconds() {
+  Word time = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+inline constexpr unsigned spins_per_check = 64;
+UB_KERNEL void relax() {}
+
+/// A long wait should leave the memory system to those who work.
+UB_KERNEL void back_off(Word waited_nanoseconds) {
+  if (waited_nanoseconds > 200'000) __nanosleep(2'000);
+}
+
+/// With dependent launch, a kernel may start before the one ahead of it has ended.
+UB_KERNEL void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+UB_KERNEL void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#else
+
+#define UB_KERNEL inline
+#define UB_KERNEL_OUT_OF_LINE [[gnu::cold, gnu::noinline]] inline
+#define UB_UNROLL
+#define UB_NO_UNROLL
+
+inline Word load_relaxed(const Word* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+inline Word load_acquire(const Word* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+inline void store_relaxed(Word* word, Word value) {
+  __atomic_store_n(word, value, __ATOMIC_RELAXED);
+}
+inline void store_release(Word* word, Word value) {
+  __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
+// The host has no kernel boundary to publish the caller's data, so its cells do that.
+inline Cell load_cell(const Cell* cell) {
+  return {load_acquire(&cell->low), load_acquire(&cell->high)};
+}
+inline void store_cell(Cell* cell, Cell value) {
+  store_release(&cell->low, value.low);
+  store_release(&cell->high, value.high);
+}
+
+template <class T>
+T load_uncached(const T* data) {
+  return *data;
+}
+
+inline Word add_locally(Word* word, Word value) {
+  return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
+}
+inline Word exchange_locally(Word* word, Word value) {
+  return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
+}
+
+inline void fence() {
+#ifndef __SANITIZE_THREAD__  // It has no fences, and orders everything that it sees by itself.
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
+inline Word now_nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+inline constexpr unsigned spins_per_check = 16;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// The awaited rank may need this very core. Sleeping adds at most a 32nd to a wait.
+inline void back_off(Word waited_nanoseconds) {
+  if (waited_nanoseconds > 4'000'000) {
+    std::this_thread::sleep_for(
+        std::chrono::nanoseconds(least<Word>(waited_nanoseconds / 32, 1'000'000)));
+  } else if (waited_nanoseconds > 1'000) {
+    std::this_thread::yield();
+  }
+}
+
+inline void await_previous_kernel() {}
+inline void let_next_kernel_start() {}
+
+#endif
+
+UB_KERNEL Cell pack(Word payload, std::uint32_t stamp) {
+  const Word upper = Word{stamp} << 32;
+  return {upper | (payload & 0xffffffff), upper | (payload >> 32)};
+}
+
+UB_KERNEL bool has_stamp(Cell cell, std::uint32_t stamp) {
+  return static_cast<std::uint32_t>(cell.low >> 32) == stamp &&
+         static_cast<std::uint32_t>(cell.high >> 32) == stamp;
+}
+
+UB_KERNEL Word payload_of(Cell cell) { return (cell.low & 0xffffffff) | (cell.high << 32); }
+
+}  // namespace ub::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+// The user's buffers may start at any byte and end within a word.
+
+#include <bit>
+
+#include "collectives/kernel/formats.hpp"
+
+namespace ub::detail {
+
+static_assert(std::endian::native == std::endian::little);
+
+template <class Unit>
+UB_KERNEL bool is_aligned(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % sizeof(Unit) == 0;
+}
+
+/// A Unit of which only the first `available` bytes may exist. The rest is zero.
+template <class Unit>
+UB_KERNEL Unit load_any(const std::byte* from, std::size_t available) {
+  Unit value = 0;
+  if (available >= sizeof(Unit)) {
+#ifdef __CUDACC__
+    if (is_aligned<Unit>(from)) return load_uncached(reinterpret_cast<const Unit*>(from));
+#else
+    std::memcpy(&value, from, sizeof value);
+    return value;
+#endif
+  }
+  UB_NO_UNROLL
+  for (unsigned i = 0; i < least(available, sizeof(Unit)); ++i) {
+    value |= static_cast<Unit>(
+        static_cast<Unit>(load_uncached(reinterpret_cast<const std::uint8_t*>(from) + i)) << 8 * i);
+  }
+  return value;
+}
+
+template <class Unit>
+UB_KERNEL void store_any(std::byte* to, std::size_t available, Unit value) {
+  if (available >= sizeof(Unit)) {
+#ifdef __CUDACC__
+    if (is_aligned<Unit>(to)) {
+      *reinterpret_cast<Unit*>(to) = value;
+      return;
+    }
+#else
+    std::memcpy(to, &value, sizeof value);
+    return;
+#endif
+  }
+  UB_NO_UNROLL
+  for (unsigned i = 0; i < least(available, sizeof(Unit)); ++i) {
+    to[i] = static_cast<std::byte>(value >> 8 * i);
+  }
+}
+
+/// Marks a block's part of the output as unfinished.
+template <class Format, class Block>
+UB_KERNEL void fill_with_nan(Block& block, const Call& call) {
+  if constexpr (Format::is_floating) {
+    using Bits = typename Format::Bits;
+    const Range range = call.range_of_block(block.index());
+    UB_NO_UNROLL
+    for (std::size_t at = range.begin + block.thread() * sizeof(Bits); at < range.end;
+         at += block.threads() * sizeof(Bits)) {
+      store_any<Bits>(call.output + at, sizeof(Bits), Format::nan);
+    }
+  }
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "collectives/kernel/layout.hpp"
+
+namespace ub::detail {
+
+/// Packets want many threads. Two-shot wants twice the registers, for the loads in flight.
+UB_HOST_DEVICE constexpr int cuda_block_threads(Algorithm algorithm) {
+  return algorithm == Algorithm::packet ? 512 : 256;
+}
+
+/// Kernels are compiled so that a multiprocessor can hold this many blocks.
+inline constexpr int cuda_blocks_per_multiprocessor = 2;
+
+/// Runs the kernels on one backend.
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  virtual void all_reduce(const Call& call, Stream stream) = 0;
+};
+
+std::unique_ptr<Launcher> host_launcher(int threads_per_block);
+/// Loads every kernel that `world_size` ranks can need: a lazy load could wait for a peer's kernel.
+std::unique_ptr<Launcher> cuda_launcher(int ordinal, int world_size);
+
+}  // namespace ub::detail

@@ -1,0 +1,35 @@
+#include "device/cuda/api.hpp"
+
+#include "base/fail.hpp"
+
+namespace ub::detail {
+
+const DynamicLibrary& cuda_library() {
+  static const auto& library = *new DynamicLibrary("libcuda.so.1");
+  return library;
+}
+
+const CudaApi& cuda_api() {
+  static const CudaApi api;
+  return api;
+}
+
+void check_cuda(cudaError_t result, std::string_view what) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // It is reported here, and must not turn up again after a later launch.
+  fail(result == cudaErrorMemoryAllocation ? ErrorCode::out_of_memory : ErrorCode::system,
+       "{} failed: {} ({})", what, cudaGetErrorString(result), cudaGetErrorName(result));
+}
+
+void check_cuda(CUresult result, std::string_view what) {
+  if (result == CUDA_SUCCESS) return;
+  const char* name = nullptr;
+  const char* text = nullptr;
+  cuda_api().error_name(result, &name);
+  cuda_api().error_string(result, &text);
+  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ErrorCode::out_of_memory : ErrorCode::system,
+       "{} failed: {} ({})", what, text != nullptr ? text : "unknown error",
+       name != nullptr ? name : "no name");
+}
+
+}  // namespace ub::detail

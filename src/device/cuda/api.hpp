@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <string_view>
+
+#include "base/dynamic_library.hpp"
+
+namespace ub::detail {
+
+const DynamicLibrary& cuda_library();
+
+#define UB_DRIVER_FUNCTION(member, function) \
+  decltype(function)* const member = UB_REQUIRE(cuda_library(), function)
+
+/// The functions of the CUDA driver that the statically linked runtime has no equal for.
+struct CudaApi {
+  UB_DRIVER_FUNCTION(error_name, cuGetErrorName);
+  UB_DRIVER_FUNCTION(error_string, cuGetErrorString);
+  UB_DRIVER_FUNCTION(get_device, cuDeviceGet);
+  UB_DRIVER_FUNCTION(get_attribute, cuDeviceGetAttribute);
+  UB_DRIVER_FUNCTION(retain_context, cuDevicePrimaryCtxRetain);
+  UB_DRIVER_FUNCTION(current_context, cuCtxGetCurrent);
+  UB_DRIVER_FUNCTION(push_context, cuCtxPushCurrent);
+  UB_DRIVER_FUNCTION(pop_context, cuCtxPopCurrent);
+  UB_DRIVER_FUNCTION(granularity, cuMemGetAllocationGranularity);
+  UB_DRIVER_FUNCTION(create, cuMemCreate);
+  UB_DRIVER_FUNCTION(release, cuMemRelease);
+  UB_DRIVER_FUNCTION(export_handle, cuMemExportToShareableHandle);
+  UB_DRIVER_FUNCTION(import_handle, cuMemImportFromShareableHandle);
+  UB_DRIVER_FUNCTION(reserve_addresses, cuMemAddressReserve);
+  UB_DRIVER_FUNCTION(free_addresses, cuMemAddressFree);
+  UB_DRIVER_FUNCTION(map, cuMemMap);
+  UB_DRIVER_FUNCTION(unmap, cuMemUnmap);
+  UB_DRIVER_FUNCTION(set_access, cuMemSetAccess);
+  UB_DRIVER_FUNCTION(fill, cuMemsetD32Async);
+};
+
+#undef UB_DRIVER_FUNCTION
+
+/// Throws where there is no driver.
+const CudaApi& cuda_api();
+
+/// Throw an Error that names `what` unless the call succeeded.
+void check_cuda(cudaError_t result, std::string_view what);
+void check_cuda(CUresult result, std::string_view what);
+
+}  // namespace ub::detail

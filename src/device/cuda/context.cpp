@@ -1,0 +1,116 @@
+#include "device/cuda/context.hpp"
+
+#include <cstring>
+#include <map>
+
+#include "base/fail.hpp"
+#include "device/cuda/reaper.hpp"
+#include "device/cuda/words.hpp"
+
+namespace ub::detail {
+
+CudaContext::Scope::Scope(const CudaContext& context) noexcept {
+  CUcontext current = nullptr;
+  cuda_api().current_context(&current);
+  pushed_ =
+      current != context.context_ && cuda_api().push_context(context.context_) == CUDA_SUCCESS;
+  cudaThreadExchangeStreamCaptureMode(&callers_mode_);
+}
+
+CudaContext::Scope::~Scope() {
+  cudaThreadExchangeStreamCaptureMode(&callers_mode_);
+  CUcontext popped = nullptr;
+  if (pushed_) cuda_api().pop_context(&popped);
+}
+
+CudaContext& CudaContext::of(int ordinal) {
+  static std::mutex mutex;
+  static auto& contexts = *new std::map<int, CudaContext*>;
+  const std::scoped_lock lock(mutex);
+  CudaContext*& context = contexts[ordinal];
+  if (context == nullptr) context = new CudaContext(ordinal);
+  return *context;
+}
+
+CudaContext::CudaContext(int ordinal) : ordinal_(ordinal) {
+  check_cuda(cuda_api().get_device(&device_, ordinal), "cuDeviceGet");
+  if (attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) == 0 ||
+      attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) == 0) {
+    fail(ErrorCode::unsupported, "GPU {} cannot share virtual memory by descriptor", ordinal);
+  }
+  check_cuda(cuda_api().retain_context(&context_, device_),
+             fmt::format("making a context on GPU {}", ordinal));
+  const Scope scope(*this);
+  if (const cudaError_t loaded = load_word_kernels(); loaded != cudaSuccess) {
+    cudaGetLastError();
+    fail(ErrorCode::unsupported,
+         "this build's kernels do not load on GPU {} ({}); build with -Dgpu_architectures={}{}",
+         ordinal, cudaGetErrorString(loaded),
+         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+  }
+  check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream");
+  Reaper::instance();
+}
+
+int CudaContext::attribute(CUdevice_attribute attribute) const {
+  int value = 0;
+  check_cuda(cuda_api().get_attribute(&value, attribute, device_), "cuDeviceGetAttribute");
+  return value;
+}
+
+cudaEvent_t CudaContext::take_event() {
+  cudaEvent_t event = nullptr;
+  if (const std::scoped_lock lock(mutex_); !events_.empty()) {
+    event = events_.back();
+    events_.pop_back();
+    return event;
+  }
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  return event;
+}
+
+void CudaContext::return_event(cudaEvent_t event) {
+  const std::scoped_lock lock(mutex_);
+  events_.push_back(event);
+}
+
+class CudaContext::Mailbox final : public Memory {
+ public:
+  Mailbox(CudaContext& context, std::byte* bytes) : context_(context) {
+    set_bytes(std::memset(bytes, 0, MemoryDriver::mailbox_bytes), MemoryDriver::mailbox_bytes);
+  }
+  Mailbox(const Mailbox&) = delete;
+  Mailbox& operator=(const Mailbox&) = delete;
+  ~Mailbox() override {
+    const std::scoped_lock lock(context_.mutex_);
+    context_.mailboxes_.push_back(data());
+  }
+
+ private:
+  CudaContext& context_;
+};
+
+MemoryPointer CudaContext::take_mailbox() {
+  constexpr std::size_t batch = 128;
+  const std::scoped_lock lock(mutex_);
+  if (mailboxes_.empty()) {
+    const Scope scope(*this);
+    void* pinned = nullptr;
+    check_cuda(cudaHostAlloc(&pinned, batch * MemoryDriver::mailbox_bytes, cudaHostAllocMapped),
+               "pinning host memory");
+    for (std::size_t i = 0; i < batch; ++i) {
+      mailboxes_.push_back(static_cast<std::byte*>(pinned) + i * MemoryDriver::mailbox_bytes);
+    }
+  }
+  auto mailbox = std::make_shared<Mailbox>(*this, mailboxes_.back());
+  mailboxes_.pop_back();
+  return mailbox;
+}
+
+Driver cuda_driver(int ordinal) {
+  CudaContext& context = CudaContext::of(ordinal);
+  return {cuda_memory_driver(context), cuda_stream_driver(context)};
+}
+
+}  // namespace ub::detail

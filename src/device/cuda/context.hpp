@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "device/cuda/api.hpp"
+#include "device/driver.hpp"
+
+namespace ub::detail {
+
+/// A GPU's primary context, and what the library keeps in it until the process ends.
+class CudaContext {
+ public:
+  /// Throws where the GPU is unusable.
+  static CudaContext& of(int ordinal);
+
+  /// Makes the context current, and then restores the caller's. cudaSetDevice cannot do that: it
+  /// would create a context on device 0 for a thread that had none.
+  class Scope {
+   public:
+    explicit Scope(const CudaContext& context) noexcept;
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    bool pushed_ = false;
+    /// Nothing that the library does is unsafe beside a capture, so it may not invalidate one.
+    cudaStreamCaptureMode callers_mode_ = cudaStreamCaptureModeRelaxed;
+  };
+
+  [[nodiscard]] int ordinal() const noexcept { return ordinal_; }
+  [[nodiscard]] int attribute(CUdevice_attribute attribute) const;
+  /// For set-up and clean-up. Its work never waits on a peer.
+  [[nodiscard]] cudaStream_t stream() const noexcept { return stream_; }
+
+  /// Both are pooled. An event needs a Scope. Freeing pinned memory would wait for the device.
+  cudaEvent_t take_event();
+  void return_event(cudaEvent_t event);
+  MemoryPointer take_mailbox();
+
+ private:
+  class Mailbox;
+
+  explicit CudaContext(int ordinal);
+
+  int ordinal_;
+  CUdevice device_ = 0;
+  CUcontext context_ = nullptr;
+  cudaStream_t stream_ = nullptr;
+  std::mutex mutex_;
+  std::vector<cudaEvent_t> events_;
+  std::vector<std::byte*> mailboxes_;
+};
+
+std::shared_ptr<MemoryDriver> cuda_memory_driver(CudaContext& context);
+std::shared_ptr<StreamDriver> cuda_stream_driver(CudaContext& context);
+
+}  // namespace ub::detail

@@ -1,0 +1,239 @@
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/arithmetic.hpp"
+#include "base/fail.hpp"
+#include "base/quantities.hpp"
+#include "device/cuda/context.hpp"
+#include "device/cuda/reaper.hpp"
+#include "device/cuda/words.hpp"
+
+namespace ub::detail {
+namespace {
+
+using Scope = CudaContext::Scope;
+
+CUdeviceptr device_address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+/// Physical memory and its mapping.
+class VirtualMemory final : public Memory {
+ public:
+  VirtualMemory(CudaContext& context, CUmemGenericAllocationHandle handle)
+      : context_(context), handle_(handle) {}
+  VirtualMemory(const VirtualMemory&) = delete;
+  VirtualMemory& operator=(const VirtualMemory&) = delete;
+
+  ~VirtualMemory() override {
+    const Scope scope(context_);
+    if (is_mapped_) cuda_api().unmap(device_address(data()), size());
+    if (data() != nullptr) cuda_api().free_addresses(device_address(data()), size());
+    cuda_api().release(handle_);
+  }
+
+  void map(std::size_t bytes) {
+    CUdeviceptr address = 0;
+    check_cuda(cuda_api().reserve_addresses(&address, bytes, 0, 0, 0), "reserving addresses");
+    set_bytes(reinterpret_cast<void*>(address), bytes);
+    check_cuda(cuda_api().map(address, bytes, 0, handle_, 0), "mapping " + format_size(bytes));
+    is_mapped_ = true;
+  }
+
+  [[nodiscard]] CUmemGenericAllocationHandle handle() const { return handle_; }
+  [[nodiscard]] const CudaContext& context() const { return context_; }
+
+ private:
+  CudaContext& context_;
+  CUmemGenericAllocationHandle handle_;
+  bool is_mapped_ = false;
+};
+
+/// From the stream-ordered allocator, since cudaFree waits for the whole device.
+class PrivateMemory final : public Memory {
+ public:
+  PrivateMemory(CudaContext& context, std::size_t bytes) : context_(context) {
+    void* address = nullptr;
+    check_cuda(cudaMallocAsync(&address, bytes, context.stream()),
+               "allocating " + format_size(bytes));
+    set_bytes(address, bytes);
+  }
+  PrivateMemory(const PrivateMemory&) = delete;
+  PrivateMemory& operator=(const PrivateMemory&) = delete;
+
+  ~PrivateMemory() override {
+    const Scope scope(context_);
+    cudaFreeAsync(data(), context_.stream());
+    cudaStreamSynchronize(context_.stream());  // This is when the pool gives memory back.
+  }
+
+ private:
+  CudaContext& context_;
+};
+
+/// The same object, with its destructor, which calls the driver, moved to the reaper's thread.
+MemoryPointer reaped(MemoryPointer memory) {
+  Memory* pointer = memory.get();
+  return {pointer, [owner = std::move(memory)](Memory* /*unused*/) mutable {
+            Reaper::instance().keep_until({}, std::move(owner));
+          }};
+}
+
+class CudaMemoryDriver final : public MemoryDriver {
+ public:
+  explicit CudaMemoryDriver(CudaContext& context)
+      : context_(context),
+        reads_pageable_(context.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0) {}
+
+  MemoryPointer create_shared(std::size_t bytes) override {
+    const Scope scope(context_);
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    properties.location = location();
+    std::size_t page = 0;
+    check_cuda(cuda_api().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+               "cuMemGetAllocationGranularity");
+    bytes = round_up(bytes, page);
+
+    CUmemGenericAllocationHandle handle = 0;
+    CUresult result = cuda_api().create(&handle, bytes, &properties, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+      Reaper::instance().catch_up();
+      result = cuda_api().create(&handle, bytes, &properties, 0);
+    }
+    check_cuda(result,
+               fmt::format("committing {} on GPU {}", format_size(bytes), context_.ordinal()));
+    return map(handle, bytes);
+  }
+
+  FileDescriptor export_shared(const Memory& memory) override {
+    const Scope scope(context_);
+    int number = -1;
+    check_cuda(
+        cuda_api().export_handle(&number, dynamic_cast<const VirtualMemory&>(memory).handle(),
+                                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+        "exporting memory");
+    ::fcntl(number, F_SETFD, FD_CLOEXEC);
+    return FileDescriptor(number);
+  }
+
+  MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) override {
+    const Scope scope(context_);
+    CUmemGenericAllocationHandle handle = 0;
+    check_cuda(
+        cuda_api().import_handle(&handle, reinterpret_cast<void*>(std::intptr_t{descriptor.get()}),
+                                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+        "importing a peer's memory");
+    return map(handle, bytes);
+  }
+
+  void adopt_shared(const Memory& memory) override {
+    if (&dynamic_cast<const VirtualMemory&>(memory).context() == &context_) return;
+    const Scope scope(context_);
+    grant_access(memory);
+  }
+
+  MemoryPointer create_private(std::size_t bytes) override {
+    const Scope scope(context_);
+    MemoryPointer memory = reaped(std::make_shared<PrivateMemory>(context_, bytes));
+    finish(cudaSuccess, "allocating memory");
+    return memory;
+  }
+
+  MemoryPointer create_mailbox() override { return context_.take_mailbox(); }
+
+  void write(void* destination, std::span<const std::byte> source) override {
+    const Scope scope(context_);
+    finish(cudaMemcpyAsync(destination, source.data(), source.size(), cudaMemcpyHostToDevice,
+                           context_.stream()),
+           "copying to the GPU");
+  }
+
+  void fill(void* destination, std::uint32_t pattern, std::size_t bytes) override {
+    const Scope scope(context_);
+    finish(cuda_api().fill(device_address(destination), pattern, bytes / sizeof pattern,
+                           context_.stream()),
+           "filling memory");
+  }
+
+  void store_words(std::span<const WordAccess> words) override { access(words, true); }
+
+  void load_words(std::span<WordAccess> words) override {
+    std::memcpy(words.data(), access(words, false)->data(), words.size_bytes());
+  }
+
+  void check_reachable(const void* pointer, std::size_t bytes, std::string_view argument) override {
+    const Scope scope(context_);
+    const cudaPointerAttributes first = attributes_of(pointer);
+    if (first.type == cudaMemoryTypeUnregistered) {
+      if (reads_pageable_) return;
+      fail(ErrorCode::invalid_argument,
+           "{} ({}) is not memory that the GPU can reach: it is unpinned host memory, or freed",
+           argument, pointer);
+    }
+    if (first.devicePointer == nullptr) {
+      fail(ErrorCode::invalid_argument, "{} ({}) is on GPU {}, which GPU {} cannot reach", argument,
+           pointer, first.device, context_.ordinal());
+    }
+    if (attributes_of(static_cast<const std::byte*>(pointer) + bytes - 1).type != first.type) {
+      fail(ErrorCode::invalid_argument, "{} ({}) has {} bytes, which run past its allocation",
+           argument, pointer, bytes);
+    }
+  }
+
+ private:
+  static cudaPointerAttributes attributes_of(const void* pointer) {
+    cudaPointerAttributes attributes{};
+    check_cuda(cudaPointerGetAttributes(&attributes, pointer), "cudaPointerGetAttributes");
+    return attributes;
+  }
+
+  [[nodiscard]] CUmemLocation location() const {
+    CUmemLocation location{};
+    location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    location.id = context_.ordinal();
+    return location;
+  }
+
+  MemoryPointer map(CUmemGenericAllocationHandle handle, std::size_t bytes) {
+    auto memory = std::make_shared<VirtualMemory>(context_, handle);
+    memory->map(bytes);
+    grant_access(*memory);
+    return reaped(std::move(memory));
+  }
+
+  void grant_access(const Memory& memory) {
+    const CUmemAccessDesc access{location(), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check_cuda(cuda_api().set_access(device_address(memory.data()), memory.size(), &access, 1),
+               fmt::format("giving GPU {} access to the memory", context_.ordinal()));
+  }
+
+  /// Gives the mailbox in which the kernel left the words.
+  MemoryPointer access(std::span<const WordAccess> words, bool store) {
+    MemoryPointer mailbox = create_mailbox();
+    auto* copy = reinterpret_cast<WordAccess*>(mailbox->data());
+    std::ranges::copy(words, copy);
+    const Scope scope(context_);
+    finish(launch_word_accesses(copy, static_cast<int>(words.size()), store, context_.stream()),
+           "touching mapped memory");
+    return mailbox;
+  }
+
+  template <class Result>
+  void finish(Result queued, std::string_view what) {
+    check_cuda(queued, what);
+    check_cuda(cudaStreamSynchronize(context_.stream()), what);
+  }
+
+  CudaContext& context_;
+  bool reads_pageable_;
+};
+
+}  // namespace
+
+std::shared_ptr<MemoryDriver> cuda_memory_driver(CudaContext& context) {
+  return std::make_shared<CudaMemoryDriver>(context);
+}
+
+}  // namespace ub::detail

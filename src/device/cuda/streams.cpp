@@ -1,0 +1,108 @@
+#include <utility>
+
+#include "device/cuda/context.hpp"
+#include "device/cuda/reaper.hpp"
+
+namespace ub::detail {
+namespace {
+
+using Scope = CudaContext::Scope;
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(CudaContext& context) : context_(context), handle_(context.take_event()) {}
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override { context_.return_event(handle_); }
+
+  /// A failed context runs nothing more, so any error counts as done.
+  [[nodiscard]] bool done() const override {
+    const Scope scope(context_);
+    return cudaEventQuery(handle_) != cudaErrorNotReady;
+  }
+
+  [[nodiscard]] cudaEvent_t handle() const { return handle_; }
+
+ private:
+  CudaContext& context_;
+  cudaEvent_t handle_;
+};
+
+class CudaStreamDriver final : public StreamDriver {
+ public:
+  explicit CudaStreamDriver(CudaContext& context) : context_(context) {}
+
+  StreamState inspect(Stream stream) noexcept override {
+    using Mode = StreamState::Mode;
+    if (Reaper::instance().has_stopped()) return {Mode::unusable};
+    const Scope scope(context_);
+    cudaStreamCaptureStatus status{};
+    unsigned long long id = 0;
+    if (cudaStreamGetCaptureInfo(stream.handle(), &status, &id) == cudaSuccess) {
+      if (status == cudaStreamCaptureStatusActive) return {Mode::capturing, id};
+      if (status == cudaStreamCaptureStatusNone &&
+          cudaStreamGetId(stream.handle(), &id) == cudaSuccess) {
+        return {Mode::eager, id};
+      }
+    }
+    cudaGetLastError();
+    return {Mode::unusable};
+  }
+
+  EventPointer record(Stream stream) override {
+    const Scope scope(context_);
+    auto event = std::make_shared<CudaEvent>(context_);
+    check_cuda(cudaEventRecord(event->handle(), stream.handle()), "recording an event");
+    return event;
+  }
+
+  void wait(Stream stream, const Event& event) override {
+    const Scope scope(context_);
+    check_cuda(cudaStreamWaitEvent(stream.handle(), dynamic_cast<const CudaEvent&>(event).handle()),
+               "ordering two streams");
+  }
+
+  void synchronize(Stream stream) override {
+    const Scope scope(context_);
+    check_cuda(cudaStreamSynchronize(stream.handle()), "waiting for the stream");
+  }
+
+  void keep_until(std::vector<EventPointer> events, std::shared_ptr<void> owner) override {
+    Reaper::instance().keep_until(std::move(events), std::move(owner));
+  }
+
+  void keep_for_graph(Stream stream, std::shared_ptr<void> owner) override {
+    const Scope scope(context_);
+    using Owner = std::shared_ptr<void>;
+    const cudaHostFn_t hand_over = [](void* pointer) {
+      const std::unique_ptr<Owner> held(static_cast<Owner*>(pointer));
+      Reaper::instance().keep_until({}, std::move(*held));
+    };
+    auto* held = new Owner(std::move(owner));
+    cudaUserObject_t object = nullptr;
+    cudaStreamCaptureStatus status{};
+    cudaGraph_t graph = nullptr;
+    cudaError_t result = cudaStreamGetCaptureInfo(stream.handle(), &status, nullptr, &graph);
+    if (result == cudaSuccess) {
+      result = cudaUserObjectCreate(&object, held, hand_over, 1, cudaUserObjectNoDestructorSync);
+    }
+    if (result != cudaSuccess) {
+      hand_over(held);
+    } else {
+      result = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+      if (result != cudaSuccess) cudaUserObjectRelease(object);
+    }
+    check_cuda(result, "tying memory to a graph");
+  }
+
+ private:
+  CudaContext& context_;
+};
+
+}  // namespace
+
+std::shared_ptr<StreamDriver> cuda_stream_driver(CudaContext& context) {
+  return std::make_shared<CudaStreamDriver>(context);
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "device/word_access.hpp"
+
+namespace ub::detail {
+
+/// A kernel's first, lazy load can wait for the whole device, so it is done at start-up.
+cudaError_t load_word_kernels();
+
+/// Stores or loads `count` words from a kernel. `words` is in a mailbox.
+cudaError_t launch_word_accesses(WordAccess* words, int count, bool store, cudaStream_t stream);
+
+}  // namespace ub::detail

@@ -1,0 +1,18 @@
+// Stands in for the cuda/ folder in a build without CUDA.
+
+#include "base/fail.hpp"
+#include "device/driver.hpp"
+#include "device/gpus.hpp"
+
+namespace ub::detail {
+
+const GpuSurvey& survey_gpus() {
+  static const auto& survey = *new GpuSurvey{{}, "this build has no CUDA", false, ""};
+  return survey;
+}
+
+int current_gpu() { return 0; }
+
+Driver cuda_driver(int /*ordinal*/) { fail(ErrorCode::unsupported, "{}", survey_gpus().absence); }
+
+}  // namespace ub::detail

@@ -1,0 +1,139 @@
+#pragma once
+
+// What differs between CUDA and the host. Nothing here waits for a whole device: a peer's kernel
+// on it may be waiting for this rank.
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include <userbuffers/types.hpp>
+
+#include "base/fail.hpp"
+#include "base/file_descriptor.hpp"
+#include "device/word_access.hpp"
+
+namespace ub::detail {
+
+/// Memory that is mapped here until the object dies. Its owner first lets queued work finish.
+class Memory {
+ public:
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  virtual ~Memory() = default;
+
+  [[nodiscard]] std::byte* data() const noexcept { return bytes_.data(); }
+  [[nodiscard]] std::size_t size() const noexcept { return bytes_.size(); }
+
+ protected:
+  Memory() = default;
+  void set_bytes(void* data, std::size_t size) { bytes_ = {static_cast<std::byte*>(data), size}; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+using MemoryPointer = std::shared_ptr<Memory>;
+
+class MemoryDriver {
+ public:
+  virtual ~MemoryDriver() = default;
+
+  /// At least `bytes`, committed, that other ranks can map.
+  virtual MemoryPointer create_shared(std::size_t bytes) = 0;
+  virtual FileDescriptor export_shared(const Memory& memory) = 0;
+  /// Maps what another process exported.
+  virtual MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) = 0;
+  /// Makes memory of another rank of this process usable, at the same address.
+  virtual void adopt_shared(const Memory& memory) = 0;
+
+  /// Memory of this rank alone.
+  virtual MemoryPointer create_private(std::size_t bytes) = 0;
+  /// Up to `mailbox_bytes` of zeroed host memory, which running kernels can read and write.
+  virtual MemoryPointer create_mailbox() = 0;
+  static constexpr std::size_t mailbox_bytes = 2048;
+
+  /// These return when they are done, and are ordered with no stream of the user's.
+  virtual void write(void* destination, std::span<const std::byte> source) = 0;
+  virtual void fill(void* destination, std::uint32_t pattern, std::size_t bytes) = 0;
+  /// Up to `max_ranks` stores or loads, made the way that collectives make them.
+  virtual void store_words(std::span<const WordAccess> words) = 0;
+  virtual void load_words(std::span<WordAccess> words) = 0;
+
+  /// Throws, naming `argument`, where a kernel is known to be unable to reach this range.
+  virtual void check_reachable(const void* pointer, std::size_t bytes,
+                               std::string_view argument) = 0;
+};
+
+/// A point in a stream's work.
+class Event {
+ public:
+  virtual ~Event() = default;
+  [[nodiscard]] virtual bool done() const = 0;
+
+  /// Of two events on one stream: this one follows all that was queued before `other` was made.
+  /// That holds between threads too, since an event draws its ticket before it is recorded.
+  [[nodiscard]] bool covers(const Event& other) const { return ticket_ >= other.ticket_; }
+
+ private:
+  static inline std::atomic<std::uint64_t> tickets = 0;
+  std::uint64_t ticket_ = ++tickets;
+};
+
+using EventPointer = std::shared_ptr<Event>;
+
+struct StreamState {
+  enum class Mode {
+    eager,
+    capturing,
+    unusable,  ///< Its capture has failed, it is held up by another's, or CUDA has ended.
+  };
+  Mode mode = Mode::eager;
+  std::uint64_t id = 0;  ///< Of the stream or of the capture. Unique in the process.
+
+  friend bool operator==(const StreamState&, const StreamState&) = default;
+};
+
+class StreamDriver {
+ public:
+  virtual ~StreamDriver() = default;
+
+  [[nodiscard]] virtual StreamState inspect(Stream stream) noexcept = 0;
+  /// Null where work is done by the time that it has been queued, as on the host.
+  virtual EventPointer record(Stream stream) = 0;
+  /// Holds up the stream's later work, not the caller.
+  virtual void wait(Stream stream, const Event& event) = 0;
+  virtual void synchronize(Stream stream) = 0;
+
+  /// Drops `owner` once `events` are done, perhaps on another thread.
+  virtual void keep_until(std::vector<EventPointer> events, std::shared_ptr<void> owner) = 0;
+  /// Drops `owner` on another thread, once the graph that `stream` is capturing, its executables
+  /// and their launches are gone. It is another thread also where this throws.
+  virtual void keep_for_graph(Stream stream, std::shared_ptr<void> owner) = 0;
+};
+
+/// The state of a stream that is about to be given work.
+inline StreamState usable_state(StreamDriver& streams, Stream stream) {
+  const StreamState state = streams.inspect(stream);
+  if (state.mode == StreamState::Mode::unusable) {
+    fail(ErrorCode::invalid_argument,
+         "the stream can take no work: its capture has failed, it is the default stream while "
+         "another is being captured, or CUDA has failed or ended");
+  }
+  return state;
+}
+
+struct Driver {
+  std::shared_ptr<MemoryDriver> memory;
+  std::shared_ptr<StreamDriver> streams;
+};
+
+Driver host_driver();
+/// Throws where the GPU is unusable, or the build has no CUDA.
+Driver cuda_driver(int ordinal);
+
+}  // namespace ub::detail

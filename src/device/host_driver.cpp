@@ -1,0 +1,137 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <fstream>
+#include <string>
+
+#include "base/arithmetic.hpp"
+#include "base/fail.hpp"
+#include "base/quantities.hpp"
+#include "device/driver.hpp"
+
+namespace ub::detail {
+namespace {
+
+/// A mapping of a memfd, or of anonymous memory where there is no descriptor.
+class HostMemory final : public Memory {
+ public:
+  HostMemory(const FileDescriptor& file, std::size_t bytes) {
+    const int flags = file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+    void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.get(), 0);
+    if (address == MAP_FAILED) fail_with_errno("mapping " + format_size(bytes));
+    set_bytes(address, bytes);
+  }
+  HostMemory(const HostMemory&) = delete;
+  HostMemory& operator=(const HostMemory&) = delete;
+  ~HostMemory() override { ::munmap(data(), size()); }
+
+  FileDescriptor exportable;
+};
+
+/// Committing more than there is would wake the kernel's out-of-memory killer, not give an error.
+void check_available(std::size_t bytes) {
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    std::size_t kibibytes = 0;
+    if (word == "MemAvailable:" && meminfo >> kibibytes && bytes / 1024 > kibibytes) {
+      fail(ErrorCode::out_of_memory, "{} were asked for, and the host has {} MiB available",
+           format_size(bytes), kibibytes / 1024);
+    }
+  }
+}
+
+class HostMemoryDriver final : public MemoryDriver {
+ public:
+  MemoryPointer create_shared(std::size_t bytes) override {
+    bytes = round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
+    check_available(bytes);
+    FileDescriptor file(::memfd_create("userbuffers", MFD_CLOEXEC), "memfd_create");
+    // In pieces, since a signal undoes the whole of an unfinished one.
+    constexpr std::size_t piece = std::size_t{4} << 20;
+    for (std::size_t done = 0; done < bytes;) {
+      const std::size_t length = std::min(piece, bytes - done);
+      const int error =
+          ::posix_fallocate(file.get(), static_cast<off_t>(done), static_cast<off_t>(length));
+      if (error == 0) {
+        done += length;
+      } else if (error != EINTR) {
+        errno = error;
+        fail_with_errno("committing " + format_size(bytes));
+      }
+    }
+    auto memory = std::make_shared<HostMemory>(file, bytes);
+    memory->exportable = std::move(file);
+    return memory;
+  }
+
+  FileDescriptor export_shared(const Memory& memory) override {
+    const int number = dynamic_cast<const HostMemory&>(memory).exportable.get();
+    return {::fcntl(number, F_DUPFD_CLOEXEC, 0), "duplicating a memfd"};
+  }
+
+  MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) override {
+    struct stat status{};
+    if (::fstat(descriptor.get(), &status) != 0) fail_with_errno("fstat");
+    if (static_cast<std::size_t>(status.st_size) < bytes) {
+      fail(ErrorCode::system, "a peer's memory has {} bytes, not {}", status.st_size, bytes);
+    }
+    return std::make_shared<HostMemory>(descriptor, bytes);
+  }
+
+  void adopt_shared(const Memory& /*memory*/) override {}
+
+  MemoryPointer create_private(std::size_t bytes) override {
+    return std::make_shared<HostMemory>(FileDescriptor(), bytes);
+  }
+
+  MemoryPointer create_mailbox() override { return create_private(mailbox_bytes); }
+
+  void write(void* destination, std::span<const std::byte> source) override {
+    if (source.size() == sizeof(std::uint64_t)) {  // A flag, perhaps one that is being polled.
+      WordAccess word{static_cast<std::uint64_t*>(destination)};
+      std::memcpy(&word.value, source.data(), source.size());
+      store_words({&word, 1});
+    } else {
+      std::memcpy(destination, source.data(), source.size());
+    }
+  }
+
+  void fill(void* destination, std::uint32_t pattern, std::size_t bytes) override {
+    std::fill_n(static_cast<std::uint32_t*>(destination), bytes / sizeof pattern, pattern);
+  }
+
+  void store_words(std::span<const WordAccess> words) override {
+    for (const WordAccess& word : words) std::atomic_ref(*word.address).store(word.value);
+  }
+
+  void load_words(std::span<WordAccess> words) override {
+    for (WordAccess& word : words) word.value = std::atomic_ref(*word.address).load();
+  }
+
+  void check_reachable(const void* /*pointer*/, std::size_t /*bytes*/,
+                       std::string_view /*argument*/) override {}
+};
+
+/// Host calls return when their work is done, so nothing is ever pending.
+class HostStreamDriver final : public StreamDriver {
+ public:
+  StreamState inspect(Stream /*stream*/) noexcept override { return {}; }
+  EventPointer record(Stream /*stream*/) override { return nullptr; }
+  void wait(Stream /*stream*/, const Event& /*event*/) override {}
+  void synchronize(Stream /*stream*/) override {}
+  void keep_until(std::vector<EventPointer> /*events*/, std::shared_ptr<void> /*owner*/) override {}
+  void keep_for_graph(Stream /*stream*/, std::shared_ptr<void> /*owner*/) override {}
+};
+
+}  // namespace
+
+Driver host_driver() {
+  return {std::make_shared<HostMemoryDriver>(), std::make_shared<HostStreamDriver>()};
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,152 @@
+#include "device/placement.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "base/fail.hpp"
+#include "base/fixed_text.hpp"
+#include "base/identity.hpp"
+#include "base/names.hpp"
+
+namespace ub::detail {
+namespace {
+
+struct Wish {
+  FixedText<max_node_id_length> node;
+  Backend backend{};
+  bool sees_gpu = false;
+};
+
+struct Seat {
+  FixedText<48> uuid;
+  std::uint64_t process = 0;
+};
+
+void check_one_node(const std::vector<Wish>& wishes) {
+  for (std::size_t rank = 1; rank < wishes.size(); ++rank) {
+    if (wishes[rank].node == wishes[0].node) continue;
+    throw Error(ErrorCode::unsupported,
+                fmt::format("rank 0 is on node {} and rank {} on node {}, and this version joins "
+                            "only ranks of one machine and network namespace",
+                            wishes[0].node.str(), rank, wishes[rank].node.str()),
+                static_cast<int>(rank));
+  }
+}
+
+Backend agree_on_backend(const std::vector<Wish>& wishes) {
+  const bool any_gpu = std::ranges::any_of(wishes, &Wish::sees_gpu);
+  const auto choice = [&](const Wish& wish) {
+    if (wish.backend != Backend::automatic) return wish.backend;
+    return any_gpu ? Backend::cuda : Backend::host;
+  };
+  const auto spell = [&](const Wish& wish) {
+    return name_of(choice(wish)) + (wish.backend == Backend::automatic ? " (from auto)" : "");
+  };
+  for (std::size_t rank = 1; rank < wishes.size(); ++rank) {
+    if (choice(wishes[rank]) == choice(wishes[0])) continue;
+    throw Error(ErrorCode::mismatch,
+                fmt::format("ranks disagree on the backend: rank 0 has {}, rank {} has {}",
+                            spell(wishes[0]), rank, spell(wishes[rank])),
+                static_cast<int>(rank));
+  }
+  return choice(wishes[0]);
+}
+
+void choose_gpu(const DeviceChoice& choice, const GpuSurvey& survey, int rank,
+                Placement& placement) {
+  const auto count = static_cast<int>(survey.gpus.size());
+  if (count == 0) {
+    fail(ErrorCode::unsupported, "the backend is cuda, but {}; the host backend needs no GPU",
+         survey.absence);
+  }
+  switch (choice.kind) {
+    case DeviceChoice::Kind::current:
+      placement.ordinal = current_gpu();
+      placement.device_reason = "the caller's current device";
+      break;
+    case DeviceChoice::Kind::local_rank:
+      placement.ordinal = rank % count;
+      placement.device_reason = fmt::format("local rank {}, with {} visible", rank, count);
+      break;
+    case DeviceChoice::Kind::ordinal:
+      placement.ordinal = choice.ordinal;
+      placement.device_reason = "asked for by ordinal";
+      break;
+    case DeviceChoice::Kind::uuid: {
+      const auto found = std::ranges::find_if(
+          survey.gpus, [&](const Gpu& gpu) { return uuid_digits(gpu.uuid) == choice.uuid; });
+      if (found == survey.gpus.end()) {
+        fail(ErrorCode::invalid_argument, "no visible device has the UUID {}", choice.uuid);
+      }
+      placement.ordinal = static_cast<int>(found - survey.gpus.begin());
+      placement.device_reason = "asked for by UUID";
+    }
+  }
+  if (placement.ordinal >= count) {
+    fail(ErrorCode::invalid_argument, "device {} does not exist: the visible ones are 0 to {}",
+         placement.ordinal, count - 1);
+  }
+  placement.gpu = survey.gpus[static_cast<std::size_t>(placement.ordinal)];
+}
+
+void count_sharers(const std::vector<Seat>& seats, int rank, const GpuSurvey& survey,
+                   const Log& log, Placement& placement) {
+  const Seat& mine = seats[static_cast<std::size_t>(rank)];
+  std::set<std::string> used;
+  int first_sharer = rank;
+  for (int peer = 0; const Seat& seat : seats) {
+    used.insert(seat.uuid.str());
+    if (peer != rank && seat.uuid == mine.uuid) {
+      ++placement.sharers;
+      first_sharer = std::min(first_sharer, peer);
+      if (peer < rank && seat.process == mine.process) ++placement.seat;
+    }
+    ++peer;
+  }
+  const auto idle =
+      std::ranges::count_if(survey.gpus, [&](const Gpu& gpu) { return !used.contains(gpu.uuid); });
+  if (placement.sharers > 1 && idle > 0 && first_sharer == rank) {
+    log.warn(fmt::format("{} ranks share GPU {} while {} other GPUs stand idle; "
+                         "USERBUFFERS_DEVICE=local-rank spreads them",
+                         placement.sharers, placement.ordinal, idle));
+  }
+}
+
+}  // namespace
+
+Placement place_rank(Group& group, const Settings& settings, const Log& log,
+                     const std::function<GpuSurvey()>& survey_gpus) {
+  Placement placement;
+  GpuSurvey survey;
+  const auto wishes = group.gather("choosing the backend", [&] {
+    placement.node = settings.node_id.empty() ? detect_node() : settings.node_id;
+    if (settings.backend != Backend::host) survey = survey_gpus();
+    if (survey.is_broken) {
+      fail(ErrorCode::system,
+           "a GPU is present but unusable: {}; USERBUFFERS_BACKEND=host runs without it",
+           survey.absence);
+    }
+    return Wish{FixedText<max_node_id_length>(placement.node), settings.backend,
+                !survey.gpus.empty()};
+  });
+  check_one_node(wishes);
+  placement.backend = agree_on_backend(wishes);
+
+  if (settings.backend != Backend::automatic) {
+    placement.backend_reason = "asked for";
+  } else if (placement.backend == Backend::cuda) {
+    placement.backend_reason = "auto, and a GPU is visible";
+  } else {
+    placement.backend_reason = "auto, and no rank sees a GPU: " + survey.absence;
+  }
+  if (placement.backend == Backend::host) return placement;
+
+  const auto seats = group.gather("choosing its GPU", [&] {
+    choose_gpu(settings.device, survey, group.rank(), placement);
+    return Seat{FixedText<48>(placement.gpu.uuid), process_identity()};
+  });
+  count_sharers(seats, group.rank(), survey, log, placement);
+  return placement;
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "base/log.hpp"
+#include "base/settings.hpp"
+#include "bootstrap/group.hpp"
+#include "device/gpus.hpp"
+
+namespace ub::detail {
+
+/// Where a rank runs, as all ranks have agreed.
+struct Placement {
+  Backend backend = Backend::host;
+  std::string backend_reason;
+  std::string node;
+
+  // On CUDA:
+  int ordinal = -1;
+  Gpu gpu;
+  std::string device_reason;
+  int sharers = 1;  ///< The ranks on this GPU, this one included.
+  int seat = 0;     ///< This rank's place among those that are in this process.
+};
+
+/// Chooses the backend and the GPU. Collective. `survey` is not called where the host is asked for.
+Placement place_rank(Group& group, const Settings& settings, const Log& log,
+                     const std::function<GpuSurvey()>& survey);
+
+}  // namespace ub::detail

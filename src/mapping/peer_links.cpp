@@ -1,0 +1,158 @@
+#include "mapping/peer_links.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "base/fail.hpp"
+#include "base/fixed_text.hpp"
+#include "base/quantities.hpp"
+#include "mapping/sockets.hpp"
+
+namespace ub::detail {
+namespace {
+
+struct Message {
+  enum class Kind : std::uint64_t { descriptor, notice };
+  Kind kind{};
+  std::uint64_t topic = 0;
+  FixedText<PeerLinks::max_notice_length> text;
+};
+
+constexpr int tick_milliseconds = 10;
+
+}  // namespace
+
+class PeerLinks::Watcher {
+ public:
+  explicit Watcher(std::vector<FileDescriptor> peer_sockets) : sockets(std::move(peer_sockets)) {}
+
+  void run() {
+    std::vector<pollfd> watched;
+    watched.reserve(sockets.size() + 1);
+    for (const FileDescriptor& socket : sockets) watched.push_back({socket.get(), POLLIN, 0});
+    watched.push_back({stop.get(), POLLIN, 0});
+    while (watched.back().revents == 0) {
+      ::poll(watched.data(), watched.size(), tick_milliseconds);
+      for (std::size_t peer = 0; peer < sockets.size(); ++peer) {
+        if (watched[peer].revents != 0 && !read_from(static_cast<int>(peer))) watched[peer].fd = -1;
+      }
+      // Only this thread writes `gone`.
+      for (const auto& listener : live_listeners()) {
+        listener->on_ranks_gone(gone);
+        listener->on_tick();
+      }
+    }
+  }
+
+  const std::vector<FileDescriptor> sockets;
+  const FileDescriptor stop{::eventfd(0, EFD_CLOEXEC), "eventfd"};
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::vector<std::weak_ptr<Listener>> listeners;
+  std::map<std::pair<std::uint64_t, int>, FileDescriptor> descriptors;  ///< By topic and sender.
+  std::set<std::uint64_t> discarded;
+  std::uint32_t gone = 0;
+
+ private:
+  /// False once the peer has closed its end.
+  bool read_from(int peer) {
+    Message message;
+    FileDescriptor attachment;
+    const Receipt receipt =
+        receive_message(sockets[static_cast<std::size_t>(peer)],
+                        std::as_writable_bytes(std::span(&message, 1)), attachment);
+    if (receipt == Receipt::nothing) return true;
+    if (receipt == Receipt::message && message.kind == Message::Kind::notice) {
+      for (const auto& listener : live_listeners()) {
+        listener->on_notice(peer, message.topic, message.text.str());
+      }
+      return true;
+    }
+    const std::scoped_lock lock(mutex);
+    if (receipt == Receipt::closed) {
+      gone |= 1U << peer;
+    } else if (!discarded.contains(message.topic)) {
+      descriptors[{message.topic, peer}] = std::move(attachment);
+    }
+    changed.notify_all();
+    return receipt != Receipt::closed;
+  }
+
+  std::vector<std::shared_ptr<Listener>> live_listeners() {
+    std::vector<std::shared_ptr<Listener>> live;
+    const std::scoped_lock lock(mutex);
+    std::erase_if(listeners, [](const auto& listener) { return listener.expired(); });
+    for (const auto& listener : listeners) {
+      if (auto held = listener.lock()) live.push_back(std::move(held));
+    }
+    return live;
+  }
+};
+
+PeerLinks::PeerLinks(std::vector<FileDescriptor> sockets)
+    : watcher_(std::make_shared<Watcher>(std::move(sockets))),
+      thread_([watcher = watcher_] { watcher->run(); }) {}
+
+PeerLinks::~PeerLinks() {
+  ::eventfd_write(watcher_->stop.get(), 1);
+  if (thread_.get_id() == std::this_thread::get_id()) {
+    thread_.detach();
+  } else {
+    thread_.join();
+  }
+}
+
+void PeerLinks::add_listener(const std::shared_ptr<Listener>& listener) {
+  const std::scoped_lock lock(watcher_->mutex);
+  watcher_->listeners.push_back(listener);
+}
+
+void PeerLinks::announce(std::uint64_t topic, std::string_view text) const {
+  const Message message{Message::Kind::notice, topic, FixedText<max_notice_length>(text)};
+  for (const FileDescriptor& socket : watcher_->sockets) {
+    if (socket) send_message(socket, std::as_bytes(std::span(&message, 1)));
+  }
+}
+
+void PeerLinks::send_descriptor(int peer, std::uint64_t topic,
+                                const FileDescriptor& descriptor) const {
+  const Message message{Message::Kind::descriptor, topic, {}};
+  if (!send_message(watcher_->sockets[static_cast<std::size_t>(peer)],
+                    std::as_bytes(std::span(&message, 1)), descriptor)) {
+    fail_with_errno(fmt::format("sending a descriptor to rank {}", peer));
+  }
+}
+
+FileDescriptor PeerLinks::receive_descriptor(int peer, std::uint64_t topic,
+                                             std::chrono::milliseconds timeout) {
+  Watcher& watcher = *watcher_;
+  const auto is_gone = [&] { return (watcher.gone >> peer & 1U) != 0; };
+  std::unique_lock lock(watcher.mutex);
+  watcher.changed.wait_for(lock, timeout,
+                           [&] { return watcher.descriptors.contains({topic, peer}) || is_gone(); });
+  auto entry = watcher.descriptors.extract({topic, peer});
+  if (entry.empty()) {
+    if (is_gone()) fail(ErrorCode::peer_lost, "rank {} is gone", peer);
+    fail(ErrorCode::timeout, "rank {} sent no descriptor within {}", peer, format_duration(timeout));
+  }
+  if (!entry.mapped()) {
+    fail(ErrorCode::system, "rank {}'s descriptor was dropped: too many files may be open", peer);
+  }
+  return std::move(entry.mapped());
+}
+
+void PeerLinks::discard_descriptors(std::uint64_t topic) {
+  const std::scoped_lock lock(watcher_->mutex);
+  watcher_->discarded.insert(topic);
+  std::erase_if(watcher_->descriptors,
+                [&](const auto& entry) { return entry.first.first == topic; });
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,126 @@
+#include "memory/manager_core.hpp"
+
+#include <array>
+
+#include "base/arithmetic.hpp"
+#include "base/fail.hpp"
+#include "base/identity.hpp"
+#include "base/names.hpp"
+#include "base/quantities.hpp"
+#include "mapping/sockets.hpp"
+
+namespace ub::detail {
+
+void check_same_algorithm(const std::vector<Algorithm>& by_rank) {
+  for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
+    if (by_rank[rank] == by_rank[0]) continue;
+    throw Error(ErrorCode::mismatch,
+                fmt::format("ranks disagree on the algorithm: rank 0 has {}, rank {} has {}",
+                            name_of(by_rank[0]), rank, name_of(by_rank[rank])),
+                static_cast<int>(rank));
+  }
+}
+
+ManagerCore::ManagerCore(Bootstrap bootstrap, const ManagerOptions& options, const Machine& machine)
+    : group_(std::move(bootstrap), setup_timeout(options)) {
+  agree_on_settings(options);
+  placement_ = place_rank(group_, settings_, log(), machine.survey);
+  std::vector<FileDescriptor> sockets = connect_ranks(group_);
+  const auto proposed_ids = group_.gather("opening its device", [&] {
+    links_ = std::make_unique<PeerLinks>(std::move(sockets));
+    driver_ = machine.open(placement_);
+    heap_ = std::make_shared<Heap>(driver_);
+    failure_ = std::make_shared<ManagerFailure>(driver_.memory->create_mailbox());
+    table_ = driver_.memory->create_private(sizeof(SegmentTable));
+    driver_.memory->fill(table_->data(), 0, sizeof(SegmentTable));
+    add_overhead(sizeof(SegmentTable));
+    return random_word();
+  });
+  group_id_ = proposed_ids.front();
+  reserve(settings_.heap_size);
+  log().info(describe());
+}
+
+void ManagerCore::agree_on_settings(const ManagerOptions& options) {
+  check_same_algorithm(group_.gather("reading its settings", [&] {
+    settings_ = resolve_settings(options);
+    static std::atomic<bool> warned = false;
+    if (settings_.log != LogLevel::off && !warned.exchange(true)) {
+      for (const std::string& warning : misspelt_variables()) log().warn(warning);
+    }
+    return settings_.algorithm;
+  }));
+}
+
+void ManagerCore::close() noexcept {
+  const auto setup = begin_setup();
+  group_.close();
+}
+
+SharedMemory ManagerCore::map_memory(std::size_t bytes) {
+  SharedMemory memory = map_by_ipc(group_, *driver_.memory, *links_, bytes);
+  prove_mapping(group_, *driver_.memory, memory);
+  return memory;
+}
+
+void ManagerCore::reserve(std::size_t bytes) {
+  const auto setup = begin_setup();
+  const auto capacities = group_.gather("reserving a segment", [&] {
+    failure_->check();
+    if (bytes > max_bytes) {
+      fail(ErrorCode::invalid_argument, "a segment has at most {}, not {}", format_size(max_bytes),
+           format_size(bytes));
+    }
+    if (segments_.size() == max_segments) {
+      fail(ErrorCode::unsupported, "a heap has at most {} segments", max_segments);
+    }
+    return round_up(bytes, Heap::granule);
+  });
+  const auto me = static_cast<std::size_t>(rank());
+  SharedMemory memory = map_memory(capacities[me]);
+
+  // No rank hands the segment out before every rank's kernels can look it up.
+  group_.agree("recording the segment", [&] {
+    std::array<SegmentTable::Entry, max_ranks> row{};
+    for (std::size_t peer = 0; peer < memory.size(); ++peer) {
+      row[peer] = {reinterpret_cast<std::uintptr_t>(memory[peer]->data()), capacities[peer]};
+    }
+    driver_.memory->write(segment_table()->entries + segments_.size(),
+                          std::as_bytes(std::span(row)));
+  });
+  add_overhead(memory[me]->size() - capacities[me]);
+  heap_->add_segment(memory[me], capacities[me]);
+  segments_.push_back(std::move(memory));
+}
+
+Descriptor ManagerCore::allocate(std::size_t bytes, Stream stream, const AllocateOptions& options) {
+  failure_->check();
+  return heap_->allocate(bytes, stream, options);
+}
+
+Usage ManagerCore::usage() const {
+  Usage usage = heap_->usage();
+  usage.overhead = overhead_;
+  usage.staged_calls = staged_calls_;
+  return usage;
+}
+
+std::string ManagerCore::describe() const {
+  const bool on_cuda = placement_.backend == Backend::cuda;
+  std::string text = fmt::format("rank: {} of {}, on node {}\nbackend: {} ({})\n", rank(),
+                                 world_size(), placement_.node, name_of(placement_.backend),
+                                 placement_.backend_reason);
+  if (on_cuda) {
+    text += fmt::format(
+        "device: {}, {}, {} ({}{})\n", placement_.ordinal, placement_.gpu.name, placement_.gpu.uuid,
+        placement_.device_reason,
+        placement_.sharers > 1 ? fmt::format("; {} ranks share it", placement_.sharers) : "");
+  }
+  return text + fmt::format("mapping: ipc, over {} ({}; proven by stores and loads)\n"
+                            "network: off (all ranks are on one node)\nheap: {}",
+                            on_cuda ? "CUDA virtual memory" : "memfd",
+                            settings_.mapping == Mapping::ipc ? "asked for" : "auto, one node",
+                            format_size(heap_->usage().capacity));
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/log.hpp"
+#include "base/settings.hpp"
+#include "bootstrap/group.hpp"
+#include "device/placement.hpp"
+#include "mapping/shared_memory.hpp"
+#include "memory/heap.hpp"
+#include "memory/manager_failure.hpp"
+#include "memory/segment_table.hpp"
+
+namespace ub::detail {
+
+/// The machine that a manager runs on. Tests put a faulty one in its place.
+struct Machine {
+  std::function<GpuSurvey()> survey = survey_gpus;
+  std::function<Driver(const Placement&)> open = [](const Placement& placement) {
+    return placement.backend == Backend::cuda ? cuda_driver(placement.ordinal) : host_driver();
+  };
+};
+
+/// What a UserBuffersManager stands for. Communicators and their queued work share it.
+class ManagerCore {
+ public:
+  ManagerCore(Bootstrap bootstrap, const ManagerOptions& options, const Machine& machine = {});
+
+  /// The user's handle is gone. This ends the bootstrap on the user's thread.
+  void close() noexcept;
+
+  void reserve(std::size_t bytes);
+  Descriptor allocate(std::size_t bytes, Stream stream, const AllocateOptions& options);
+  [[nodiscard]] Usage usage() const;
+  [[nodiscard]] std::string describe() const;
+
+  /// Held through a collective set-up call, to keep another thread's steps out of it.
+  [[nodiscard]] std::unique_lock<std::mutex> begin_setup() { return std::unique_lock(setup_mutex_); }
+  [[nodiscard]] Group& group() { return group_; }
+  /// Memory of every rank, mapped and proven. Collective.
+  SharedMemory map_memory(std::size_t bytes);
+
+  void count_staged_call() { staged_calls_.fetch_add(1, std::memory_order_relaxed); }
+  void add_overhead(std::size_t bytes) { overhead_ += bytes; }
+  void remove_overhead(std::size_t bytes) { overhead_ -= bytes; }
+
+  [[nodiscard]] int rank() const { return group_.rank(); }
+  [[nodiscard]] int world_size() const { return group_.size(); }
+  /// Alike on all ranks, and in no other group.
+  [[nodiscard]] std::uint64_t group_id() const { return group_id_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] const Placement& placement() const { return placement_; }
+  [[nodiscard]] Log log() const { return {settings_.log, rank()}; }
+  [[nodiscard]] const Driver& driver() const { return driver_; }
+  [[nodiscard]] PeerLinks& links() const { return *links_; }
+  [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
+  [[nodiscard]] const std::shared_ptr<ManagerFailure>& failure() const { return failure_; }
+  [[nodiscard]] SegmentTable* segment_table() const {
+    return reinterpret_cast<SegmentTable*>(table_->data());
+  }
+
+ private:
+  void agree_on_settings(const ManagerOptions& options);
+
+  Group group_;
+  std::uint64_t group_id_ = 0;
+  Settings settings_;
+  Placement placement_;
+  Driver driver_;
+  std::unique_ptr<PeerLinks> links_;
+  std::shared_ptr<Heap> heap_;
+  MemoryPointer table_;
+  std::shared_ptr<ManagerFailure> failure_;
+
+  std::mutex setup_mutex_;
+  std::vector<SharedMemory> segments_;
+
+  std::atomic<std::size_t> overhead_ = 0;
+  std::atomic<std::uint64_t> staged_calls_ = 0;
+};
+
+/// Throws unless every rank has the same `algorithm`.
+void check_same_algorithm(const std::vector<Algorithm>& by_rank);
+
+}  // namespace ub::detail

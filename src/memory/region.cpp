@@ -1,0 +1,32 @@
+#include <utility>
+
+#include <userbuffers/region.hpp>
+
+#include "memory/heap.hpp"
+
+namespace ub {
+
+Region::Region(Region&& other) noexcept
+    : heap_(std::move(other.heap_)), descriptor_(std::exchange(other.descriptor_, {})) {}
+
+Region& Region::operator=(Region&& other) noexcept {
+  Region taken(std::move(other));
+  std::swap(heap_, taken.heap_);
+  std::swap(descriptor_, taken.descriptor_);
+  return *this;
+}
+
+Region::~Region() { reset(); }
+
+void Region::reset() noexcept {
+  void* address = std::exchange(descriptor_, {}).address;
+  if (const auto heap = std::exchange(heap_, nullptr)) heap->drop(address);
+}
+
+void* Region::release() noexcept {
+  void* address = std::exchange(descriptor_, {}).address;
+  if (const auto heap = std::exchange(heap_, nullptr)) heap->release(address);
+  return address;
+}
+
+}  // namespace ub

@@ -1,0 +1,91 @@
+config = configuration_data()
+config.set_quoted('UB_VERSION', meson.project_version())
+config.set_quoted('UB_BUILD', '@0@ @1@, @2@'.format(
+  cpp.get_id(), cpp.version(), get_option('buildtype')))
+config.set_quoted('UB_CUDA_BUILD', 'nvcc @0@, for sm_@1@'.format(
+  cuda_version, ', sm_'.join(cuda_architectures)))
+config.set10('UB_WITH_CUDA', with_cuda)
+config.set10('UB_WITH_NCCL', with_nccl)
+config.set10('UB_WITH_MPI', mpi.found())
+configure_file(output: 'config.hpp', configuration: config)
+
+private_headers = declare_dependency(
+  include_directories: [public_headers, include_directories('.')],
+  dependencies: [fmt, system_libraries, cuda_runtime],
+)
+# ub-bench shares these helpers, and otherwise sees only what users see.
+base = static_library(
+  'userbuffers_base',
+  'base/dynamic_library.cpp',
+  'base/fmt_instance.cpp',
+  'base/quantities.cpp',
+  dependencies: private_headers,
+  gnu_symbol_visibility: 'inlineshidden',
+  pic: true,
+)
+
+host_launcher_source = files('collectives/host_launcher.cpp')
+sources = host_launcher_source + files(
+  'base/identity.cpp',
+  'base/settings.cpp',
+  'base/types.cpp',
+  'bootstrap/callback.cpp',
+  'bootstrap/group.cpp',
+  'bootstrap/threads.cpp',
+  'collectives/block_budget.cpp',
+  'collectives/communicator.cpp',
+  'collectives/communicator_core.cpp',
+  'collectives/health.cpp',
+  'collectives/plan.cpp',
+  'collectives/signature.cpp',
+  'device/host_driver.cpp',
+  'device/placement.cpp',
+  'mapping/ipc.cpp',
+  'mapping/peer_links.cpp',
+  'mapping/probe.cpp',
+  'mapping/sockets.cpp',
+  'memory/free_space.cpp',
+  'memory/heap.cpp',
+  'memory/manager.cpp',
+  'memory/manager_core.cpp',
+  'memory/ordered_space.cpp',
+  'memory/region.cpp',
+)
+if with_cuda
+  sources += compile_cuda.process('collectives/cuda_kernels.cu', 'device/cuda/words.cu')
+  sources += files(
+    'collectives/cuda_launcher.cpp',
+    'device/cuda/api.cpp',
+    'device/cuda/context.cpp',
+    'device/cuda/gpus.cpp',
+    'device/cuda/memory.cpp',
+    'device/cuda/reaper.cpp',
+    'device/cuda/streams.cpp',
+  )
+else
+  sources += files('device/cuda_absent.cpp')
+endif
+
+objects = static_library(
+  'userbuffers_objects',
+  sources,
+  dependencies: private_headers,
+  gnu_symbol_visibility: 'inlineshidden',
+  pic: true,
+)
+# For ub-info and the tests, which look inside.
+internals = declare_dependency(link_with: [objects, base], dependencies: private_headers)
+
+library = shared_library(
+  'userbuffers',
+  link_whole: [objects, base],
+  dependencies: [system_libraries, cuda_runtime],
+  # Its threads run until the process ends, so it is never unloaded.
+  link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],
+  link_depends: 'exports.map',
+  version: meson.project_version(),
+  soversion: abi_version,
+  install: true,
+)
+userbuffers_dep = declare_dependency(link_with: library, include_directories: public_headers)
+meson.override_dependency('userbuffers', userbuffers_dep)
