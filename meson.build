@@ -33,6 +33,16 @@ subdir('src/device/cuda/toolkit')
 subdir('include/userbuffers')
 subdir('src')
 subdir('packaging')
+with_tools = cli11.found() and json.found()
+if with_tools
+  subdir('src/tools')
+endif
+if mpi.found()
+  subdir('examples')
+  if with_tools
+    subdir('bench')
+  endif
+endif
 
 summary({
   'CUDA': with_cuda ? 'sm_' + ', sm_'.join(cuda_architectures) : false,

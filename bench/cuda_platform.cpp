@@ -1,0 +1,106 @@
+#include <cuda_runtime_api.h>
+
+#include <type_traits>
+
+#include "base/fail.hpp"
+#include "copy_kernel.hpp"
+#include "platform.hpp"
+
+namespace ub::bench {
+namespace {
+
+void check(cudaError_t result) {
+  if (result != cudaSuccess) detail::fail(ErrorCode::system, "CUDA: {}", cudaGetErrorString(result));
+}
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+class CudaPlatform final : public Platform {
+ public:
+  explicit CudaPlatform(int device) {
+    check(cudaSetDevice(device));
+    // Never destroyed: it has to outlive every region.
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  }
+
+  [[nodiscard]] Stream stream() const override { return stream_; }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    void* data = nullptr;
+    check(cudaMalloc(&data, bytes));
+    return {data, cudaFree};
+  }
+
+  void upload(void* to, std::span<const std::byte> from) override {
+    transfer(to, from.data(), from.size());
+  }
+  void download(std::span<std::byte> to, const void* from) override {
+    transfer(to.data(), from, to.size());
+  }
+  void poison(void* data, std::size_t bytes) override {
+    check(cudaMemsetAsync(data, 0x7f, bytes, stream_));
+  }
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    check(launch_copy(to, from, bytes, stream_));
+  }
+
+  std::vector<double> time(const Work& batch, int samples, bool as_graph,
+                           const Work& line_up) override {
+    const Owned<cudaGraphExec_t> graph = as_graph ? capture(batch) : nullptr;
+    std::vector<Owned<cudaEvent_t>> marks;
+    for (int i = 0; i <= samples; ++i) {
+      cudaEvent_t event = nullptr;
+      check(cudaEventCreate(&event));
+      marks.emplace_back(event, cudaEventDestroy);
+    }
+    check(cudaStreamSynchronize(stream_));
+    line_up();
+    check(cudaEventRecord(marks[0].get(), stream_));
+    for (int i = 1; i <= samples; ++i) {
+      if (graph) {
+        check(cudaGraphLaunch(graph.get(), stream_));
+      } else {
+        batch();
+      }
+      check(cudaEventRecord(marks[i].get(), stream_));
+    }
+    check(cudaStreamSynchronize(stream_));
+
+    std::vector<double> times(samples);
+    for (int i = 0; i < samples; ++i) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, marks[i].get(), marks[i + 1].get()));
+      times[i] = milliseconds * 1000.0;
+    }
+    return times;
+  }
+
+ private:
+  void transfer(void* to, const void* from, std::size_t bytes) {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
+    check(cudaStreamSynchronize(stream_));
+  }
+
+  Owned<cudaGraphExec_t> capture(const Work& batch) {
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal));
+    batch();
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(stream_, &graph));
+    const Owned<cudaGraph_t> owner(graph, cudaGraphDestroy);
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph, 0));
+    check(cudaGraphUpload(executable, stream_));
+    return {executable, cudaGraphExecDestroy};
+  }
+
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Platform> cuda_platform(int device) {
+  return std::make_unique<CudaPlatform>(device);
+}
+
+}  // namespace ub::bench

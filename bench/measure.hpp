@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "contender.hpp"
+#include "flags.hpp"
+
+namespace ub::bench {
+
+struct Timing {
+  double microseconds = 0;             ///< Of one call: the median batch, on the slowest rank.
+  std::optional<std::uint64_t> wrong;  ///< Elements, over all ranks. Nothing if unchecked.
+};
+
+/// Nothing where the contender cannot do it.
+struct Result {
+  std::optional<Timing> out_of_place;
+  std::optional<Timing> in_place;
+};
+
+struct Row {
+  Workload work;
+  std::vector<Result> results;  ///< By contender. The first is ours.
+};
+
+/// Collective over MPI_COMM_WORLD.
+Row measure(const Workload& work, const Pattern& pattern, const Field& field, Platform& platform,
+            const Flags& flags);
+
+}  // namespace ub::bench

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <userbuffers/types.hpp>
+
+namespace ub::bench {
+
+/// Memory and clocks on one backend. Every contender is run through the same one.
+class Platform {
+ public:
+  using Work = std::function<void()>;
+
+  virtual ~Platform() = default;
+
+  [[nodiscard]] virtual Stream stream() const = 0;
+  /// Ordinary memory.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  virtual void upload(void* to, std::span<const std::byte> from) = 0;
+  virtual void download(std::span<std::byte> to, const void* from) = 0;
+  /// Sets every bit but the sign of each byte: no result of the pattern looks like that.
+  virtual void poison(void* data, std::size_t bytes) = 0;
+  /// The fastest copy that is known here, as work on the stream.
+  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+
+  /// The microseconds of each of `samples` runs of `batch`, as replays of a graph if `as_graph`.
+  /// `line_up` is called just before the first.
+  virtual std::vector<double> time(const Work& batch, int samples, bool as_graph,
+                                   const Work& line_up) = 0;
+};
+
+std::unique_ptr<Platform> host_platform();
+/// Makes `device` current.
+std::unique_ptr<Platform> cuda_platform(int device);
+
+}  // namespace ub::bench

@@ -1,0 +1,56 @@
+#include "report.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace ub::bench {
+
+std::uint64_t Report::wrong() const {
+  std::uint64_t total = 0;
+  for (const Row& row : rows) {
+    for (const Result& result : row.results) {
+      for (const auto& timing : {result.out_of_place, result.in_place}) {
+        if (timing) total += timing->wrong.value_or(0);
+      }
+    }
+  }
+  return total;
+}
+
+double Report::algorithm_bandwidth(const Row& row, const Timing& timing) {
+  if (timing.microseconds <= 0) return 0;
+  return static_cast<double>(row.work.bytes()) / timing.microseconds / 1000;
+}
+
+double Report::bus_bandwidth(const Row& row, const Timing& timing) const {
+  return algorithm_bandwidth(row, timing) * 2 * (world_size - 1) / world_size;
+}
+
+std::optional<double> Report::speed_up(const Row& row, Placement placement) const {
+  const std::optional<Timing>& ours = row.results.front().*placement;
+  std::optional<double> least;
+  for (std::size_t i = 0; i < row.results.size(); ++i) {
+    const std::optional<Timing>& theirs = row.results[i].*placement;
+    if (field.contenders[i].role != Contender::Role::peer || !ours || !theirs) continue;
+    const double ratio = theirs->microseconds / ours->microseconds;
+    least = std::min(least.value_or(ratio), ratio);
+  }
+  return least;
+}
+
+std::optional<Report::Summary> Report::summarize(Placement placement) const {
+  double logarithms = 0;
+  double least = INFINITY;
+  int count = 0;
+  for (const Row& row : rows) {
+    if (const auto ratio = speed_up(row, placement)) {
+      logarithms += std::log(*ratio);
+      least = std::min(least, *ratio);
+      ++count;
+    }
+  }
+  if (count == 0) return std::nullopt;
+  return Summary{std::exp(logarithms / count), least};
+}
+
+}  // namespace ub::bench
