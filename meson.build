@@ -43,6 +43,12 @@ if mpi.found()
     subdir('bench')
   endif
 endif
+if gtest.found()
+  subdir('tests')
+  if mpi.found()
+    subdir('mpi_tests')
+  endif
+endif
 
 summary({
   'CUDA': with_cuda ? 'sm_' + ', sm_'.join(cuda_architectures) : false,

@@ -7,8 +7,8 @@ bench_sources = files(
   'mpi_peer.cpp',
   'report.cpp',
   'table.cpp',
+  'workload.cpp',
 )
-bench_workload = files('workload.cpp')
 if with_cuda
   bench_sources += [files('cuda_platform.cpp'), compile_cuda.process('copy_kernel.cu')]
 endif
@@ -19,7 +19,6 @@ endif
 ub_bench = executable(
   'ub-bench',
   bench_sources,
-  bench_workload,
   dependencies: [userbuffers_dep, private_headers, mpi, cli11, json],
   link_with: base,
   override_options: ['optimization=1'],

@@ -1,0 +1,55 @@
+// Runs the suite with ranks as mpirun processes. Rank 0 reports for all of them.
+
+#include <iostream>
+
+#include <userbuffers/mpi.hpp>
+
+#include "support/worlds.hpp"
+
+namespace ub::test {
+namespace {
+
+int world_rank() { return mpi_bootstrap(MPI_COMM_WORLD).rank(); }
+
+/// Prints what fails on the other ranks, and makes it rank 0's failure too.
+class SharedVerdict final : public testing::EmptyTestEventListener {
+  void OnTestPartResult(const testing::TestPartResult& result) override {
+    if (result.failed() && world_rank() != 0) std::cerr << result << std::flush;
+  }
+
+  void OnTestEnd(const testing::TestInfo& test) override {
+    int failed = test.result()->Failed() ? 1 : 0;
+    MPI_Allreduce(MPI_IN_PLACE, &failed, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    if (failed != 0 && !test.result()->Failed()) ADD_FAILURE() << "it failed on another rank";
+  }
+};
+
+}  // namespace
+
+std::vector<int> offered_sizes(const std::vector<int>& wanted) {
+  const int size = mpi_bootstrap(MPI_COMM_WORLD).world_size();
+  return std::ranges::count(wanted, size) != 0 ? std::vector{size} : std::vector<int>();
+}
+
+void run_world(const World& world, const Scenario& scenario) {
+  run_rank({world.backend, world_rank(), world.size, [] { return mpi_bootstrap(MPI_COMM_WORLD); }},
+           scenario);
+}
+
+}  // namespace ub::test
+
+int main(int argc, char** argv) {
+  ub::test::prepare_environment();
+  int level = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &level);
+  testing::InitGoogleTest(&argc, argv);
+  testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
+  if (ub::test::world_rank() != 0) {
+    delete listeners.Release(listeners.default_result_printer());
+    delete listeners.Release(listeners.default_xml_generator());
+  }
+  listeners.Append(new ub::test::SharedVerdict);
+  const int status = RUN_ALL_TESTS();
+  MPI_Finalize();
+  return status;
+}

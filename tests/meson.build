@@ -1,0 +1,50 @@
+# Unoptimised, to keep the build short. What they call for bulk data is optimised.
+test_options = ['optimization=0']
+
+test_support = static_library(
+  'test_support',
+  'support/expectations.cpp',
+  'support/rank.cpp',
+  'support/reference.cpp',
+  'support/trial.cpp',
+  with_cuda ? compile_cuda.process('support/gpu.cu', extra_args: '-I' + meson.current_source_dir())
+            : 'support/gpu_absent.cpp',
+  dependencies: [private_headers, gtest],
+  override_options: ['optimization=2'],
+)
+suite_objects = static_library(
+  'suite',
+  'support/worlds.cpp',
+  'suite/arguments_test.cpp',
+  'suite/failures_test.cpp',
+  'suite/graphs_test.cpp',
+  'suite/regions_test.cpp',
+  'suite/setup_test.cpp',
+  'suite/streams_test.cpp',
+  'suite/sums_test.cpp',
+  'suite/waiting_test.cpp',
+  dependencies: [private_headers, gtest],
+  override_options: test_options,
+)
+test_helpers = declare_dependency(
+  link_with: test_support,
+  include_directories: '.',
+  dependencies: [internals, gtest],
+)
+suite = declare_dependency(link_whole: suite_objects, dependencies: test_helpers)
+
+thread_tests = executable(
+  'ub-tests',
+  'child_rank.cpp',
+  'heap_test.cpp',
+  'host_kernel_test.cpp',
+  'main.cpp',
+  'manager_test.cpp',
+  'one_thread_test.cpp',
+  'placement_test.cpp',
+  'processes_test.cpp',
+  'settings_test.cpp',
+  '../bench/workload.cpp',
+  dependencies: suite,
+  override_options: test_options,
+)

@@ -1,0 +1,128 @@
+// The choice of backend, GPU and grid, on machines that the test describes.
+
+#include "device/placement.hpp"
+
+#include "bootstrap/threads.hpp"
+#include "collectives/block_budget.hpp"
+#include "collectives/plan.hpp"
+#include "support/expectations.hpp"
+
+namespace ub::test {
+namespace {
+
+using detail::GpuSurvey;
+using detail::Placement;
+
+std::string uuid_of(int number) { return "GPU-" + std::string(31, 'a') + std::to_string(number); }
+
+GpuSurvey seeing(std::initializer_list<int> numbers) {
+  GpuSurvey survey{{}, "the test hid them", false, ""};
+  for (const int number : numbers) survey.gpus.push_back({"model", uuid_of(number), 0, 9, 0, 132});
+  return survey;
+}
+
+std::vector<Placement> place(const std::vector<GpuSurvey>& surveys,
+                             const std::vector<ManagerOptions>& options = {
+                                 {.device = Device::local_rank()}}) {
+  const auto bootstraps = thread_bootstraps(static_cast<int>(surveys.size()));
+  std::vector<Placement> placements(surveys.size());
+  detail::run_together(surveys.size(), [&](std::size_t rank) {
+    detail::Group group(bootstraps[rank], 30s);
+    placements[rank] = detail::place_rank(
+        group, detail::resolve_settings(options[rank % options.size()]),
+        {LogLevel::warnings, group.rank()}, [&] { return surveys[rank]; });
+  });
+  return placements;
+}
+
+TEST(Placement, AutoTakesTheHostOnlyWhenNoRankSeesAGpu) {
+  const Placement without = place({seeing({}), seeing({})})[0];
+  EXPECT_EQ(without.backend, Backend::host);
+  EXPECT_TRUE(contains(without.backend_reason, {"the test hid them"}));
+  EXPECT_EQ(place({seeing({0}), seeing({0})})[1].backend, Backend::cuda);
+  EXPECT_TRUE(fails([] { place({seeing({0}), seeing({})}); }, ErrorCode::unsupported,
+                    {"rank 1", "the test hid them"}));
+}
+
+TEST(Placement, AGpuThatIsPresentButUnusableIsAnErrorUnlessTheHostIsAskedFor) {
+  const GpuSurvey broken{{}, "driver mismatch", true, ""};
+  EXPECT_TRUE(fails([&] { place({seeing({}), broken}); }, ErrorCode::system,
+                    {"rank 1", "driver mismatch"}));
+  EXPECT_EQ(place({broken, broken}, {{.backend = Backend::host}})[0].backend, Backend::host);
+}
+
+TEST(Placement, RanksMustAgreeOnTheBackend) {
+  EXPECT_TRUE(fails([] { place({seeing({0}), seeing({0})}, {{.backend = Backend::host}, {}}); },
+                    ErrorCode::mismatch, {"rank 0 has host", "rank 1 has cuda"}));
+}
+
+TEST(Placement, RanksThatEachSeeOnlyTheirOwnGpuAreToldApartByUuid) {
+  for (const Placement& placement : place({seeing({0}), seeing({1}), seeing({2})})) {
+    EXPECT_EQ(placement.ordinal, 0);
+    EXPECT_EQ(placement.sharers, 1);
+  }
+}
+
+TEST(Placement, LocalRankWrapsAroundAndSharersAreCounted) {
+  const auto placements = place(std::vector(3, seeing({0, 1})));
+  EXPECT_EQ(placements[1].ordinal, 1);
+  EXPECT_EQ(placements[1].sharers, 1);
+  EXPECT_EQ(placements[2].ordinal, 0);
+  EXPECT_EQ(placements[2].sharers, 2);
+}
+
+TEST(Placement, SharingAGpuWhileOthersStandIdleGetsAWarning) {
+  testing::internal::CaptureStderr();
+  const auto placements = place(std::vector(2, seeing({0, 1})), {{.device = Device::uuid(uuid_of(1))}});
+  EXPECT_TRUE(contains(testing::internal::GetCapturedStderr(), {"2 ranks share GPU 1", "idle"}));
+  EXPECT_EQ(placements[0].ordinal, 1);
+}
+
+TEST(Placement, ADeviceThatDoesNotExistIsNamed) {
+  EXPECT_TRUE(fails([] { place({seeing({0})}, {{.device = Device::ordinal(1)}}); },
+                    ErrorCode::invalid_argument, {"device 1"}));
+  EXPECT_TRUE(fails([] { place({seeing({0})}, {{.device = Device::uuid(uuid_of(5))}}); },
+                    ErrorCode::invalid_argument, {"aaa5"}));
+}
+
+TEST(BlockBudget, AllCommunicatorsOfAllSharersFitOnTheGpuTogether) {
+  const Placement placement = place(std::vector(4, seeing({7})))[0];
+  const detail::BlockBudget first(placement, std::nullopt);
+  EXPECT_EQ(first.blocks(), 33);
+  {
+    const detail::BlockBudget greedy(placement, 200);
+    EXPECT_EQ(greedy.blocks(), 33);
+    EXPECT_TRUE(fails([&] { detail::BlockBudget(placement, 1); }, ErrorCode::unsupported,
+                      {"264", "max_blocks"}));
+  }
+  EXPECT_EQ(detail::BlockBudget(placement, 5).blocks(), 5);
+}
+
+TEST(Plan, CoversEveryMessageWithinItsBudgetAndScratch) {
+  for (int ranks = 1; ranks <= 16; ++ranks) {
+    const detail::Tuning tuning = detail::default_tuning(Backend::cuda, ranks);
+    for (const int budget : {1, 7, 64, 256}) {
+      for (std::size_t bytes = 0; bytes < std::size_t{1} << 47; bytes = bytes * 3 / 2 + 2) {
+        const detail::Plan plan = plan_all_reduce(tuning, ranks, Algorithm::packet, budget, bytes);
+        ASSERT_TRUE(plan.grid >= 1 && plan.grid <= budget);
+        ASSERT_GE(plan.grid * plan.block_bytes, bytes);
+        ASSERT_TRUE(plan.round_bytes > 0 && plan.grid * plan.round_bytes <= tuning.staging_bytes);
+        ASSERT_EQ(plan.algorithm == Algorithm::packet, bytes <= tuning.packet_capacity);
+      }
+    }
+  }
+}
+
+TEST(Plan, LeavesPacketsWhereSeparateGpusWould) {
+  for (const auto& [ranks, last] : {std::pair{2, 1024}, {4, 128}, {8, 64}}) {
+    const auto choice = [&, size = ranks](std::size_t kibibytes) {
+      return plan_all_reduce(detail::default_tuning(Backend::cuda, size), size,
+                             Algorithm::automatic, 64, kibibytes << 10).algorithm;
+    };
+    EXPECT_EQ(choice(last), Algorithm::packet) << ranks;
+    EXPECT_EQ(choice(2UL * last), Algorithm::two_shot) << ranks;
+  }
+}
+
+}  // namespace
+}  // namespace ub::test

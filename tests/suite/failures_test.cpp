@@ -1,0 +1,199 @@
+#include <atomic>
+#include <thread>
+
+#include "collectives/communicator_core.hpp"
+#include "memory/access.hpp"
+#include "support/worlds.hpp"
+
+namespace ub::test {
+namespace {
+
+std::string last_rank(const Rank& rank) { return "rank " + std::to_string(rank.size() - 1); }
+
+/// A call and the wait for it, either of which may throw.
+auto calling(const Rank& rank, Communicator& comm, const Trial& trial) {
+  return [&] {
+    trial.enqueue(comm);
+    comm.synchronize(rank.stream());
+  };
+}
+
+TEST_P(Peers, RanksThatDisagreeOnACallAllGetBothValues) {
+  struct Case {
+    Message usual;
+    Message odd;
+    std::string field, usual_value, odd_value;
+  };
+  const std::vector<Case> cases{
+      {{4}, {5}, "count", "4", "5"},
+      {{many}, {many - 1}, "count", "300007", "300006"},
+      {{4}, {many}, "count", "4", "300007"},
+      {{many}, {0}, "count", "300007", "0"},
+      {{4, DataType::f16}, {4, DataType::bf16}, "type", "f16", "bf16"},
+      {{many}, {many, DataType::f32, ReduceOp::max}, "op", "sum", "max"},
+  };
+  run([&](const Rank& rank) {
+    for (const Case& one : cases) {
+      auto manager = rank.manager();
+      auto comm = tuned_communicator(manager, rank.cramped_tuning());
+      const Trial trial(rank, manager, rank.is_last() ? one.odd : one.usual,
+                        Placing::mixed(rank, 1));
+      EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::mismatch,
+                        {"the " + one.field, "has " + one.usual_value,
+                         last_rank(rank) + " has " + one.odd_value}));
+      EXPECT_TRUE(trial.output_is_nan());
+    }
+  });
+}
+
+TEST_P(Peers, TheTagAndTheCollectiveAndTheAlgorithmArePartOfTheAgreement) {
+  using detail::Call;
+  using detail::Signature;
+  const std::vector<std::pair<std::string, std::function<void(Signature&)>>> changes{
+      {"tag", [](Signature& call) { call.options.tag = 1ULL << 40; }},
+      {"collective", [](Signature& call) { call.collective = static_cast<detail::Collective>(1); }},
+      {"algorithm", [](Signature& call) { call.algorithm = Algorithm::two_shot; }},
+  };
+  run([&](const Rank& rank) {
+    for (const auto& [part, change] : changes) {
+      auto manager = rank.manager();
+      Communicator comm(manager);
+      const Trial trial(rank, manager, {4});
+      auto& core = *detail::Access::core(comm);
+      Call call = core.prepare_all_reduce(trial.input(), trial.output(), 4, DataType::f32, {});
+      Signature signature = Signature::decode(std::span(call.header).first<3>());
+      if (rank.is_last()) change(signature);
+      std::ranges::copy(signature.encode(), call.header);
+      call.plan.algorithm = signature.algorithm;
+      const auto launch = [&] {
+        core.launch(call, rank.stream());
+        comm.synchronize(rank.stream());
+      };
+      EXPECT_TRUE(fails(launch, ErrorCode::mismatch, {"the " + part, last_rank(rank) + " has"}));
+    }
+  });
+}
+
+TEST_P(Pair, TheCallersTagMustAgree) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const auto tagged = [&](std::uint64_t tag) {
+      comm.all_reduce(nullptr, nullptr, 0, DataType::f32, rank.stream(), {.tag = tag});
+      comm.synchronize(rank.stream());
+    };
+    tagged(7);
+    EXPECT_TRUE(fails([&] { tagged(8 + rank.index()); }, ErrorCode::mismatch,
+                      {"call 2", "rank 0 has 8", "rank 1 has 9"}));
+  });
+}
+
+TEST_P(Pair, AnOffsetBeyondAPeersHeapIsNeverFollowed) {
+  run([](const Rank& rank) {
+    for (const detail::Word location : {1ULL << 40, 5ULL << 56, 200ULL << 56}) {
+      auto manager = rank.manager();
+      Communicator comm(manager);
+      const Trial trial(rank, manager, {many});
+      auto& core = *detail::Access::core(comm);
+      auto call = core.prepare_all_reduce(trial.input(), trial.output(), many, DataType::f32, {});
+      if (rank.is_last()) call.header[detail::field::output] = location;
+      const auto launch = [&] {
+        core.launch(call, rank.stream());
+        comm.synchronize(rank.stream());
+      };
+      EXPECT_TRUE(fails(launch, ErrorCode::system, {"rank 1", "outside its heap"}));
+    }
+  });
+}
+
+TEST_P(Peers, AnAbsentRankIsNamedInATimeOutThatEverybodySees) {
+  run([](const Rank& rank) {
+    for (const std::size_t count : {std::size_t{4}, many}) {
+      auto manager = rank.manager();
+      // Only rank 0 runs out of time. The others hear of it.
+      Communicator comm(manager, {.timeout = rank.index() == 0 ? 1s : 30s});
+      const Trial trial(rank, manager, {count}, {.in_place = true});
+      rank.barrier();
+      if (rank.is_last()) rank.barrier();
+      EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::timeout,
+                        {last_rank(rank) + " timed out", "rank 0 waited 1 s", "call 1"}));
+      EXPECT_TRUE(trial.output_is_nan());
+      EXPECT_EQ(error_from([&] { comm.check(); }).value_or(Error({}, "")).rank(), rank.size() - 1);
+      if (!rank.is_last()) rank.barrier();
+    }
+  });
+}
+
+TEST_P(Peers, ARankThatLeavesEarlyIsNamedLongBeforeTheTimeOut) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    if (rank.is_last()) return;
+    const Trial trial(rank, manager, {many});
+    EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::peer_lost, {last_rank(rank)}));
+  });
+}
+
+TEST_P(Peers, AnAbortFreesWaitingPeersAndGivesThemTheReason) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Trial trial(rank, manager, {many});
+    rank.barrier();
+    if (rank.is_last()) {
+      std::this_thread::sleep_for(100ms);
+      comm.abort("out of KV cache");
+    }
+    EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::aborted,
+                      {last_rank(rank) + " aborted: out of KV cache"}));
+  });
+}
+
+TEST_P(Peers, AnAbortFromAnotherThreadFreesItsOwnRank) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Trial trial(rank, manager, {4});
+    if (rank.index() == 0) {
+      const std::jthread watchdog([&] {
+        std::this_thread::sleep_for(100ms);
+        comm.abort("watchdog " + std::string(1000, 'x'));
+      });
+      EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::aborted, {"watchdog xxx"}));
+    }
+    EXPECT_TRUE(eventually([&] { return error_from([&] { comm.check(); }).has_value(); }));
+    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::aborted, {"rank 0", "watchdog"}));
+  });
+}
+
+TEST_P(Peers, AFailureIsStickyAndEndsTheManagerAndANewOneWorks) {
+  run([](const Rank& rank) {
+    {
+      auto manager = rank.manager();
+      std::atomic<int> callbacks = 0;
+      Communicator comm(manager, {.on_error = [&](const Error& error) {
+                          EXPECT_EQ(error.code(), ErrorCode::mismatch);
+                          ++callbacks;
+                        }});
+      const Trial bad(rank, manager, {rank.is_last() ? 5U : 4U});
+      const Trial good(rank, manager, {4});
+      EXPECT_TRUE(fails(calling(rank, comm, bad), ErrorCode::mismatch));
+      EXPECT_TRUE(fails([&] { good.enqueue(comm); }, ErrorCode::mismatch));
+      EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::mismatch));
+      EXPECT_TRUE(fails([&] { comm.synchronize(rank.stream()); }, ErrorCode::mismatch));
+      EXPECT_TRUE(fails([&] { (void)manager.allocate(1); }, ErrorCode::invalid_state,
+                        {"disagree", "new manager"}));
+      EXPECT_TRUE(fails([&] { manager.reserve(1); }, ErrorCode::invalid_state));
+      EXPECT_TRUE(fails([&] { Communicator{manager}; }, ErrorCode::invalid_state));
+      EXPECT_TRUE(eventually([&] { return callbacks > 0; }));
+      std::this_thread::sleep_for(50ms);
+      EXPECT_EQ(callbacks, 1);
+    }
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    EXPECT_TRUE(Trial(rank, manager, {many}).run(comm));
+  });
+}
+
+}  // namespace
+}  // namespace ub::test

@@ -1,0 +1,195 @@
+#include <atomic>
+#include <thread>
+
+#include "support/worlds.hpp"
+
+namespace ub::test {
+namespace {
+
+/// Whether the whole heap can be had in one piece.
+bool is_all_free(UserBuffersManager& manager, Stream stream) {
+  return static_cast<bool>(
+      manager.allocate(manager.usage().capacity, stream, {.when_full = WhenFull::empty}));
+}
+
+TEST_P(GpuPeers, GraphsOfOneAndThreeCallsMixWithEagerCalls) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager(16 << 20);
+    Communicator comm(manager);
+    std::vector<Trial> trials;
+    for (const std::size_t count : {few, std::size_t{7}, many, 9 * few, many / 2}) {
+      trials.emplace_back(rank, manager, Message{count}, Placing::mixed(rank, trials.size()));
+    }
+    const gpu::Graph one = gpu::capture(rank.stream(), [&] { trials[0].enqueue(comm); });
+    const gpu::Graph three = gpu::capture(rank.stream(), [&] {
+      for (const int i : {1, 2, 3}) trials[i].enqueue(comm);
+    });
+    for (std::size_t round = 0; round < 12; ++round) {
+      for (Trial& trial : trials) trial.load(round);
+      rank.barrier();
+      if (std::cmp_equal(round % rank.size(), rank.index())) rank.delay(3ms);
+      if (round % 2 == 0) trials[4].enqueue(comm);
+      three(rank.stream());
+      if (round % 2 == 1) trials[4].enqueue(comm);
+      // One rank's replay meets another's eager call.
+      rank.is_last() ? trials[0].enqueue(comm) : one(rank.stream());
+      comm.synchronize(rank.stream());
+      for (const Trial& trial : trials) EXPECT_TRUE(trial.verify());
+    }
+  });
+}
+
+TEST_P(GpuPeers, CallsWithinOneCaptureKeepTheirOrderAcrossItsStreams) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Trial x(rank, manager, {many, DataType::f32, ReduceOp::sum, 1});
+    const Trial y(rank, manager, {many, DataType::f32, ReduceOp::sum, 2});
+    const gpu::Graph graph = gpu::capture(rank.stream(), [&] {
+      gpu::follow(rank.stream(1), rank.stream(0));
+      if (rank.is_last()) rank.delay(30ms, 0);
+      x.enqueue(comm, 0);
+      y.enqueue(comm, 1);
+      gpu::follow(rank.stream(0), rank.stream(1));
+    });
+    rank.barrier();
+    graph(rank.stream());
+    comm.synchronize(rank.stream());
+    EXPECT_TRUE(x.verify());
+    EXPECT_TRUE(y.verify());
+  });
+}
+
+TEST_P(GpuPeers, WhatACaptureAllocatedOrReducedIsNotReusedUntilItsGraphIsGone) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Stream stream = rank.stream();
+    constexpr std::size_t bytes = 2 << 20;
+    Region older = manager.allocate(bytes, stream);
+    gpu::Graph graph = gpu::capture(stream, [&] {
+      const Region inner = manager.allocate(bytes, stream);
+      gpu::fill(inner.data(), 1, bytes, stream);
+      comm.all_reduce(inner.data(), older.data(), bytes / 4, DataType::i32, stream);
+    });
+    older.reset();
+    EXPECT_EQ(manager.usage().in_use, 0U);
+    EXPECT_TRUE(fails([&] { (void)manager.allocate(3 * bytes, stream); }, ErrorCode::out_of_memory,
+                      {"4194304 held by graphs"}));
+
+    const Bytes contents(2 * bytes, std::byte{7});
+    Region x = manager.allocate(contents.size(), stream);
+    rank.upload(x.data(), contents);
+    rank.barrier();
+    for (int replay = 0; replay < 100; ++replay) graph(stream);
+    comm.synchronize(stream);
+    EXPECT_TRUE(same_bytes(rank.download(x.data(), x.size()), contents));
+    x.reset();
+    rank.barrier();
+    graph = nullptr;
+    EXPECT_TRUE(eventually([&] { return is_all_free(manager, stream); }));
+  });
+}
+
+TEST_P(GpuPeers, AFullHeapOrADropLeavesACaptureValid) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Stream stream = rank.stream();
+    {
+      Region garbage = manager.allocate(1 << 20, stream);
+      Region others = manager.allocate(1 << 20, rank.stream(1));
+      const Trial trial(rank, manager, {few});
+      const gpu::Graph graph = gpu::capture(stream, [&] {
+        garbage.reset();
+        others.reset();
+        EXPECT_TRUE(fails([&] { (void)manager.allocate(7 << 20, stream); },
+                          ErrorCode::out_of_memory, {"7340032 bytes asked"}));
+        EXPECT_TRUE(fails([&] { comm.synchronize(stream); }, ErrorCode::invalid_argument));
+        trial.enqueue(comm);
+      });
+      rank.barrier();
+      graph(stream);
+      comm.synchronize(stream);
+      EXPECT_TRUE(trial.verify());
+    }
+    EXPECT_TRUE(eventually([&] { return is_all_free(manager, stream); }));
+  });
+}
+
+TEST_P(GpuPeers, MemoryFromCudasOwnPoolWorksEagerAndCaptured) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Stream stream = rank.stream();
+    const Message message{many};
+    Trial trial(rank, manager, message);
+    const auto work = [&] {
+      void* pooled = gpu::allocate_async(message.bytes(), stream);
+      gpu::copy(pooled, trial.input(), message.bytes(), stream);
+      comm.all_reduce(pooled, trial.output(), many, message.type, stream);
+      gpu::free_async(pooled, stream);
+    };
+    work();
+    comm.synchronize(stream);
+    EXPECT_TRUE(trial.verify());
+    trial.load(1);
+    const gpu::Graph graph = gpu::capture(stream, work);
+    rank.barrier();
+    graph(stream);
+    comm.synchronize(stream);
+    EXPECT_TRUE(trial.verify());
+  });
+}
+
+TEST_P(GpuPeers, AGraphOutlivesItsCommunicatorAndItsManager) {
+  run([](const Rank& rank) {
+    auto manager = std::make_unique<UserBuffersManager>(rank.manager());
+    auto comm = std::make_unique<Communicator>(*manager);
+    const Trial trial(rank, *manager, {many});
+    const gpu::Graph graph = gpu::capture(rank.stream(), [&] { trial.enqueue(*comm); });
+    comm.reset();
+    manager.reset();
+    std::this_thread::sleep_for(50ms);
+    rank.barrier();
+    graph(rank.stream());
+    EXPECT_TRUE(trial.verify());
+  });
+}
+
+TEST_P(GpuPeers, ReplaysAfterAFailureSendNothingAndGiveNanAndTheCallbackTells) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::atomic<bool> told = false;
+    Communicator comm(manager, {.on_error = [&](const Error& /*error*/) { told = true; }});
+    const Trial bad(rank, manager, {rank.is_last() ? 5U : 4U});
+    const Trial small(rank, manager, {few});
+    const Trial large(rank, manager, {many});
+    const gpu::Graph graph = gpu::capture(rank.stream(), [&] {
+      for (const Trial* trial : {&bad, &small, &large}) trial->enqueue(comm);
+    });
+    rank.barrier();
+    graph(rank.stream());
+    graph(rank.stream());
+    EXPECT_TRUE(eventually([&] { return told.load(); }));
+    for (const Trial* trial : {&bad, &small, &large}) EXPECT_TRUE(trial->output_is_nan());
+    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::mismatch, {"call 1"}));
+  });
+}
+
+TEST_P(GpuPeers, AReplayAfterAnAbortNeverPairsWithTheSkippedCall) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Trial trial(rank, manager, {few});
+    const gpu::Graph graph = gpu::capture(rank.stream(), [&] { trial.enqueue(comm); });
+    if (rank.is_last()) comm.abort("skipping a step");
+    rank.barrier();
+    graph(rank.stream());
+    EXPECT_TRUE(trial.output_is_nan());
+    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::aborted, {"skipping a step"}));
+  });
+}
+
+}  // namespace
+}  // namespace ub::test

@@ -1,0 +1,174 @@
+#include <cmath>
+#include <cstring>
+
+#include "collectives/signature.hpp"
+#include "support/worlds.hpp"
+
+namespace ub::test {
+namespace {
+
+constexpr std::array all_ops{ReduceOp::sum, ReduceOp::avg, ReduceOp::min, ReduceOp::max};
+
+/// Reduces the given bytes in place, and gives what came out.
+Bytes reduced(const Rank& rank, UserBuffersManager& manager, Communicator& comm, DataType type,
+              ReduceOp op, const Bytes& input) {
+  const Region region = manager.allocate(input.size(), rank.stream());
+  rank.upload(region.data(), input);
+  comm.all_reduce(region.data(), region.data(), input.size() / width_of(type), type, rank.stream(),
+                  {.op = op});
+  comm.synchronize(rank.stream());
+  return rank.download(region.data(), input.size());
+}
+
+Bytes encoded(DataType type, const std::vector<double>& values) {
+  Bytes data(values.size() * width_of(type));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::uint64_t bits = encode(type, values[i]);
+    std::memcpy(&data[i * width_of(type)], &bits, width_of(type));
+  }
+  return data;
+}
+
+TEST_P(AnyWorld, EveryTypeAndOpMatchesTheReferenceUnderEachAlgorithm) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::size_t variety = 0;
+    for (const Algorithm algorithm : algorithms) {
+      Communicator comm(manager, {.algorithm = algorithm});
+      for (const DataType type : detail::reducible_types) {
+        for (const ReduceOp op : all_ops) {
+          for (const std::size_t count : {3, 4501}) {
+            const Message message{count, type, op, ++variety};
+            EXPECT_TRUE(Trial(rank, manager, message, Placing::mixed(rank, variety / 3)).run(comm));
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST_P(AnyWorld, AnyCountWorksAtAnyAlignmentFromAnyMemory) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::size_t variety = 0;
+    for (const Algorithm algorithm : algorithms) {
+      auto comm = tuned_communicator(manager, rank.cramped_tuning(), {.algorithm = algorithm});
+      for (const std::size_t count : {0, 1, 7, 127, 129, 769, 2880, 3584, 16384}) {
+        for (const DataType type : {DataType::bf16, DataType::f64}) {
+          // Aligned, a view one element in, and no alignment at all.
+          for (const std::size_t shift : {std::size_t{0}, width_of(type), std::size_t{1}}) {
+            Placing placing = Placing::mixed(rank, ++variety);
+            placing.input_shift = shift * (rank.index() % 3);
+            placing.output_shift = rank.is_last() ? shift : 0;
+            EXPECT_TRUE(
+                Trial(rank, manager, {count, type, ReduceOp::sum, variety}, placing).run(comm));
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST_P(AnyWorld, MessagesLargerThanTheScratchAreRight) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager(40 << 20);
+    Communicator comm(manager);
+    const std::size_t count = rank.on_gpu() ? (9 << 20) + 3 : many;
+    for (const std::size_t variety : {0, 1, 2}) {
+      const Message message{count, DataType::bf16, all_ops[variety], variety};
+      EXPECT_TRUE(Trial(rank, manager, message, Placing::mixed(rank, variety)).run(comm));
+    }
+  });
+}
+
+TEST_P(Peers, EverySixteenBitPatternIsLegalInBothHalvesOfAWord) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    detail::Tuning tuning = detail::default_tuning(manager.backend(), rank.size());
+    tuning.packet_capacity = 512 << 10;
+    // An odd number of patterns, twice over. Rank 0 has them in order and the others shuffled.
+    std::vector<Bytes> inputs(rank.size(), Bytes(std::size_t{4} * 65537));
+    for (std::size_t peer = 0; peer < inputs.size(); ++peer) {
+      for (std::size_t i = 0; i < inputs[peer].size() / 2; ++i) {
+        const auto bits = static_cast<std::uint16_t>(i % 65537 * (1 + 40502 * peer) + peer / 2);
+        std::memcpy(&inputs[peer][2 * i], &bits, 2);
+      }
+    }
+    auto by_packets = tuned_communicator(manager, tuning, {.algorithm = Algorithm::packet});
+    auto in_two_shots = tuned_communicator(manager, tuning, {.algorithm = Algorithm::two_shot});
+    for (const DataType type : {DataType::f16, DataType::bf16}) {
+      for (const ReduceOp op : all_ops) {
+        const Bytes expected = reduce(type, op, inputs);
+        for (Communicator* comm : {&by_packets, &in_two_shots}) {
+          EXPECT_TRUE(
+              same_bytes(reduced(rank, manager, *comm, type, op, inputs[rank.index()]), expected));
+        }
+      }
+    }
+  });
+}
+
+TEST_P(Peers, SumsGoInRankOrderAndRoundOnce) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    const double ones = rank.size() - 1;
+    for (const Algorithm algorithm : algorithms) {
+      Communicator comm(manager, {.algorithm = algorithm});
+      const auto sum = [&](DataType type, double first, double others) {
+        return reduced(rank, manager, comm, type, ReduceOp::sum,
+                       encoded(type, {rank.index() == 0 ? first : others}));
+      };
+      // In bf16, each 1 would be lost. In f32 it is, unless the ones are added up first.
+      EXPECT_EQ(sum(DataType::bf16, 256, 1), encoded(DataType::bf16, {256 + ones}));
+      EXPECT_EQ(sum(DataType::f32, 0x1p24, 1), encoded(DataType::f32, {0x1p24}));
+      EXPECT_EQ(sum(DataType::f64, 0x1p24, 1), encoded(DataType::f64, {0x1p24 + ones}));
+      EXPECT_EQ(sum(DataType::f32, -0.0, -0.0), encoded(DataType::f32, {-0.0}));
+      EXPECT_EQ(sum(DataType::f32, 0x1p-149, 0x1p-149),
+                encoded(DataType::f32, {0x1p-149 * rank.size()}));
+      EXPECT_EQ(sum(DataType::f64, INFINITY, -INFINITY), encoded(DataType::f64, {NAN}));
+    }
+  });
+}
+
+TEST_P(Peers, ARowHasTheSameBitsInEveryBatchUnderEveryAlgorithm) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager(33 << 20);
+    const Message row{4096, DataType::bf16, ReduceOp::sum, 5};
+    const Bytes alone = row.expected(rank.size());
+    for (const Algorithm algorithm : {Algorithm::automatic, Algorithm::packet, Algorithm::two_shot}) {
+      Communicator comm(manager, {.algorithm = algorithm});
+      for (const std::size_t rows : {1, 7, 64, 4096}) {
+        const Bytes batch = repeat(row.input(rank.index()), rows * row.bytes());
+        EXPECT_TRUE(same_bytes(reduced(rank, manager, comm, row.type, row.op, batch),
+                               repeat(alone, batch.size())));
+      }
+    }
+  });
+}
+
+TEST_P(Pair, CountsBeyondThirtyOneBitsWork) {
+  const std::size_t memory = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  if (memory < std::size_t{16} << 30) GTEST_SKIP() << "it needs 16 GiB of memory";
+  run([](const Rank& rank) {
+    const Message tile{Message::period * 4096, DataType::bf16, ReduceOp::sum, 9};
+    constexpr std::size_t tiles = 129;
+    static_assert(tiles * Message::period * 4096 > std::size_t{1} << 31);
+    auto manager = rank.manager(tiles * tile.bytes());
+    Communicator comm(manager);
+    const Region region = manager.allocate(tiles * tile.bytes(), rank.stream());
+    const auto part = [&](std::size_t i) {
+      return static_cast<std::byte*>(region.data()) + i * tile.bytes();
+    };
+    const Bytes input = tile.input(rank.index());
+    for (std::size_t i = 0; i < tiles; ++i) rank.upload(part(i), input);
+    comm.all_reduce(region.data(), region.data(), tiles * tile.count, tile.type, rank.stream());
+    comm.synchronize(rank.stream());
+    const Bytes expected = tile.expected(rank.size());
+    for (std::size_t i = 0; i < tiles; i += 8) {
+      EXPECT_TRUE(same_bytes(rank.download(part(i), tile.bytes()), expected)) << "tile " << i;
+    }
+  });
+}
+
+}  // namespace
+}  // namespace ub::test

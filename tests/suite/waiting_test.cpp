@@ -1,0 +1,134 @@
+#include <thread>
+
+#include "support/worlds.hpp"
+
+namespace ub::test {
+namespace {
+
+TEST_P(Peers, ARankMayPauseForAQuarterOfTheTimeOut) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.timeout = 2s});
+    for (const std::size_t count : {std::size_t{4}, many}) {
+      const Trial trial(rank, manager, {count});
+      rank.barrier();
+      if (rank.is_last()) std::this_thread::sleep_for(500ms);
+      EXPECT_TRUE(trial.run(comm));
+    }
+  });
+}
+
+TEST_P(Peers, EveryCounterWrapsAroundWhileCallsAlternateLargeAndTiny) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    // The stamp, the sequence number and the barrier counts, signed and unsigned.
+    for (const int bits : {31, 32, 54, 63, 64}) {
+      detail::Tuning tuning = rank.cramped_tuning();
+      tuning.first_barrier = (~0ULL >> (64 - bits)) - 5;
+      tuning.first_call = (~0ULL >> (64 - std::min(bits, 54))) - 5;
+      auto comm = tuned_communicator(manager, tuning);
+      constexpr std::array<std::size_t, 5> counts{2500, 1, 20'000, 3, 0};
+      for (std::size_t call = 0; call < 14; ++call) {
+        const Trial trial(rank, manager, {counts[call % 5], DataType::f32, ReduceOp::sum, call},
+                          Placing::mixed(rank, call));
+        if (std::cmp_equal(call % rank.size(), rank.index())) rank.delay(2ms);
+        EXPECT_TRUE(trial.run(comm)) << "just under 2^" << bits << ", call " << call;
+      }
+    }
+  });
+}
+
+TEST_P(Peers, AnIdlePacketCellDoesNotPassForFreshAFullCycleLater) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    detail::Tuning tuning = detail::default_tuning(manager.backend(), rank.size());
+    tuning.packet_capacity = 128;
+    tuning.stamp_bits = 6;
+    auto comm = tuned_communicator(manager, tuning, {.algorithm = Algorithm::packet});
+    Trial wide(rank, manager, {32});
+    const Trial tiny(rank, manager, {1});
+    // The second wide call has the stamp of the first, and one rank's cells come late.
+    for (int cycle = 1; cycle <= 3; ++cycle) {
+      wide.load(cycle);
+      EXPECT_TRUE(wide.run(comm));
+      for (int call = 1; call < 64; ++call) tiny.enqueue(comm);
+      comm.synchronize(rank.stream());
+      EXPECT_TRUE(tiny.verify());
+      wide.load(100 + cycle);
+      if (rank.is_last()) rank.delay(20ms);
+      EXPECT_TRUE(wide.run(comm));
+    }
+  });
+}
+
+TEST_P(Peers, BuffersMayBeOverwrittenAsSoonAsACallHasReturned) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    auto comm = tuned_communicator(manager, rank.cramped_tuning());
+    // No barrier but the calls' own, and the grid changes from each to the next.
+    for (std::size_t call = 0; call < 120; ++call) {
+      const Message message{call * call * 37 % 9000, DataType::i32, ReduceOp::sum, call};
+      EXPECT_TRUE(Trial(rank, manager, message, Placing::mixed(rank, call)).run(comm));
+    }
+  });
+}
+
+TEST_P(Peers, EveryBlockBudgetGivesTheSameBitsBesideALongKernel) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    detail::Tuning tuning = detail::default_tuning(manager.backend(), rank.size());
+    tuning.host_blocks = 8;
+    for (const int blocks : {1, 2, 8}) {
+      // Only one rank asks for it: the ranks take the least.
+      auto comm = tuned_communicator(manager, tuning, {.max_blocks = rank.is_last() ? blocks : 8});
+      const Trial small(rank, manager, {few * 5, DataType::bf16});
+      const Trial large(rank, manager, {many, DataType::bf16});
+      if (rank.on_gpu()) gpu::spin(rank.stream(1), 50ms, 16);
+      EXPECT_TRUE(small.run(comm));
+      EXPECT_TRUE(large.run(comm));
+      if (rank.on_gpu()) gpu::synchronize(rank.stream(1));
+    }
+  });
+}
+
+TEST_P(Peers, TwoCommunicatorsRunSideBySideInEitherOrder) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::array<Communicator, 2> comms{Communicator(manager), Communicator(manager)};
+    const std::array<Trial, 2> trials{Trial(rank, manager, {many, DataType::f32}),
+                                      Trial(rank, manager, {many, DataType::i32})};
+    const auto reduce_with = [&](int which) {
+      trials[which].enqueue(comms[which], which);
+      comms[which].synchronize(rank.stream(which));
+    };
+    const int first = rank.index() % 2;
+    std::thread other(reduce_with, first);
+    std::this_thread::sleep_for(10ms);
+    reduce_with(1 - first);
+    other.join();
+    EXPECT_TRUE(trials[0].verify());
+    EXPECT_TRUE(trials[1].verify());
+  });
+}
+
+TEST_P(Peers, APeerThatLeavesAfterItsLastCallIsNoFailure) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    auto comm = std::make_unique<Communicator>(manager);
+    const Trial trial(rank, manager, {many});
+    if (rank.index() == 0) rank.delay(100ms);
+    trial.enqueue(*comm);
+    if (rank.is_last()) {  // On a GPU, its call is still waiting.
+      comm.reset();
+      const UserBuffersManager ended = std::move(manager);
+    } else {
+      comm->synchronize(rank.stream());
+      std::this_thread::sleep_for(100ms);
+      EXPECT_NO_THROW(comm->check());
+    }
+    EXPECT_TRUE(trial.verify());
+  });
+}
+
+}  // namespace
+}  // namespace ub::test

@@ -1,0 +1,78 @@
+#include "support/expectations.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <thread>
+
+#include "base/settings.hpp"
+
+namespace ub::test {
+
+std::optional<Error> error_from(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    return error;
+  }
+  return std::nullopt;
+}
+
+testing::AssertionResult fails(const std::function<void()>& work, ErrorCode code,
+                               std::initializer_list<std::string> words) {
+  const std::optional<Error> error = error_from(work);
+  if (!error) return testing::AssertionFailure() << "nothing was thrown";
+  if (error->code() != code) {
+    return testing::AssertionFailure() << "code " << static_cast<int>(error->code()) << ", not "
+                                       << static_cast<int>(code) << ": " << error->what();
+  }
+  return contains(error->what(), words);
+}
+
+testing::AssertionResult contains(const std::string& text,
+                                  std::initializer_list<std::string> words) {
+  for (const std::string& word : words) {
+    if (text.find(word) == std::string::npos) {
+      return testing::AssertionFailure() << '"' << word << "\" is not in: " << text;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult same_bytes(const Bytes& seen, const Bytes& expected) {
+  if (seen == expected) return testing::AssertionSuccess();
+  const auto [ours, theirs] = std::ranges::mismatch(seen, expected);
+  if (ours == seen.end() || theirs == expected.end()) {
+    return testing::AssertionFailure() << seen.size() << " bytes, not " << expected.size();
+  }
+  return testing::AssertionFailure()
+         << "byte " << ours - seen.begin() << " of " << seen.size() << " is "
+         << static_cast<int>(*ours) << ", not " << static_cast<int>(*theirs);
+}
+
+bool eventually(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + 10s;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(1ms);
+  }
+  return true;
+}
+
+std::size_t open_descriptors() {
+  return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
+}
+
+ScopedVariable::ScopedVariable(std::string name, const std::string& value) : name_(std::move(name)) {
+  ::setenv(name_.c_str(), value.c_str(), 1);
+}
+
+ScopedVariable::~ScopedVariable() { ::unsetenv(name_.c_str()); }
+
+void prepare_environment() {
+  for (const auto& setting : detail::list_settings()) ::unsetenv(setting.variable.c_str());
+  // Streams that share a hardware queue would put one thread rank behind another's waiting kernel.
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+}
+
+}  // namespace ub::test

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+
+#include <userbuffers/error.hpp>
+
+#include "support/reference.hpp"
+
+namespace ub::test {
+
+using namespace std::chrono_literals;
+
+/// What `work` threw, if it did.
+std::optional<Error> error_from(const std::function<void()>& work);
+
+/// `work` throws `code`, with all of `words` in the message.
+testing::AssertionResult fails(const std::function<void()>& work, ErrorCode code,
+                               std::initializer_list<std::string> words = {});
+
+testing::AssertionResult contains(const std::string& text, std::initializer_list<std::string> words);
+testing::AssertionResult same_bytes(const Bytes& seen, const Bytes& expected);
+
+/// Polls for what the library does in the background.
+bool eventually(const std::function<bool()>& condition);
+
+std::size_t open_descriptors();
+
+/// Sets an environment variable for a scope, in which no other thread may read any.
+class ScopedVariable {
+ public:
+  ScopedVariable(std::string name, const std::string& value);
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  ~ScopedVariable();
+
+ private:
+  std::string name_;
+};
+
+/// Makes a test program independent of its caller's settings. Call it first.
+void prepare_environment();
+
+}  // namespace ub::test

@@ -1,0 +1,124 @@
+#include "support/rank.hpp"
+
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "collectives/communicator_core.hpp"
+#include "memory/access.hpp"
+#include "memory/free_space.hpp"
+#include "support/gpu.hpp"
+
+namespace ub::test {
+
+using namespace std::chrono_literals;
+
+/// Kept from test to test: making or freeing these on a GPU can wait for a peer's kernel.
+struct Rank::Resources {
+  std::map<int, Stream> streams;
+  detail::FreeSpace arena;
+};
+
+Rank::Rank(Backend backend, int index, int size, std::function<Bootstrap()> make_bootstrap)
+    : backend_(backend),
+      index_(index),
+      size_(size),
+      make_bootstrap_(std::move(make_bootstrap)),
+      for_barriers_(bootstrap()),
+      resources_(nullptr) {
+  if (!on_gpu()) return;
+  gpu::select(index % gpu::count());
+  static std::mutex mutex;
+  static std::map<int, Resources> kept;
+  const std::scoped_lock lock(mutex);
+  resources_ = &kept[index];
+  if (resources_->streams.empty()) {
+    constexpr std::size_t arena_bytes = 128 << 20;
+    resources_->arena.add({reinterpret_cast<std::uintptr_t>(gpu::allocate(arena_bytes)), arena_bytes},
+                          detail::FreeSpace::anyone);
+    resources_->streams[0] = gpu::make_stream();
+    if (index < 8) resources_->streams[1] = gpu::make_stream();
+  }
+}
+
+void Rank::barrier() const {
+  const Bytes mine(1);
+  Bytes all(size_);
+  for_barriers_.all_gather()(mine, all, 60s);
+}
+
+ManagerOptions Rank::options(std::size_t heap_size) const {
+  return {.backend = backend_,
+          .device = Device::local_rank(),
+          .heap_size = heap_size,
+          .timeout = 30s};
+}
+
+UserBuffersManager Rank::manager(std::size_t heap_size) const {
+  return UserBuffersManager(bootstrap(), options(heap_size));
+}
+
+detail::Tuning Rank::cramped_tuning() const {
+  detail::Tuning tuning = detail::default_tuning(backend_, size_);
+  tuning.packet_capacity = 16 << 10;
+  tuning.packet_limit = 10 << 10;
+  tuning.staging_bytes = 32 << 10;
+  tuning.host_blocks = 3;
+  tuning.host_threads = size_ <= 4 ? 3 : 2;
+  return tuning;
+}
+
+Stream Rank::stream(int number) const {
+  return on_gpu() ? resources_->streams.at(number) : Stream();
+}
+
+std::shared_ptr<void> Rank::ordinary(std::size_t bytes) const {
+  bytes = detail::round_up<std::size_t>(bytes + 1, 256);
+  if (!on_gpu()) {
+    constexpr std::align_val_t alignment{256};
+    return {operator new(bytes, alignment), [](void* data) { operator delete(data, alignment); }};
+  }
+  const auto extent = resources_->arena.take(bytes, 256, detail::FreeSpace::anyone);
+  if (!extent) throw std::bad_alloc();
+  return {reinterpret_cast<void*>(extent->address),
+          [arena = &resources_->arena, taken = *extent](void* /*data*/) {
+            arena->add(taken, detail::FreeSpace::anyone);
+          }};
+}
+
+void Rank::copy(void* to, const void* from, std::size_t bytes) const {
+  if (bytes == 0) return;
+  if (on_gpu()) {
+    gpu::synchronize(stream());
+    gpu::copy(to, from, bytes, stream());
+    gpu::synchronize(stream());
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+void Rank::upload(void* to, const Bytes& from) const { copy(to, from.data(), from.size()); }
+
+Bytes Rank::download(const void* from, std::size_t bytes) const {
+  Bytes data(bytes);
+  copy(data.data(), from, bytes);
+  return data;
+}
+
+void Rank::delay(std::chrono::milliseconds time, int stream_number) const {
+  if (on_gpu()) {
+    gpu::spin(stream(stream_number), time);
+  } else {
+    std::this_thread::sleep_for(time);
+  }
+}
+
+Communicator tuned_communicator(UserBuffersManager& manager, const detail::Tuning& tuning,
+                                const CommunicatorOptions& options) {
+  using detail::Access;
+  return Access::wrap<Communicator>(
+      std::make_shared<detail::CommunicatorCore>(Access::core(manager), options, tuning));
+}
+
+}  // namespace ub::test

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+
+#include <userbuffers/userbuffers.hpp>
+
+#include "collectives/plan.hpp"
+#include "support/reference.hpp"
+
+namespace ub::test {
+
+/// One rank of a test, whether it is a thread or a process, with memory and streams on its backend.
+class Rank {
+ public:
+  Rank(Backend backend, int index, int size, std::function<Bootstrap()> make_bootstrap);
+
+  [[nodiscard]] int index() const { return index_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] bool is_last() const { return index_ == size_ - 1; }
+  [[nodiscard]] bool on_gpu() const { return backend_ == Backend::cuda; }
+
+  /// A new one each time.
+  [[nodiscard]] Bootstrap bootstrap() const { return make_bootstrap_(); }
+  void barrier() const;
+
+  [[nodiscard]] ManagerOptions options(std::size_t heap_size = 8 << 20) const;
+  [[nodiscard]] UserBuffersManager manager(std::size_t heap_size = 8 << 20) const;
+
+  /// Small scratch, and on the host several blocks of several threads, to reach the rare paths.
+  [[nodiscard]] detail::Tuning cramped_tuning() const;
+
+  /// Stream 0 or 1.
+  [[nodiscard]] Stream stream(int number = 0) const;
+  /// Memory from outside any heap.
+  [[nodiscard]] std::shared_ptr<void> ordinary(std::size_t bytes) const;
+
+  /// These wait for stream 0, before and after.
+  void upload(void* to, const Bytes& from) const;
+  [[nodiscard]] Bytes download(const void* from, std::size_t bytes) const;
+
+  /// Holds up the work that follows on a stream, or on the host this thread.
+  void delay(std::chrono::milliseconds time, int stream_number = 0) const;
+
+ private:
+  struct Resources;
+
+  void copy(void* to, const void* from, std::size_t bytes) const;
+
+  Backend backend_;
+  int index_;
+  int size_;
+  std::function<Bootstrap()> make_bootstrap_;
+  Bootstrap for_barriers_;
+  Resources* resources_;
+};
+
+Communicator tuned_communicator(UserBuffersManager& manager, const detail::Tuning& tuning,
+                                const CommunicatorOptions& options = {});
+
+}  // namespace ub::test

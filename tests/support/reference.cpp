@@ -1,0 +1,154 @@
+#include "support/reference.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace ub::test {
+namespace {
+
+struct Shape {
+  int exponent_bits;
+  int fraction_bits;
+
+  [[nodiscard]] int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+  [[nodiscard]] std::uint64_t sign() const { return 1ULL << (exponent_bits + fraction_bits); }
+  [[nodiscard]] std::uint64_t infinity() const { return sign() - (1ULL << fraction_bits); }
+};
+
+Shape shape_of(DataType type) {
+  if (type == DataType::f16) return {5, 10};
+  if (type == DataType::bf16) return {8, 7};
+  return type == DataType::f32 ? Shape{8, 23} : Shape{11, 52};
+}
+
+std::uint64_t element(const Bytes& buffer, std::size_t index, std::size_t width) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &buffer[index * width], width);
+  return bits;
+}
+
+template <class Number>
+Number fold(ReduceOp op, const std::vector<Number>& terms) {
+  if (std::ranges::any_of(terms, [](Number term) { return std::isnan(term); })) return NAN;
+  if (op == ReduceOp::min) return *std::ranges::min_element(terms);
+  if (op == ReduceOp::max) return *std::ranges::max_element(terms);
+  Number total = terms[0];
+  for (std::size_t i = 1; i < terms.size(); ++i) total += terms[i];
+  return op == ReduceOp::avg ? total / static_cast<Number>(terms.size()) : total;
+}
+
+template <class Number>
+std::uint64_t reduce_floats(DataType type, ReduceOp op, const std::vector<std::uint64_t>& bits) {
+  std::vector<Number> terms(bits.size());
+  std::ranges::transform(bits, terms.begin(),
+                         [&](std::uint64_t term) { return static_cast<Number>(decode(type, term)); });
+  return encode(type, fold(op, terms));
+}
+
+template <class Integer>
+std::uint64_t reduce_integers(ReduceOp op, const std::vector<std::uint64_t>& bits) {
+  const auto value = [](std::uint64_t term) { return static_cast<Integer>(term); };
+  if (op == ReduceOp::min) return std::ranges::min(bits, {}, value);
+  if (op == ReduceOp::max) return std::ranges::max(bits, {}, value);
+  std::uint64_t total = 0;
+  for (const std::uint64_t term : bits) total += term;
+  return op == ReduceOp::avg ? value(total) / static_cast<Integer>(bits.size()) : total;
+}
+
+std::uint64_t scramble(std::uint64_t value) {
+  for (int round = 0; round < 3; ++round) value = (value ^ value >> 31) * 0xd1342543de82ef95 + 1;
+  return value ^ value >> 32;
+}
+
+Bytes one_period(const Message& message, int rank) {
+  const std::size_t width = width_of(message.type);
+  Bytes data(std::min(message.count, Message::period) * width);
+  for (std::size_t i = 0; i * width < data.size(); ++i) {
+    std::uint64_t bits = scramble(scramble(message.seed * 16 + rank) + i);
+    if (is_floating(message.type)) {
+      const auto fraction = static_cast<double>(static_cast<std::int64_t>(bits)) * 0x1p-63;
+      bits = encode(message.type, std::ldexp(fraction, static_cast<int>(bits % 24) - 14));
+    }
+    std::memcpy(&data[i * width], &bits, width);
+  }
+  return data;
+}
+
+}  // namespace
+
+std::size_t width_of(DataType type) {
+  if (type == DataType::f16 || type == DataType::bf16) return 2;
+  return type == DataType::f64 || type == DataType::i64 ? 8 : 4;
+}
+
+bool is_floating(DataType type) { return type != DataType::i32 && type != DataType::i64; }
+
+double decode(DataType type, std::uint64_t bits) {
+  const Shape shape = shape_of(type);
+  const std::uint64_t magnitude = bits & (shape.sign() - 1);
+  if (magnitude > shape.infinity()) return NAN;
+  const auto exponent = static_cast<int>(magnitude >> shape.fraction_bits);
+  const std::uint64_t one = 1ULL << shape.fraction_bits;
+  const double value =
+      magnitude == shape.infinity()
+          ? INFINITY
+          : std::ldexp(static_cast<double>(magnitude % one + (exponent > 0 ? one : 0)),
+                       std::max(exponent, 1) - shape.bias() - shape.fraction_bits);
+  return (bits & shape.sign()) != 0 ? -value : value;
+}
+
+std::uint64_t encode(DataType type, double value) {
+  const Shape shape = shape_of(type);
+  if (std::isnan(value)) return shape.sign() - 1;
+  const std::uint64_t sign = std::signbit(value) ? shape.sign() : 0;
+  if (std::isinf(value)) return sign | shape.infinity();
+  if (value == 0) return sign;
+  const int exponent = std::max(std::ilogb(value), 1 - shape.bias());
+  const auto steps = static_cast<std::uint64_t>(
+      std::nearbyint(std::ldexp(std::abs(value), shape.fraction_bits - exponent)));
+  const auto below = static_cast<std::uint64_t>(exponent + shape.bias() - 1) << shape.fraction_bits;
+  return sign | std::min(below + steps, shape.infinity());
+}
+
+Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs) {
+  const std::size_t width = width_of(type);
+  Bytes output(inputs.front().size());
+  std::vector<std::uint64_t> terms(inputs.size());
+  for (std::size_t i = 0; i * width < output.size(); ++i) {
+    std::ranges::transform(inputs, terms.begin(),
+                           [&](const Bytes& input) { return element(input, i, width); });
+    std::uint64_t result = 0;
+    if (type == DataType::i32) {
+      result = reduce_integers<std::int32_t>(op, terms);
+    } else if (type == DataType::i64) {
+      result = reduce_integers<std::int64_t>(op, terms);
+    } else if (type == DataType::f64) {
+      result = reduce_floats<double>(type, op, terms);
+    } else {
+      result = reduce_floats<float>(type, op, terms);
+    }
+    std::memcpy(&output[i * width], &result, width);
+  }
+  return output;
+}
+
+Bytes repeat(const Bytes& piece, std::size_t bytes) {
+  Bytes whole(bytes);
+  for (std::size_t at = 0; at < bytes; at += piece.size()) {
+    std::memcpy(&whole[at], piece.data(), std::min(piece.size(), bytes - at));
+  }
+  return whole;
+}
+
+Bytes Message::input(int rank) const { return repeat(one_period(*this, rank), bytes()); }
+
+Bytes Message::expected(int world_size) const {
+  std::vector<Bytes> inputs(world_size);
+  for (int rank = 0; rank < world_size; ++rank) inputs[rank] = one_period(*this, rank);
+  return repeat(reduce(type, op, inputs), bytes());
+}
+
+}  // namespace ub::test

@@ -1,0 +1,42 @@
+#pragma once
+
+// The right answers. Nothing here uses the library's number formats or arithmetic.
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include <userbuffers/types.hpp>
+
+namespace ub::test {
+
+using Bytes = std::vector<std::byte>;
+
+std::size_t width_of(DataType type);
+bool is_floating(DataType type);
+
+/// Of a floating-point type. `encode` rounds to nearest even, and gives the one canonical NaN.
+double decode(DataType type, std::uint64_t bits);
+std::uint64_t encode(DataType type, double value);
+
+/// Reduces one buffer of each rank as the contract says: in rank order, and rounding once.
+Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs);
+
+/// A call whose data follows from a seed. Sums of it depend on their order.
+struct Message {
+  std::size_t count = 0;
+  DataType type = DataType::f32;
+  ReduceOp op = ReduceOp::sum;
+  std::uint64_t seed = 0;
+
+  /// The data repeats after this many elements. It is a prime.
+  static constexpr std::size_t period = 4099;
+
+  [[nodiscard]] std::size_t bytes() const { return count * width_of(type); }
+  [[nodiscard]] Bytes input(int rank) const;
+  [[nodiscard]] Bytes expected(int world_size) const;
+};
+
+Bytes repeat(const Bytes& piece, std::size_t bytes);
+
+}  // namespace ub::test
