@@ -39,7 +39,7 @@ void run_world(const World& world, const Scenario& scenario) {
 }  // namespace ub::test
 
 int main(int argc, char** argv) {
-  ub::test::prepare_environment();
+  ub::test::prepare_environment(8);  // Under MPS, all processes share about 100.
   int level = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &level);
   testing::InitGoogleTest(&argc, argv);

@@ -42,7 +42,7 @@ TEST(Protocol, ASlowRankThatReadsAnAbandonedInputDoesNotSucceed) {
       return;
     }
     const detail::Call call = detail::Access::core(comm)->prepare_all_reduce(
-        trial.input(), trial.output(), many, DataType::f32, {});
+        trial.input(), trial.output(), many, DataType::f32, {}, {});
     detail::HostBlockState state{};
     SlowBlock block(state, [&] { rank.barrier(); });
     all_reduce_in_two_shots(block, call, detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});

@@ -29,7 +29,7 @@ void run_world(const World& world, const Scenario& scenario) {
 }  // namespace ub::test
 
 int main(int argc, char** argv) {
-  ub::test::prepare_environment();
+  ub::test::prepare_environment(32);
   if (argc == 4 && argv[1] == ub::test::ChildRank::flag) {
     return ub::test::ChildRank::run(argv[2], argv[3]);
   }

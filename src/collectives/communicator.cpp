@@ -45,7 +45,7 @@ Communicator::~Communicator() {
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DataType type,
                               Stream stream, const CallOptions& options) {
   CommunicatorCore& core = *Access::core(*this);
-  core.launch(core.prepare_all_reduce(input, output, count, type, options), stream);
+  core.launch(core.prepare_all_reduce(input, output, count, type, stream, options), stream);
 }
 
 void Communicator::synchronize(Stream stream) { Access::core(*this)->synchronize(stream); }

@@ -113,24 +113,24 @@ void CommunicatorCore::close() noexcept {
   manager_->driver().streams->keep_until({order_.last_event()}, shared_from_this());
 }
 
-Word CommunicatorCore::locate(const void* pointer, std::size_t bytes,
+Word CommunicatorCore::locate(const void* pointer, std::size_t bytes, Stream stream,
                               std::string_view argument) const {
   if (bytes == 0) return 0;
   if (const auto location = manager_->heap()->locate(pointer, bytes, argument)) {
     return static_cast<Word>(location->segment) << offset_bits | location->offset;
   }
-  manager_->driver().memory->check_reachable(pointer, bytes, argument);
+  manager_->driver().memory->check_reachable(pointer, bytes, stream, argument);
   return team_.size == 1 ? 0 : staged;  // A rank reaches its own buffers wherever they are.
 }
 
 Call CommunicatorCore::prepare_all_reduce(const void* input, void* output, std::size_t count,
-                                          DataType type, const CallOptions& options) const {
+                                          DataType type, Stream stream, const CallOptions& options) const {
   const std::size_t bytes = check_reduction(count, type, options.op);
   check_buffers(input, output, bytes);
   const Plan plan = plan_all_reduce(tuning_, team_.size, settings_.algorithm, max_blocks_, bytes);
   const auto signature =
       Signature{Collective::all_reduce, type, count, options, plan.algorithm, plan.grid}.encode();
-  const Word input_location = locate(input, bytes, "the input");
+  const Word input_location = locate(input, bytes, stream, "the input");
   return {static_cast<const std::byte*>(input),
           static_cast<std::byte*>(output),
           bytes,
@@ -138,7 +138,7 @@ Call CommunicatorCore::prepare_all_reduce(const void* input, void* output, std::
           options.op,
           plan,
           {signature[field::kind], signature[field::count], signature[field::tag], input_location,
-           output == input ? input_location : locate(output, bytes, "the output")},
+           output == input ? input_location : locate(output, bytes, stream, "the output")},
           team_};
 }
 

@@ -31,7 +31,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
 
   /// `prepare` checks the arguments and changes nothing. `launch` runs what it gave.
   [[nodiscard]] Call prepare_all_reduce(const void* input, void* output, std::size_t count,
-                                        DataType type, const CallOptions& options) const;
+                                        DataType type, Stream stream, const CallOptions& options) const;
   void launch(const Call& call, Stream stream);
 
   void synchronize(Stream stream);
@@ -44,7 +44,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void agree_on_options(const CommunicatorOptions& options);
   void clear_workspace();
   /// A buffer's word in the header.
-  [[nodiscard]] Word locate(const void* pointer, std::size_t bytes,
+  [[nodiscard]] Word locate(const void* pointer, std::size_t bytes, Stream stream,
                             std::string_view argument) const;
 
   std::shared_ptr<ManagerCore> manager_;

@@ -113,7 +113,7 @@ class HostMemoryDriver final : public MemoryDriver {
     for (WordAccess& word : words) word.value = std::atomic_ref(*word.address).load();
   }
 
-  void check_reachable(const void* /*pointer*/, std::size_t /*bytes*/,
+  void check_reachable(const void* /*pointer*/, std::size_t /*bytes*/, Stream /*stream*/,
                        std::string_view /*argument*/) override {}
 };
 

@@ -68,12 +68,15 @@ TEST_P(GpuPeers, HostMemoryThatTheGpuCannotReachIsRefused) {
     Communicator comm(manager);
     const Message message{few};
     Bytes pageable = message.input(rank.index());
-    const auto error = error_from([&] {
+    const auto call = [&] {
       comm.all_reduce(pageable.data(), pageable.data(), few, message.type, rank.stream());
-    });
+    };
+    const auto error = error_from(call);
     comm.synchronize(rank.stream());
     if (error) {
       EXPECT_TRUE(contains(error->what(), {"input", "host memory"}));
+      gpu::capture(rank.stream(),
+                   [&] { EXPECT_TRUE(fails(call, ErrorCode::invalid_argument, {"host memory"})); });
     } else {  // Some systems let a GPU reach all of it.
       EXPECT_TRUE(same_bytes(pageable, message.expected(rank.size())));
     }

@@ -55,8 +55,8 @@ class FlawedDriver final : public detail::MemoryDriver {
   MemoryPointer create_private(std::size_t bytes) override { return real_->create_private(bytes); }
   MemoryPointer create_mailbox() override { return real_->create_mailbox(); }
   void load_words(std::span<WordAccess> words) override { real_->load_words(words); }
-  void check_reachable(const void* pointer, std::size_t bytes, std::string_view name) override {
-    real_->check_reachable(pointer, bytes, name);
+  void check_reachable(const void* pointer, std::size_t bytes, Stream stream, std::string_view name) override {
+    real_->check_reachable(pointer, bytes, stream, name);
   }
 
  private:
@@ -82,8 +82,6 @@ UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw) {
   return detail::Access::wrap<UserBuffersManager>(
       std::make_shared<detail::ManagerCore>(rank.bootstrap(), rank.options(), machine));
 }
-
-std::string last_rank(const Rank& rank) { return "rank " + std::to_string(rank.size() - 1); }
 
 void expect_working(const Rank& rank, UserBuffersManager& manager) {
   Communicator comm(manager);

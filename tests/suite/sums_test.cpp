@@ -148,7 +148,7 @@ TEST_P(Peers, ARowHasTheSameBitsInEveryBatchUnderEveryAlgorithm) {
 
 TEST_P(Pair, CountsBeyondThirtyOneBitsWork) {
   const std::size_t memory = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
-  if (memory < std::size_t{16} << 30) GTEST_SKIP() << "it needs 16 GiB of memory";
+  if (memory < std::size_t{32} << 30) GTEST_SKIP() << "it takes 9 GiB, so it wants a host with 32";
   run([](const Rank& rank) {
     const Message tile{Message::period * 4096, DataType::bf16, ReduceOp::sum, 9};
     constexpr std::size_t tiles = 129;

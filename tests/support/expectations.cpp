@@ -69,10 +69,9 @@ ScopedVariable::ScopedVariable(std::string name, const std::string& value) : nam
 
 ScopedVariable::~ScopedVariable() { ::unsetenv(name_.c_str()); }
 
-void prepare_environment() {
+void prepare_environment(int hardware_queues) {
   for (const auto& setting : detail::list_settings()) ::unsetenv(setting.variable.c_str());
-  // Streams that share a hardware queue would put one thread rank behind another's waiting kernel.
-  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", std::to_string(hardware_queues).c_str(), 1);
 }
 
 }  // namespace ub::test

@@ -43,7 +43,8 @@ class ScopedVariable {
   std::string name_;
 };
 
-/// Makes a test program independent of its caller's settings. Call it first.
-void prepare_environment();
+/// Makes a test program independent of its caller's settings. Call it first. Every stream needs a
+/// hardware queue of its own, or its work can end up behind a kernel that waits for it.
+void prepare_environment(int hardware_queues);
 
 }  // namespace ub::test

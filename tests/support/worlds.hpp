@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <ostream>
+#include <string>
 #include <vector>
 
 #include "support/expectations.hpp"
@@ -47,6 +48,9 @@ class AnyWorld : public WorldTest {};  ///< 1 to 8 ranks, and 16.
 class Peers : public WorldTest {};     ///< 2, 3, 4 and 8.
 class GpuPeers : public WorldTest {};  ///< The same, for what only CUDA has.
 class Pair : public WorldTest {};
+
+/// As errors name it.
+inline std::string last_rank(const Rank& rank) { return "rank " + std::to_string(rank.size() - 1); }
 
 inline constexpr std::array algorithms{Algorithm::packet, Algorithm::two_shot};
 /// Counts of f32 that fit every packet scratch, and none.

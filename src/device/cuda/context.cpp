@@ -59,15 +59,25 @@ int CudaContext::attribute(CUdevice_attribute attribute) const {
   return value;
 }
 
-cudaEvent_t CudaContext::take_event() {
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status{};
+  check_cuda(cudaStreamIsCapturing(stream.handle(), &status), "cudaStreamIsCapturing");
+  return status == cudaStreamCaptureStatusActive;
+}
+
+cudaEvent_t make_event() {
   cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  return event;
+}
+
+cudaEvent_t CudaContext::take_event() {
   if (const std::scoped_lock lock(mutex_); !events_.empty()) {
-    event = events_.back();
+    cudaEvent_t event = events_.back();
     events_.pop_back();
     return event;
   }
-  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
-  return event;
+  return make_event();
 }
 
 void CudaContext::return_event(cudaEvent_t event) {

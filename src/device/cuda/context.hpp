@@ -54,6 +54,10 @@ class CudaContext {
   std::vector<std::byte*> mailboxes_;
 };
 
+// These two need a Scope.
+bool is_capturing(Stream stream);
+cudaEvent_t make_event();
+
 std::shared_ptr<MemoryDriver> cuda_memory_driver(CudaContext& context);
 std::shared_ptr<StreamDriver> cuda_stream_driver(CudaContext& context);
 

@@ -1,4 +1,6 @@
 #include <fcntl.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -16,6 +18,13 @@ namespace {
 using Scope = CudaContext::Scope;
 
 CUdeviceptr device_address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+bool host_can_read(const void* pointer) {
+  std::byte byte{};
+  const iovec to{&byte, 1};
+  const iovec from{const_cast<void*>(pointer), 1};
+  return ::process_vm_readv(::getpid(), &to, 1, &from, 1, 0) == 1;
+}
 
 /// Physical memory and its mapping.
 class VirtualMemory final : public Memory {
@@ -163,11 +172,13 @@ class CudaMemoryDriver final : public MemoryDriver {
     std::memcpy(words.data(), access(words, false)->data(), words.size_bytes());
   }
 
-  void check_reachable(const void* pointer, std::size_t bytes, std::string_view argument) override {
+  void check_reachable(const void* pointer, std::size_t bytes, Stream stream, std::string_view argument) override {
     const Scope scope(context_);
     const cudaPointerAttributes first = attributes_of(pointer);
     if (first.type == cudaMemoryTypeUnregistered) {
       if (reads_pageable_) return;
+      // What a capture allocates from CUDA's pool is mapped only when its graph is launched.
+      if (is_capturing(stream) && !host_can_read(pointer)) return;
       fail(ErrorCode::invalid_argument,
            "{} ({}) is not memory that the GPU can reach: it is unpinned host memory, or freed",
            argument, pointer);

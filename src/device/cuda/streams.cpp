@@ -10,10 +10,23 @@ using Scope = CudaContext::Scope;
 
 class CudaEvent final : public Event {
  public:
-  explicit CudaEvent(CudaContext& context) : context_(context), handle_(context.take_event()) {}
+  /// An event of a capture stays out of the pool: the capture refers to it until it ends, and CUDA
+  /// does not guard that against another thread that records the event in a capture of its own.
+  CudaEvent(CudaContext& context, bool is_captured)
+      : context_(context),
+        is_pooled_(!is_captured),
+        handle_(is_pooled_ ? context.take_event() : make_event()) {}
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
-  ~CudaEvent() override { context_.return_event(handle_); }
+
+  ~CudaEvent() override {
+    if (is_pooled_) {
+      context_.return_event(handle_);
+    } else {
+      const Scope scope(context_);
+      cudaEventDestroy(handle_);
+    }
+  }
 
   /// A failed context runs nothing more, so any error counts as done.
   [[nodiscard]] bool done() const override {
@@ -25,6 +38,7 @@ class CudaEvent final : public Event {
 
  private:
   CudaContext& context_;
+  bool is_pooled_;
   cudaEvent_t handle_;
 };
 
@@ -51,7 +65,7 @@ class CudaStreamDriver final : public StreamDriver {
 
   EventPointer record(Stream stream) override {
     const Scope scope(context_);
-    auto event = std::make_shared<CudaEvent>(context_);
+    auto event = std::make_shared<CudaEvent>(context_, is_capturing(stream));
     check_cuda(cudaEventRecord(event->handle(), stream.handle()), "recording an event");
     return event;
   }
