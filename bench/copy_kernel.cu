@@ -37,7 +37,11 @@ cudaError_t launch_copy(void* to, const void* from, std::size_t bytes, cudaStrea
   dependent_launch.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
       static_cast<unsigned>(bytes / (sizeof(uint4) * threads * depth) + 1),
-      threads, 0, stream, &dependent_launch, starts_early ? 1U : 0U};
+      threads,
+      0,
+      stream,
+      &dependent_launch,
+      starts_early ? 1U : 0U};
   return cudaLaunchKernelEx(&config, copy, static_cast<uint4*>(to), static_cast<const uint4*>(from),
                             bytes);
 }

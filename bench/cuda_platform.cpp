@@ -10,7 +10,8 @@ namespace ub::bench {
 namespace {
 
 void check(cudaError_t result) {
-  if (result != cudaSuccess) detail::fail(ErrorCode::system, "CUDA: {}", cudaGetErrorString(result));
+  if (result != cudaSuccess)
+    detail::fail(ErrorCode::system, "CUDA: {}", cudaGetErrorString(result));
 }
 
 template <class Handle>

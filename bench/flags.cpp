@@ -85,7 +85,8 @@ std::variant<Flags, int> parse_flags(int argc, char** argv, bool is_speaker) {
       ->check(CLI::Range(1, 1 << 15));
   app.add_option("-n,--iters", flags.iterations, "Calls in a timed batch (20)")->check(positive);
   app.add_option("-w,--warmup_iters", flags.warm_up, "Calls before those (5)")->check(non_negative);
-  app.add_option("-d,--datatype", type, "float, half, bfloat16, double, int32, int64 or all (float)");
+  app.add_option("-d,--datatype", type,
+                 "float, half, bfloat16, double, int32, int64 or all (float)");
   app.add_option("-o,--op", op, "sum, avg, min, max or all (sum)");
   app.add_option("-c,--check", flags.check, "0 leaves results unchecked (1)");
   app.add_option("-G,--cudagraph", flags.replays, "Capture the batch, and replay it so often (0)")

@@ -32,11 +32,11 @@ Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& plat
   };
 
   Field field;
-  field.contenders.push_back({"userbuffers", Contender::Role::ours, buffer(), buffer(),
-                              [&comm, stream](const void* input, void* output, const Workload& work) {
-                                comm.all_reduce(input, output, work.count, work.type, stream,
-                                                {.op = work.op});
-                              }});
+  field.contenders.push_back(
+      {"userbuffers", Contender::Role::ours, buffer(), buffer(),
+       [&comm, stream](const void* input, void* output, const Workload& work) {
+         comm.all_reduce(input, output, work.count, work.type, stream, {.op = work.op});
+       }});
   if (!flags.compare) return field;
   if (manager.backend() == Backend::host) {
     add_mpi(field, platform, bytes);
@@ -76,7 +76,8 @@ int run(const Flags& flags, bool is_speaker) {
   const Field field = make_field(manager, comm, *platform, flags);
 
   Report report{
-      flags, field, manager.world_size(), detail::name_of(manager.backend()), manager.describe(), {}};
+      flags, field, manager.world_size(), detail::name_of(manager.backend()), manager.describe(),
+      {}};
   if (is_speaker) print_head(report);
   for (const DataType type : flags.types) {
     for (const ReduceOp op : flags.ops) {

@@ -84,7 +84,8 @@ Row measure(const Workload& work, const Pattern& pattern, const Field& field, Pl
     Result& result = row.results.emplace_back();
     if (!contender.supports(work)) continue;
     result.out_of_place = measurement.run(contender, false);
-    if (contender.role != Contender::Role::floor) result.in_place = measurement.run(contender, true);
+    if (contender.role != Contender::Role::floor)
+      result.in_place = measurement.run(contender, true);
   }
   return row;
 }

@@ -88,7 +88,8 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
  private:
   void check(ncclResult_t result) const {
     if (result == ncclSuccess) return;
-    detail::fail(ErrorCode::system, "NCCL: {}. {}", UB_REQUIRE(library_, ncclGetErrorString)(result),
+    detail::fail(ErrorCode::system, "NCCL: {}. {}",
+                 UB_REQUIRE(library_, ncclGetErrorString)(result),
                  UB_REQUIRE(library_, ncclGetLastError)(nullptr));
   }
 

@@ -57,21 +57,23 @@ void print_head(const Report& report) {
   print_comment(report.path);
   for (const std::string& note : report.field.notes) print_comment(note);
   print(fmt::format("#\n#{:51}{:^34}{:^34}", "", "out-of-place", "in-place"));
-  const std::string names = fmt::format(" {:>9} {:>7} {:>7} {:>7}", "time", "algbw", "busbw", "#wrong");
+  const std::string names =
+      fmt::format(" {:>9} {:>7} {:>7} {:>7}", "time", "algbw", "busbw", "#wrong");
   const std::string units = fmt::format(" {:>9} {:>7} {:>7} {:>7}", "(us)", "(GB/s)", "(GB/s)", "");
-  print(fmt::format("#{:>11} {:>13} {:>9} {:>7} {:>7}{}{}", "size", "count", "type", "redop", "root",
-                    names, names));
+  print(fmt::format("#{:>11} {:>13} {:>9} {:>7} {:>7}{}{}", "size", "count", "type", "redop",
+                    "root", names, names));
   print(fmt::format("#{:>11} {:>13} {:25}{}{}", "(B)", "(elements)", "", units, units));
 }
 
 void print_row(const Report& report, const Row& row) {
-  std::string line = fmt::format("{:>12} {:>13} {:>9} {:>7} {:>7}", row.work.bytes(), row.work.count,
-                                 type_of(row), detail::name_of(row.work.op), -1);
+  std::string line = fmt::format("{:>12} {:>13} {:>9} {:>7} {:>7}", row.work.bytes(),
+                                 row.work.count, type_of(row), detail::name_of(row.work.op), -1);
   for (const auto& timing : {row.results.front().out_of_place, row.results.front().in_place}) {
     if (!timing) continue;
-    line += fmt::format(" {:>9.2f} {:>7.2f} {:>7.2f} {:>7}", timing->microseconds,
-                        Report::algorithm_bandwidth(row, *timing), report.bus_bandwidth(row, *timing),
-                        timing->wrong ? std::to_string(*timing->wrong) : "N/A");
+    line +=
+        fmt::format(" {:>9.2f} {:>7.2f} {:>7.2f} {:>7}", timing->microseconds,
+                    Report::algorithm_bandwidth(row, *timing), report.bus_bandwidth(row, *timing),
+                    timing->wrong ? std::to_string(*timing->wrong) : "N/A");
   }
   print(line);
 }

@@ -20,7 +20,8 @@ struct Workload {
 
 /// nccl-tests' names, indexed by DataType.
 inline const std::vector<std::string>& type_names() {
-  static const std::vector<std::string> names{"float", "half", "bfloat16", "double", "int32", "int64"};
+  static const std::vector<std::string> names{"float",  "half",  "bfloat16",
+                                              "double", "int32", "int64"};
   return names;
 }
 

@@ -5,3 +5,8 @@ mpi_tests = executable(
   dependencies: [suite, mpi],
   override_options: test_options,
 )
+
+foreach ranks : ['2', '3', '4', '8']
+  test(ranks + ' mpirun ranks', find_program('../scripts/lib/mpirun'),
+       args: ['-n', ranks, mpi_tests, '--gtest_color=no'], timeout: 1800)
+endforeach

@@ -65,10 +65,10 @@ int ChildRank::run(std::string_view backend, std::string_view calls) {
     }
   };
   static std::array<Region, 2> regions;  // They are destroyed after CUDA has ended.
-  auto& manager = UserBuffersManager::initialize(
-      callback_bootstrap(2, 3, gather), {.backend = on_gpu ? Backend::cuda : Backend::host,
-                                         .device = Device::local_rank(),
-                                         .heap_size = 8 << 20});
+  auto& manager = UserBuffersManager::initialize(callback_bootstrap(2, 3, gather),
+                                                 {.backend = on_gpu ? Backend::cuda : Backend::host,
+                                                  .device = Device::local_rank(),
+                                                  .heap_size = 8 << 20});
   static Communicator comm(manager);
   for (Region& region : regions) region = manager.allocate(message.bytes());
   const Bytes input = message.input(2);

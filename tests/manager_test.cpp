@@ -1,6 +1,6 @@
+#include <algorithm>
 #include <cstring>
 #include <limits>
-#include <algorithm>
 
 #include <userbuffers/userbuffers.hpp>
 
@@ -17,7 +17,9 @@ UserBuffersManager lone_manager() { return UserBuffersManager(thread_bootstraps(
 
 TEST(Manager, TheProcessWideInstanceLivesFromInitializeToFinalize) {
   const auto get = [] { (void)UserBuffersManager::get_instance(); };
-  const auto initialize = [] { UserBuffersManager::initialize(thread_bootstraps(1)[0], on_host()); };
+  const auto initialize = [] {
+    UserBuffersManager::initialize(thread_bootstraps(1)[0], on_host());
+  };
   for (int life = 0; life < 2; ++life) {
     EXPECT_TRUE(fails(get, ErrorCode::invalid_state, {"initialize"}));
     initialize();
@@ -127,7 +129,8 @@ TEST(Manager, EightThreadsGetAlignedDisjointRegionsAndAllSpaceMergesBack) {
       const std::size_t alignment = alignments[(step + thread) % 4];
       Region& region = held[step * step % 7];
       const auto* old = static_cast<std::byte*>(region.data());
-      ASSERT_EQ(std::count(old, old + region.size(), mark), std::ssize(std::span(old, region.size())));
+      ASSERT_EQ(std::count(old, old + region.size(), mark),
+                std::ssize(std::span(old, region.size())));
       region = manager.allocate(size, {}, {.alignment = alignment, .when_full = WhenFull::empty});
       ASSERT_EQ(region.size(), size > heap_size ? 0 : size);
       ASSERT_EQ(reinterpret_cast<std::uintptr_t>(region.data()) % std::max(alignment, 256UL), 0U);

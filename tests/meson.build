@@ -48,3 +48,29 @@ thread_tests = executable(
   dependencies: suite,
   override_options: test_options,
 )
+
+if get_option('b_sanitize') == 'thread'
+  # ThreadSanitizer cannot cope with the address randomisation of recent kernels.
+  without_randomisation = find_program('setarch')
+  test('threads under ThreadSanitizer', without_randomisation,
+       args: ['-R', thread_tests, '--gtest_filter=-*cuda*:*host_4:*host_5:*host_6:*host_7:*host_8:*host_16:Formats.*'],
+       env: ['TSAN_OPTIONS=halt_on_error=1'], timeout: 900)
+  weakened = executable(
+    'ub-weakened-tests',
+    'child_rank.cpp',
+    'main.cpp',
+    host_launcher_source,
+    cpp_args: ['-U__ATOMIC_RELEASE', '-D__ATOMIC_RELEASE=__ATOMIC_RELAXED'],
+    dependencies: suite,
+    override_options: test_options,
+  )
+  test('a weakened ordering', find_program('programs/weakened_test.sh'), args: weakened)
+else
+  test('threads', thread_tests, timeout: 1800)
+  if with_tools and mpi.found()
+    test('programs', find_program('programs/tools_test.sh'), args: meson.project_build_root(),
+         depends: [ub_info, ub_bench, example], timeout: 900)
+    test('installation', find_program('programs/install_test.sh'), args: meson.project_build_root(),
+         depends: [ub_info, ub_bench, library], timeout: 900)
+  endif
+endif

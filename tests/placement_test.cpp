@@ -28,9 +28,9 @@ std::vector<Placement> place(const std::vector<GpuSurvey>& surveys,
   std::vector<Placement> placements(surveys.size());
   detail::run_together(surveys.size(), [&](std::size_t rank) {
     detail::Group group(bootstraps[rank], 30s);
-    placements[rank] = detail::place_rank(
-        group, detail::resolve_settings(options[rank % options.size()]),
-        {LogLevel::warnings, group.rank()}, [&] { return surveys[rank]; });
+    placements[rank] =
+        detail::place_rank(group, detail::resolve_settings(options[rank % options.size()]),
+                           {LogLevel::warnings, group.rank()}, [&] { return surveys[rank]; });
   });
   return placements;
 }
@@ -73,7 +73,8 @@ TEST(Placement, LocalRankWrapsAroundAndSharersAreCounted) {
 
 TEST(Placement, SharingAGpuWhileOthersStandIdleGetsAWarning) {
   testing::internal::CaptureStderr();
-  const auto placements = place(std::vector(2, seeing({0, 1})), {{.device = Device::uuid(uuid_of(1))}});
+  const auto placements =
+      place(std::vector(2, seeing({0, 1})), {{.device = Device::uuid(uuid_of(1))}});
   EXPECT_TRUE(contains(testing::internal::GetCapturedStderr(), {"2 ranks share GPU 1", "idle"}));
   EXPECT_EQ(placements[0].ordinal, 1);
 }
@@ -117,7 +118,8 @@ TEST(Plan, LeavesPacketsWhereSeparateGpusWould) {
   for (const auto& [ranks, last] : {std::pair{2, 1024}, {4, 128}, {8, 64}}) {
     const auto choice = [&, size = ranks](std::size_t kibibytes) {
       return plan_all_reduce(detail::default_tuning(Backend::cuda, size), size,
-                             Algorithm::automatic, 64, kibibytes << 10).algorithm;
+                             Algorithm::automatic, 64, kibibytes << 10)
+          .algorithm;
     };
     EXPECT_EQ(choice(last), Algorithm::packet) << ranks;
     EXPECT_EQ(choice(2UL * last), Algorithm::two_shot) << ranks;

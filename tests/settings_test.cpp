@@ -32,8 +32,8 @@ TEST(Settings, CodeWinsOverTheEnvironmentAndABlankVariableIsUnset) {
 }
 
 TEST(Settings, SizesAndTimesMayBeSpeltInTheUsualWays) {
-  for (const char* text : {"64m", "64M", "64MB", "64 MiB", " 64mib ", "65536k", "67108864",
-                           "0.0625G", "64Mi"}) {
+  for (const char* text :
+       {"64m", "64M", "64MB", "64 MiB", " 64mib ", "65536k", "67108864", "0.0625G", "64Mi"}) {
     EXPECT_EQ(detail::parse_size(text), 64U << 20) << text;
   }
   for (const char* text : {"90", "90s", "90 S", "1.5min", "1.5m", "90000ms", "0.025h"}) {

@@ -97,8 +97,8 @@ class MpiGather {
       if (done != 0) break;
       const auto waited = std::chrono::steady_clock::now() - start;
       if (waited > timeout) {
-        throw Error(ErrorCode::timeout, "not every MPI rank arrived within " +
-                                            std::to_string(timeout.count()) + " ms");
+        throw Error(ErrorCode::timeout,
+                    "not every MPI rank arrived within " + std::to_string(timeout.count()) + " ms");
       }
       if (waited < std::chrono::milliseconds(2)) {
         std::this_thread::yield();
@@ -120,7 +120,8 @@ class MpiGather {
 /// which may be freed after that. MPI is called only inside set-up calls, on their thread.
 [[nodiscard]] inline Bootstrap mpi_bootstrap(MPI_Comm comm) {
   if (!detail::mpi_is_running()) {
-    throw Error(ErrorCode::invalid_state, "mpi_bootstrap belongs between MPI_Init and MPI_Finalize");
+    throw Error(ErrorCode::invalid_state,
+                "mpi_bootstrap belongs between MPI_Init and MPI_Finalize");
   }
   if (comm == MPI_COMM_NULL) {
     throw Error(ErrorCode::invalid_argument, "mpi_bootstrap was given MPI_COMM_NULL");
@@ -134,11 +135,11 @@ class MpiGather {
   int size = 0;
   detail::check_mpi(MPI_Comm_rank(comm, &rank), "MPI_Comm_rank");
   detail::check_mpi(MPI_Comm_size(comm, &size), "MPI_Comm_size");
-  return callback_bootstrap(rank, size,
-                            [state = std::make_shared<detail::MpiGather>(comm)](
-                                auto mine, auto all, auto timeout) {
-                              state->gather(mine, all, timeout);
-                            });
+  return callback_bootstrap(
+      rank, size,
+      [state = std::make_shared<detail::MpiGather>(comm)](auto mine, auto all, auto timeout) {
+        state->gather(mine, all, timeout);
+      });
 }
 
 }  // namespace ub

@@ -18,11 +18,25 @@ struct Unit {
 };
 
 constexpr auto size_units = std::to_array<Unit>({
-    {"", 1},           {"b", 1},           {"bytes", 1},
-    {"k", 1ULL << 10}, {"kb", 1ULL << 10}, {"ki", 1ULL << 10}, {"kib", 1ULL << 10},
-    {"m", 1ULL << 20}, {"mb", 1ULL << 20}, {"mi", 1ULL << 20}, {"mib", 1ULL << 20},
-    {"g", 1ULL << 30}, {"gb", 1ULL << 30}, {"gi", 1ULL << 30}, {"gib", 1ULL << 30},
-    {"t", 1ULL << 40}, {"tb", 1ULL << 40}, {"ti", 1ULL << 40}, {"tib", 1ULL << 40},
+    {"", 1},
+    {"b", 1},
+    {"bytes", 1},
+    {"k", 1ULL << 10},
+    {"kb", 1ULL << 10},
+    {"ki", 1ULL << 10},
+    {"kib", 1ULL << 10},
+    {"m", 1ULL << 20},
+    {"mb", 1ULL << 20},
+    {"mi", 1ULL << 20},
+    {"mib", 1ULL << 20},
+    {"g", 1ULL << 30},
+    {"gb", 1ULL << 30},
+    {"gi", 1ULL << 30},
+    {"gib", 1ULL << 30},
+    {"t", 1ULL << 40},
+    {"tb", 1ULL << 40},
+    {"ti", 1ULL << 40},
+    {"tib", 1ULL << 40},
 });
 
 constexpr auto time_units = std::to_array<Unit>(

@@ -107,8 +107,8 @@ const std::vector<Setting>& table() {
       {"NODE_ID", "auto", fmt::format("auto, a name of up to {} bytes", max_node_id_length),
        "the node that this rank is on",
        spelt(&Options::node_id, [](const std::string& id) { return id; }), parse_node_id},
-      {"HEAP_SIZE", "256M", "a size such as 64M or 1.5 GiB, up to 256T",
-       "the heap's first segment", spelt(&Options::heap_size, number), parse_heap_size},
+      {"HEAP_SIZE", "256M", "a size such as 64M or 1.5 GiB, up to 256T", "the heap's first segment",
+       spelt(&Options::heap_size, number), parse_heap_size},
       {"TIMEOUT", "300s", "a time such as 500ms, 30s or 5min, from 1ms to a year",
        "the longest wait for a peer", spelt(&Options::timeout, format_duration), parse_timeout},
       one_of("ALGORITHM", "auto", "the all-reduce algorithm", &Options::algorithm,
@@ -121,7 +121,9 @@ const std::vector<Setting>& table() {
   return settings;
 }
 
-std::string variable_of(const Setting& setting) { return fmt::format("{}{}", prefix, setting.name); }
+std::string variable_of(const Setting& setting) {
+  return fmt::format("{}{}", prefix, setting.name);
+}
 
 bool apply_code(const Setting& setting, const ManagerOptions& options, Settings& settings) {
   const auto text = setting.from_code(options);

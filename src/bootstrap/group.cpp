@@ -94,8 +94,8 @@ std::vector<Group::Payload> Group::exchange(std::string_view step,
   for (const Record& record : all) {
     if (record.version != first.version) {
       throw Error(ErrorCode::mismatch,
-                  fmt::format("rank 0 runs userbuffers {} and rank {} runs {}",
-                              first.version.str(), record.rank, record.version.str()),
+                  fmt::format("rank 0 runs userbuffers {} and rank {} runs {}", first.version.str(),
+                              record.rank, record.version.str()),
                   record.rank);
     }
     if (record.step != first.step) {
@@ -108,10 +108,10 @@ std::vector<Group::Payload> Group::exchange(std::string_view step,
   std::vector<Payload> payloads;
   for (const Record& record : all) {
     if (record.error_code != 0) {
-      throw Error(static_cast<ErrorCode>(record.error_code),
-                  fmt::format("rank {} failed while {}: {}", record.rank, step,
-                              record.error_text.str()),
-                  record.rank);
+      throw Error(
+          static_cast<ErrorCode>(record.error_code),
+          fmt::format("rank {} failed while {}: {}", record.rank, step, record.error_text.str()),
+          record.rank);
     }
     payloads.push_back(record.payload);
   }

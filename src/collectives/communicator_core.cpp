@@ -62,9 +62,9 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
     manager_->links().add_listener(health_);
   });
   manager_->add_overhead(workspaces_[team_.rank]->size());
-  manager_->log().info(fmt::format(
-      "communicator: algorithm {}, at most {} blocks, time-out {}", name_of(settings_.algorithm),
-      max_blocks_, format_duration(settings_.timeout)));
+  manager_->log().info(fmt::format("communicator: algorithm {}, at most {} blocks, time-out {}",
+                                   name_of(settings_.algorithm), max_blocks_,
+                                   format_duration(settings_.timeout)));
 }
 
 CommunicatorCore::~CommunicatorCore() {
@@ -100,7 +100,8 @@ void CommunicatorCore::clear_workspace() {
   std::ranges::fill(control->barriers, tuning_.first_barrier);
   for (auto& block : control->arrivals) std::ranges::fill(block, tuning_.first_barrier);
   for (auto& parity : control->headers) {
-    for (auto& header : parity) std::ranges::fill(header, Cell{Word{stamp} << 32, Word{stamp} << 32});
+    for (auto& header : parity)
+      std::ranges::fill(header, Cell{Word{stamp} << 32, Word{stamp} << 32});
   }
   MemoryDriver& memory = *manager_->driver().memory;
   memory.write(team_.own, std::as_bytes(std::span(control.get(), 1)));
@@ -124,7 +125,8 @@ Word CommunicatorCore::locate(const void* pointer, std::size_t bytes, Stream str
 }
 
 Call CommunicatorCore::prepare_all_reduce(const void* input, void* output, std::size_t count,
-                                          DataType type, Stream stream, const CallOptions& options) const {
+                                          DataType type, Stream stream,
+                                          const CallOptions& options) const {
   const std::size_t bytes = check_reduction(count, type, options.op);
   check_buffers(input, output, bytes);
   const Plan plan = plan_all_reduce(tuning_, team_.size, settings_.algorithm, max_blocks_, bytes);

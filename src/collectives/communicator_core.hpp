@@ -31,7 +31,8 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
 
   /// `prepare` checks the arguments and changes nothing. `launch` runs what it gave.
   [[nodiscard]] Call prepare_all_reduce(const void* input, void* output, std::size_t count,
-                                        DataType type, Stream stream, const CallOptions& options) const;
+                                        DataType type, Stream stream,
+                                        const CallOptions& options) const;
   void launch(const Call& call, Stream stream);
 
   void synchronize(Stream stream);

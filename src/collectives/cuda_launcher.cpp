@@ -16,9 +16,9 @@ class CudaLauncher final : public Launcher {
     for (const Algorithm algorithm : {Algorithm::packet, Algorithm::two_shot}) {
       for (const DataType type : reducible_types) {
         for (const ReduceOp op : {ReduceOp::sum, ReduceOp::max}) {
-          check_cuda(
-              cudaFuncGetAttributes(&attributes, all_reduce_kernel(algorithm, type, op, world_size)),
-              "loading a kernel");
+          check_cuda(cudaFuncGetAttributes(&attributes,
+                                           all_reduce_kernel(algorithm, type, op, world_size)),
+                     "loading a kernel");
         }
       }
     }

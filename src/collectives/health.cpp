@@ -33,11 +33,10 @@ std::string describe(const Fault& fault) {
   const std::string call = fmt::format("call {}, {}", fault.sequence, ours.describe());
   switch (code) {
     case ErrorCode::mismatch:
-      return fmt::format(
-          "in call {}, ranks disagree on {}", fault.sequence,
-          describe_difference(static_cast<int>(fault.reporter), ours,
-                              static_cast<int>(fault.culprit),
-                              Signature::decode(fault.culprits_signature)));
+      return fmt::format("in call {}, ranks disagree on {}", fault.sequence,
+                         describe_difference(static_cast<int>(fault.reporter), ours,
+                                             static_cast<int>(fault.culprit),
+                                             Signature::decode(fault.culprits_signature)));
     case ErrorCode::timeout:
       return fmt::format(
           "rank {} timed out: rank {} waited {} for it {}, in {}", fault.culprit, fault.reporter,

@@ -27,7 +27,7 @@ Tuning default_tuning(Backend backend, int world_size) {
     tuning.packet_limit = break_even;
     tuning.staging_bytes = std::size_t{16} << 20;
   } else {
-    tuning.packet_limit = 32;                      // A CPU handles them word by word.
+    tuning.packet_limit = 32;                       // A CPU handles them word by word.
     tuning.staging_bytes = std::size_t{256} << 10;  // A round stays in its cache.
   }
   return tuning;

@@ -14,7 +14,7 @@ struct Tuning {
   std::size_t staging_bytes = 0;    ///< At least `cut_bytes` for each block.
   int host_blocks = 1;
   int host_threads = 1;  ///< In each block.
-  int stamp_bits = 32;  ///< 2^stamp_bits is at least 4 times a sender's cells.
+  int stamp_bits = 32;   ///< 2^stamp_bits is at least 4 times a sender's cells.
   std::uint64_t first_call = 1;
   std::uint64_t first_barrier = 0;
 };

@@ -15,13 +15,11 @@ namespace {
 
 /// In order of blame: the last two follow from the others.
 std::vector<std::pair<std::string_view, std::string>> parts_of(const Signature& signature) {
-  return {{"collective", name_of(signature.collective)},
-          {"type", name_of(signature.type)},
-          {"count", std::to_string(signature.count)},
-          {"op", name_of(signature.options.op)},
-          {"tag", std::to_string(signature.options.tag)},
-          {"algorithm", name_of(signature.algorithm)},
-          {"grid", std::to_string(signature.grid)}};
+  return {
+      {"collective", name_of(signature.collective)},  {"type", name_of(signature.type)},
+      {"count", std::to_string(signature.count)},     {"op", name_of(signature.options.op)},
+      {"tag", std::to_string(signature.options.tag)}, {"algorithm", name_of(signature.algorithm)},
+      {"grid", std::to_string(signature.grid)}};
 }
 
 }  // namespace

@@ -64,7 +64,8 @@ class MemoryDriver {
   virtual void store_words(std::span<const WordAccess> words) = 0;
   virtual void load_words(std::span<WordAccess> words) = 0;
 
-  /// Throws, naming `argument`, where a kernel on `stream` is known to be unable to reach this range.
+  /// Throws, naming `argument`, where a kernel on `stream` is known to be unable to reach this
+  /// range.
   virtual void check_reachable(const void* pointer, std::size_t bytes, Stream stream,
                                std::string_view argument) = 0;
 };

@@ -106,9 +106,10 @@ void count_sharers(const std::vector<Seat>& seats, int rank, const GpuSurvey& su
   const auto idle =
       std::ranges::count_if(survey.gpus, [&](const Gpu& gpu) { return !used.contains(gpu.uuid); });
   if (placement.sharers > 1 && idle > 0 && first_sharer == rank) {
-    log.warn(fmt::format("{} ranks share GPU {} while {} other GPUs stand idle; "
-                         "USERBUFFERS_DEVICE=local-rank spreads them",
-                         placement.sharers, placement.ordinal, idle));
+    log.warn(
+        fmt::format("{} ranks share GPU {} while {} other GPUs stand idle; "
+                    "USERBUFFERS_DEVICE=local-rank spreads them",
+                    placement.sharers, placement.ordinal, idle));
   }
 }
 

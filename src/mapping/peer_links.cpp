@@ -135,12 +135,13 @@ FileDescriptor PeerLinks::receive_descriptor(int peer, std::uint64_t topic,
   Watcher& watcher = *watcher_;
   const auto is_gone = [&] { return (watcher.gone >> peer & 1U) != 0; };
   std::unique_lock lock(watcher.mutex);
-  watcher.changed.wait_for(lock, timeout,
-                           [&] { return watcher.descriptors.contains({topic, peer}) || is_gone(); });
+  watcher.changed.wait_for(
+      lock, timeout, [&] { return watcher.descriptors.contains({topic, peer}) || is_gone(); });
   auto entry = watcher.descriptors.extract({topic, peer});
   if (entry.empty()) {
     if (is_gone()) fail(ErrorCode::peer_lost, "rank {} is gone", peer);
-    fail(ErrorCode::timeout, "rank {} sent no descriptor within {}", peer, format_duration(timeout));
+    fail(ErrorCode::timeout, "rank {} sent no descriptor within {}", peer,
+         format_duration(timeout));
   }
   if (!entry.mapped()) {
     fail(ErrorCode::system, "rank {}'s descriptor was dropped: too many files may be open", peer);

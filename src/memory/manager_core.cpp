@@ -107,20 +107,21 @@ Usage ManagerCore::usage() const {
 
 std::string ManagerCore::describe() const {
   const bool on_cuda = placement_.backend == Backend::cuda;
-  std::string text = fmt::format("rank: {} of {}, on node {}\nbackend: {} ({})\n", rank(),
-                                 world_size(), placement_.node, name_of(placement_.backend),
-                                 placement_.backend_reason);
+  std::string text =
+      fmt::format("rank: {} of {}, on node {}\nbackend: {} ({})\n", rank(), world_size(),
+                  placement_.node, name_of(placement_.backend), placement_.backend_reason);
   if (on_cuda) {
     text += fmt::format(
         "device: {}, {}, {} ({}{})\n", placement_.ordinal, placement_.gpu.name, placement_.gpu.uuid,
         placement_.device_reason,
         placement_.sharers > 1 ? fmt::format("; {} ranks share it", placement_.sharers) : "");
   }
-  return text + fmt::format("mapping: ipc, over {} ({}; proven by stores and loads)\n"
-                            "network: off (all ranks are on one node)\nheap: {}",
-                            on_cuda ? "CUDA virtual memory" : "memfd",
-                            settings_.mapping == Mapping::ipc ? "asked for" : "auto, one node",
-                            format_size(heap_->usage().capacity));
+  return text + fmt::format(
+                    "mapping: ipc, over {} ({}; proven by stores and loads)\n"
+                    "network: off (all ranks are on one node)\nheap: {}",
+                    on_cuda ? "CUDA virtual memory" : "memfd",
+                    settings_.mapping == Mapping::ipc ? "asked for" : "auto, one node",
+                    format_size(heap_->usage().capacity));
 }
 
 }  // namespace ub::detail

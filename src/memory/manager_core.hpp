@@ -40,7 +40,9 @@ class ManagerCore {
   [[nodiscard]] std::string describe() const;
 
   /// Held through a collective set-up call, to keep another thread's steps out of it.
-  [[nodiscard]] std::unique_lock<std::mutex> begin_setup() { return std::unique_lock(setup_mutex_); }
+  [[nodiscard]] std::unique_lock<std::mutex> begin_setup() {
+    return std::unique_lock(setup_mutex_);
+  }
   [[nodiscard]] Group& group() { return group_; }
   /// Memory of every rank, mapped and proven. Collective.
   SharedMemory map_memory(std::size_t bytes);

@@ -124,9 +124,10 @@ void run_under_launcher([[maybe_unused]] bool check) {
 }
 
 int run(int argc, char** argv) {
-  CLI::App app("Shows the build, libraries, devices and settings of userbuffers. Under mpirun it "
-               "also shows the path that each rank takes, and why.",
-               "ub-info");
+  CLI::App app(
+      "Shows the build, libraries, devices and settings of userbuffers. Under mpirun it "
+      "also shows the path that each rank takes, and why.",
+      "ub-info");
   app.set_version_flag("--version", version());
   bool check = false;
   app.add_flag("--check", check, "Prove this node with real all-reduces. Needs no launcher");

@@ -58,7 +58,8 @@ TEST_P(Peers, TheTagAndTheCollectiveAndTheAlgorithmArePartOfTheAgreement) {
       Communicator comm(manager);
       const Trial trial(rank, manager, {4});
       auto& core = *detail::Access::core(comm);
-      Call call = core.prepare_all_reduce(trial.input(), trial.output(), 4, DataType::f32, rank.stream(), {});
+      Call call = core.prepare_all_reduce(trial.input(), trial.output(), 4, DataType::f32,
+                                          rank.stream(), {});
       Signature signature = Signature::decode(std::span(call.header).first<3>());
       if (rank.is_last()) change(signature);
       std::ranges::copy(signature.encode(), call.header);
@@ -93,7 +94,8 @@ TEST_P(Pair, AnOffsetBeyondAPeersHeapIsNeverFollowed) {
       Communicator comm(manager);
       const Trial trial(rank, manager, {many});
       auto& core = *detail::Access::core(comm);
-      auto call = core.prepare_all_reduce(trial.input(), trial.output(), many, DataType::f32, rank.stream(), {});
+      auto call = core.prepare_all_reduce(trial.input(), trial.output(), many, DataType::f32,
+                                          rank.stream(), {});
       if (rank.is_last()) call.header[detail::field::output] = location;
       const auto launch = [&] {
         core.launch(call, rank.stream());

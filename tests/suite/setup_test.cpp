@@ -55,7 +55,8 @@ class FlawedDriver final : public detail::MemoryDriver {
   MemoryPointer create_private(std::size_t bytes) override { return real_->create_private(bytes); }
   MemoryPointer create_mailbox() override { return real_->create_mailbox(); }
   void load_words(std::span<WordAccess> words) override { real_->load_words(words); }
-  void check_reachable(const void* pointer, std::size_t bytes, Stream stream, std::string_view name) override {
+  void check_reachable(const void* pointer, std::size_t bytes, Stream stream,
+                       std::string_view name) override {
     real_->check_reachable(pointer, bytes, stream, name);
   }
 
@@ -114,7 +115,8 @@ TEST_P(Peers, AFailedReserveOrCommunicatorLeavesTheManagerAsItWas) {
       flaw = next;
       EXPECT_TRUE(
           fails([&] { manager.reserve(1 << 20); }, ErrorCode::out_of_memory, {last_rank(rank)}));
-      EXPECT_TRUE(fails([&] { Communicator{manager}; }, ErrorCode::out_of_memory, {last_rank(rank)}));
+      EXPECT_TRUE(
+          fails([&] { Communicator{manager}; }, ErrorCode::out_of_memory, {last_rank(rank)}));
     }
     EXPECT_EQ(manager.usage().capacity, before.capacity);
     EXPECT_EQ(manager.usage().overhead, before.overhead);

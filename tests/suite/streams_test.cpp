@@ -101,8 +101,8 @@ TEST_P(GpuPeers, KernelsThatStartEarlyByDependentLaunchSeeOnlyFinishedData) {
       };
       const gpu::Graph graph = gpu::capture(stream, chain);
       for (int round = 0; round < 10; ++round) {
-        for (void* buffer : {seen.get(), static_cast<void*>(trial.input()),
-                             static_cast<void*>(trial.output())}) {
+        for (void* buffer :
+             {seen.get(), static_cast<void*>(trial.input()), static_cast<void*>(trial.output())}) {
           rank.upload(buffer, nan);
         }
         rank.barrier();

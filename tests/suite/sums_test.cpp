@@ -135,7 +135,8 @@ TEST_P(Peers, ARowHasTheSameBitsInEveryBatchUnderEveryAlgorithm) {
     auto manager = rank.manager(33 << 20);
     const Message row{4096, DataType::bf16, ReduceOp::sum, 5};
     const Bytes alone = row.expected(rank.size());
-    for (const Algorithm algorithm : {Algorithm::automatic, Algorithm::packet, Algorithm::two_shot}) {
+    for (const Algorithm algorithm :
+         {Algorithm::automatic, Algorithm::packet, Algorithm::two_shot}) {
       Communicator comm(manager, {.algorithm = algorithm});
       for (const std::size_t rows : {1, 7, 64, 4096}) {
         const Bytes batch = repeat(row.input(rank.index()), rows * row.bytes());

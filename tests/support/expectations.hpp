@@ -23,7 +23,8 @@ std::optional<Error> error_from(const std::function<void()>& work);
 testing::AssertionResult fails(const std::function<void()>& work, ErrorCode code,
                                std::initializer_list<std::string> words = {});
 
-testing::AssertionResult contains(const std::string& text, std::initializer_list<std::string> words);
+testing::AssertionResult contains(const std::string& text,
+                                  std::initializer_list<std::string> words);
 testing::AssertionResult same_bytes(const Bytes& seen, const Bytes& expected);
 
 /// Polls for what the library does in the background.

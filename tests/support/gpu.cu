@@ -55,6 +55,9 @@ int selected() {
 Stream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  // A graph that is a stream's first kernel can wait for the whole device.
+  spin(stream, {});
+  synchronize(stream);
   return stream;
 }
 
@@ -84,7 +87,8 @@ void follow(Stream stream, Stream leader) {
 }
 
 void spin(Stream stream, std::chrono::milliseconds time, int blocks) {
-  const cudaLaunchConfig_t config{static_cast<unsigned>(blocks), 32, 0, stream.handle(), nullptr, 0};
+  const cudaLaunchConfig_t config{
+      static_cast<unsigned>(blocks), 32, 0, stream.handle(), nullptr, 0};
   check(cudaLaunchKernelEx(&config, keep_busy, time.count()));
 }
 

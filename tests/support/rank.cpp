@@ -35,8 +35,9 @@ Rank::Rank(Backend backend, int index, int size, std::function<Bootstrap()> make
   resources_ = &kept[index];
   if (resources_->streams.empty()) {
     constexpr std::size_t arena_bytes = 128 << 20;
-    resources_->arena.add({reinterpret_cast<std::uintptr_t>(gpu::allocate(arena_bytes)), arena_bytes},
-                          detail::FreeSpace::anyone);
+    resources_->arena.add(
+        {reinterpret_cast<std::uintptr_t>(gpu::allocate(arena_bytes)), arena_bytes},
+        detail::FreeSpace::anyone);
     resources_->streams[0] = gpu::make_stream();
     if (index < 8) resources_->streams[1] = gpu::make_stream();
   }
@@ -49,10 +50,8 @@ void Rank::barrier() const {
 }
 
 ManagerOptions Rank::options(std::size_t heap_size) const {
-  return {.backend = backend_,
-          .device = Device::local_rank(),
-          .heap_size = heap_size,
-          .timeout = 30s};
+  return {
+      .backend = backend_, .device = Device::local_rank(), .heap_size = heap_size, .timeout = 30s};
 }
 
 UserBuffersManager Rank::manager(std::size_t heap_size) const {

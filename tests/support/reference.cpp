@@ -43,8 +43,9 @@ Number fold(ReduceOp op, const std::vector<Number>& terms) {
 template <class Number>
 std::uint64_t reduce_floats(DataType type, ReduceOp op, const std::vector<std::uint64_t>& bits) {
   std::vector<Number> terms(bits.size());
-  std::ranges::transform(bits, terms.begin(),
-                         [&](std::uint64_t term) { return static_cast<Number>(decode(type, term)); });
+  std::ranges::transform(bits, terms.begin(), [&](std::uint64_t term) {
+    return static_cast<Number>(decode(type, term));
+  });
   return encode(type, fold(op, terms));
 }
 

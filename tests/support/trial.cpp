@@ -44,7 +44,8 @@ Trial::Trial(const Rank& rank, UserBuffersManager& manager, const Message& messa
              const Placing& placing)
     : rank_(&rank),
       message_(message),
-      input_(make_buffer(rank, manager, message.bytes(), placing.input_outside, placing.input_shift)),
+      input_(
+          make_buffer(rank, manager, message.bytes(), placing.input_outside, placing.input_shift)),
       output_(placing.in_place ? input_
                                : make_buffer(rank, manager, message.bytes(), placing.output_outside,
                                              placing.output_shift)) {

@@ -86,7 +86,8 @@ class Exchange {
 
   /// Call once before `barrier`, early: it hides a load.
   UB_KERNEL void prepare_barriers() {
-    for_each_peer(0, [&](int /*peer*/) { barriers_ = load_relaxed(&own().barriers[block_.index()]); });
+    for_each_peer(0,
+                  [&](int /*peer*/) { barriers_ = load_relaxed(&own().barriers[block_.index()]); });
   }
 
   /// Meets this block's counterpart on every rank. What each did before is visible to all after:

@@ -70,15 +70,16 @@ UB_KERNEL void describe_fault(const Call& call, Word sequence, ErrorCode code, u
   fault.timeout_nanoseconds = team.timeout_nanoseconds;
   for (int i = 0; i < field::signature; ++i) {
     fault.reporters_signature[i] = call.header[i];
-    fault.culprits_signature[i] = payload_of(load_cell(&team.own->headers[sequence & 1][culprit][i]));
+    fault.culprits_signature[i] =
+        payload_of(load_cell(&team.own->headers[sequence & 1][culprit][i]));
   }
 }
 
 /// Returns once every rank's error word is set. Only then may the caller overwrite its buffers or
 /// hand them back: a peer that goes on to read them is sure to see its error word afterwards.
 /// That holds for a fault that was only heard of too, whose finder may not have reached everybody.
-UB_KERNEL_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode code, unsigned suspects,
-                            Awaited awaited) {
+UB_KERNEL_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode code,
+                                   unsigned suspects, Awaited awaited) {
   const Team& team = call.team;
   Control& own = *team.own;
   if (load_relaxed(&own.claimed) != 0 || exchange_locally(&own.claimed, 1) != 0) {

@@ -67,9 +67,9 @@ class HostBlock {
   static constexpr std::size_t tile_elements = 1024;
 
   [[nodiscard]] Range share_of(Range range) const {
-    return threads_ == 1 ? range
-                         : range.piece(thread_, divide_up(range.size(), threads_ * cut_bytes) *
-                                                    cut_bytes);
+    return threads_ == 1
+               ? range
+               : range.piece(thread_, divide_up(range.size(), threads_ * cut_bytes) * cut_bytes);
   }
 
   [[gnu::noinline]] bool vote(bool value) {

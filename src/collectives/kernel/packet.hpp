@@ -87,7 +87,8 @@ UB_KERNEL void all_reduce_by_packets(Block& block, const Call& call,
     const Word result = index < end ? reduce_cell<Batch>(exchange, reduction, index, own) : 0;
     if (index == first) {
       exchange.all_ok();
-      let_next_kernel_start();  // Only now is it sure not to take a place that a peer's block needs.
+      let_next_kernel_start();  // Only now is it sure not to take a place that a peer's block
+                                // needs.
     }
     if (!exchange.ok() || index >= end) break;
     store_any(call.output + index * sizeof(Word), call.bytes - index * sizeof(Word), result);

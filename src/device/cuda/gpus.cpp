@@ -20,8 +20,9 @@ Gpu describe_gpu(int ordinal) {
     uuid += fmt::format("{}{:02x}", starts_group ? "-" : "", static_cast<unsigned char>(byte));
     ++place;
   }
-  return {properties.name,  uuid,             properties.totalGlobalMem,
-          properties.major, properties.minor, properties.multiProcessorCount};
+  return {properties.name,           uuid,
+          properties.totalGlobalMem, properties.major,
+          properties.minor,          properties.multiProcessorCount};
 }
 
 bool gpus_are_hidden() {

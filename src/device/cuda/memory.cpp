@@ -172,7 +172,8 @@ class CudaMemoryDriver final : public MemoryDriver {
     std::memcpy(words.data(), access(words, false)->data(), words.size_bytes());
   }
 
-  void check_reachable(const void* pointer, std::size_t bytes, Stream stream, std::string_view argument) override {
+  void check_reachable(const void* pointer, std::size_t bytes, Stream stream,
+                       std::string_view argument) override {
     const Scope scope(context_);
     const cudaPointerAttributes first = attributes_of(pointer);
     if (first.type == cudaMemoryTypeUnregistered) {

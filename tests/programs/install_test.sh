@@ -1,0 +1,87 @@
+#!/usr/bin/env bash
+# What `meson install` gives, used from where it was moved to. Takes the build directory.
+# shellcheck source=tests/programs/harness.sh
+source "$(dirname "$0")/harness.sh"
+
+LD_LIBRARY_PATH=${LD_LIBRARY_PATH//"$1/src"/} # Meson points it at the library in the build.
+stage=$(mktemp -d)
+trap 'rm -rf "$stage"' EXIT
+DESTDIR=$stage ninja -C "$1" install >"$stage/log" 2>&1 || fail "$(<"$stage/log")"
+libdir=$(dirname "$(find "$stage" -name libuserbuffers.so)")
+prefix=$(dirname "$(dirname "$(find "$stage" -name ub-info)")")
+
+write_program() {
+  cat >main.cpp <<'CPP'
+#include <userbuffers/userbuffers.hpp>
+int main() {
+  auto managers = ub::UserBuffersManager::create_all(1, {.backend = ub::Backend::host});
+  ub::Communicator comm(managers[0]);
+  int input = 42, output = 0;
+  comm.all_reduce(&input, &output, 1, ub::DataType::i32);
+  try {
+    comm.all_reduce(nullptr, &output, 1, ub::DataType::i32);
+  } catch (const ub::Error&) {
+    return output;
+  }
+}
+CPP
+}
+
+test_the_tools_run() {
+  exits_with 0 "$prefix/bin/ub-info" --check
+  exits_with 0 ranks 2 "$prefix/bin/ub-bench" all_reduce -b 1K -e 1K
+  printed 'values : 0 OK'
+}
+
+test_pkg_config_builds_a_program() {
+  write_program
+  local flags
+  read -ra flags < <(PKG_CONFIG_PATH=$libdir/pkgconfig \
+    pkg-config --define-variable=prefix="$prefix" --cflags --libs userbuffers)
+  "${CXX:-c++}" -std=c++20 main.cpp "${flags[@]}" -o program
+  LD_LIBRARY_PATH=$libdir exits_with 42 ./program
+}
+
+test_cmake_builds_a_program() {
+  write_program
+  cat >CMakeLists.txt <<'CMAKE'
+cmake_minimum_required(VERSION 3.16)
+project(user CXX)
+find_package(userbuffers 0.1 REQUIRED)
+add_executable(program main.cpp)
+target_link_libraries(program userbuffers::userbuffers)
+CMAKE
+  exits_with 0 cmake -S . -B out -G Ninja -DCMAKE_PREFIX_PATH="$prefix"
+  exits_with 0 cmake --build out
+  exits_with 42 out/program
+}
+
+test_each_header_compiles_alone_with_no_cuda_toolkit() {
+  local header compiler
+  for header in "$root"/include/userbuffers/*.hpp "$prefix/include/userbuffers/version.hpp"; do
+    header=userbuffers/$(basename "$header")
+    compiler=${CXX:-c++}
+    [[ $header != */mpi.hpp ]] || compiler=mpicxx
+    exits_with 0 "$compiler" -std=c++20 -fsyntax-only -Wall -Wextra -Wpedantic -Werror -H \
+      -DOMPI_SKIP_MPICXX -I"$prefix/include" -x c++ - <<<"#include <$header>"
+    if grep -E '/cuda[^/]*\.h$' <<<"$output"; then fail "$header includes those"; fi
+  done
+}
+
+test_the_library_is_versioned_and_needs_neither_cuda_nor_mpi() {
+  exits_with 0 readelf --dynamic "$libdir/libuserbuffers.so"
+  printed 'SONAME.*libuserbuffers\.so\.[0-9]+'
+  if grep -iE 'NEEDED.*(cuda|nccl|mpi|fmt)' <<<"$output"; then fail "it links those"; fi
+}
+
+test_only_public_names_are_exported() {
+  exits_with 0 nm --dynamic --defined-only --demangle --format=just-symbols \
+    "$libdir/libuserbuffers.so"
+  printed '^ub::Communicator::all_reduce'
+  if grep -vE '^((typeinfo|typeinfo name|vtable) for )?ub::' <<<"$output" ||
+    grep -E '^ub::detail::' <<<"$output"; then
+    fail "those are not public"
+  fi
+}
+
+run_tests Installation

@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# ub-info, ub-bench and the examples, as users run them. Takes the build directory.
+# shellcheck source=tests/programs/harness.sh
+source "$(dirname "$0")/harness.sh"
+build=$(realpath "$1")
+info=$build/src/tools/ub-info
+bench=$build/bench/ub-bench
+
+need_gpu() { "$info" --check | grep 'backend: cuda' >/dev/null || skip "no GPU"; }
+
+test_the_example_checks_and_prints_its_sum() {
+  exits_with 0 ranks 3 "$build/examples/all_reduce"
+  printed 'sum over 3 ranks: 0 6 12 18' 'right on every rank'
+}
+
+test_info_shows_the_build_the_libraries_and_each_setting() {
+  USERBUFFERS_HEAP_SIZE=64m USERBUFFERS_TIMOUT=1s exits_with 0 "$info"
+  printed '^userbuffers [0-9]+\.[0-9]+' 'CUDA driver' NCCL \
+    'USERBUFFERS_HEAP_SIZE.*64m' 'USERBUFFERS_TIMEOUT.*300s' 'TIMOUT.*USERBUFFERS_TIMEOUT'
+}
+
+test_info_under_mpirun_says_what_was_chosen_and_why() {
+  USERBUFFERS_BACKEND=host exits_with 0 ranks 2 "$info"
+  printed 'rank: 0 of 2' 'rank: 1 of 2' 'backend: host \(.*asked for' 'mapping: ipc'
+}
+
+test_info_check_needs_no_launcher() {
+  exits_with 0 "$info" --check
+  printed 'check passed'
+}
+
+test_info_check_fails_with_the_cause() {
+  USERBUFFERS_HEAP_SIZE=lots exits_with 1 "$info" --check
+  printed 'USERBUFFERS_HEAP_SIZE.*lots'
+  USERBUFFERS_BACKEND=cuda CUDA_VISIBLE_DEVICES='' exits_with 1 "$info" --check
+  printed 'cuda'
+}
+
+test_bench_prints_the_columns_of_nccl_tests_for_every_type_and_op() {
+  exits_with 0 ranks 3 "$bench" all_reduce -b 8 -e 80K -f 100 -d all -o all -n 1 -w 0
+  printed 'size +count +type +redop +root +time +algbw +busbw +#wrong' \
+    '^ +80000 +40000 +bfloat16 +avg +-1( +[0-9.]+){3} +0( +[0-9.]+){3} +0$' 'values : 0 OK'
+  (($(grep -cv '^#' <<<"$output") == 3 * 6 * 4)) || fail "not 72 rows:" "$output"
+}
+
+test_bench_compares_with_mpi_and_writes_json() {
+  USERBUFFERS_BACKEND=host exits_with 0 ranks 4 "$bench" all_reduce -b 1K -e 3K -i 1K -n 2 \
+    --compare --outside-heap --json 'résult s.json'
+  printed 'userbuffers +mpi +copy +speed-up' 'geometric mean'
+  python3 - <<'PYTHON'
+import json
+report = json.load(open("résult s.json", encoding="utf-8"))
+assert (report["format_version"], report["ranks"]) == (1, 4), report
+assert [row["size"] for row in report["rows"]] == [1024, 2048, 3072], report
+results = report["rows"][0]["results"]
+assert list(results) == ["userbuffers", "mpi", "copy"], results
+assert results["mpi"]["in_place"]["wrong"] == report["wrong"] == 0, results
+ours = results["userbuffers"]["out_of_place"]
+assert abs(ours["algbw_gb_s"] * ours["time_us"] - 1.024) < 1e-6, ours
+assert abs(ours["busbw_gb_s"] / ours["algbw_gb_s"] - 1.5) < 1e-6, ours
+PYTHON
+}
+
+test_bench_replays_graphs() {
+  need_gpu
+  exits_with 0 ranks 2 "$bench" all_reduce -b 1K -e 4M -f 64 -d bfloat16 -G 2 -n 2
+  printed '2 graph replays of 2 calls' 'values : 0 OK'
+}
+
+test_bench_refuses_bad_flags_by_name() {
+  exits_with 2 ranks 1 "$bench" all_of_it
+  printed all_of_it
+  local flags
+  for flags in '-b 1X' '-b 2K -e 1K' '-d float8' '-o prod' '--iters 0' '--ngpus 2' '-i 0'; do
+    # shellcheck disable=SC2086 # The words are meant to split.
+    exits_with 2 ranks 1 "$bench" all_reduce $flags
+    printed "${flags%% *}"
+  done
+  USERBUFFERS_BACKEND=host exits_with 1 ranks 1 "$bench" all_reduce -G 1
+  printed '-G needs the cuda backend'
+  exits_with 1 ranks 1 "$bench" all_reduce --json missing/out.json
+  printed 'missing/out.json'
+}
+
+run_tests Tools
