@@ -26,6 +26,7 @@ base = static_library(
 
 host_launcher_source = files('collectives/host_launcher.cpp')
 sources = host_launcher_source + files(
+  'base/host_memory.cpp',
   'base/identity.cpp',
   'base/settings.cpp',
   'base/types.cpp',
@@ -40,6 +41,7 @@ sources = host_launcher_source + files(
   'collectives/signature.cpp',
   'device/host_driver.cpp',
   'device/placement.cpp',
+  'mapping/fork_guard.cpp',
   'mapping/ipc.cpp',
   'mapping/peer_links.cpp',
   'mapping/probe.cpp',

@@ -1,11 +1,13 @@
 // What can be shown only by reaching into the kernels, which the host allows.
 
 #include <cfenv>
+#include <future>
 
 #include "../bench/workload.hpp"
 #include "bootstrap/threads.hpp"
 #include "collectives/communicator_core.hpp"
 #include "collectives/kernel/host_block.hpp"
+#include "collectives/kernel/packet.hpp"
 #include "memory/access.hpp"
 #include "support/worlds.hpp"
 
@@ -48,6 +50,60 @@ TEST(Protocol, ASlowRankThatReadsAnAbandonedInputDoesNotSucceed) {
     all_reduce_in_two_shots(block, call, detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
     EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::timeout));
     EXPECT_TRUE(trial.output_is_nan());
+  });
+}
+
+/// Sends its header on time, and its packets late.
+class DawdlingBlock : public detail::HostBlock {
+ public:
+  explicit DawdlingBlock(detail::HostBlockState& state) : HostBlock(state, 0, 0, 1) {}
+
+  template <class Task>
+  void spread(int crew, int count, Task task) const {
+    HostBlock::spread(crew, count, task);
+    std::this_thread::sleep_for(50ms);
+  }
+};
+
+TEST(Protocol, AnIdlePacketCellDoesNotPassForFreshAFullCycleLater) {
+  run_world({Backend::host, 2}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    detail::Tuning tuning = detail::default_tuning(Backend::host, 2);
+    tuning.packet_capacity = 128;
+    tuning.stamp_bits = 6;
+    auto comm = tuned_communicator(manager, tuning, {.algorithm = Algorithm::packet});
+    Trial wide(rank, manager, {32});
+    const Trial tiny(rank, manager, {1});
+    EXPECT_TRUE(wide.run(comm));
+    for (int call = 1; call < 64; ++call) tiny.enqueue(comm);
+
+    wide.load(1);  // This call has the stamp of the first.
+    if (rank.index() == 0) {
+      wide.enqueue(comm);
+    } else {
+      detail::HostBlockState state{};
+      DawdlingBlock block(state);
+      all_reduce_by_packets<2>(block,
+                               detail::Access::core(comm)->prepare_all_reduce(
+                                   wide.input(), wide.output(), 32, DataType::f32, {}, {}),
+                               detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
+    }
+    EXPECT_TRUE(wide.verify());
+  });
+}
+
+TEST(Protocol, NoBlockLeavesAFailedCallBeforeEveryRankHasBeenTold) {
+  run_world({Backend::host, 1}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    const Communicator comm(manager);
+    const detail::Call call =
+        detail::Access::core(comm)->prepare_all_reduce(nullptr, nullptr, 0, DataType::f32, {}, {});
+    call.team.own->claimed = 1;  // Another block has begun to tell them.
+    auto leaving = std::async(std::launch::async, [&] {
+      give_up(call, 1, ErrorCode::timeout, 1, detail::Awaited::header);
+    });
+    EXPECT_EQ(leaving.wait_for(100ms), std::future_status::timeout);
+    detail::store_release(&call.team.own->published, 1);
   });
 }
 

@@ -38,6 +38,7 @@ thread_tests = executable(
   'child_rank.cpp',
   'heap_test.cpp',
   'host_kernel_test.cpp',
+  'host_memory_test.cpp',
   'main.cpp',
   'manager_test.cpp',
   'one_thread_test.cpp',
@@ -52,8 +53,10 @@ thread_tests = executable(
 if get_option('b_sanitize') == 'thread'
   # ThreadSanitizer cannot cope with the address randomisation of recent kernels.
   without_randomisation = find_program('setarch')
+  too_slow = ['*cuda*', '*host_4', '*host_5', '*host_6', '*host_7', '*host_8', '*host_16',
+              'Formats.*', '*InEveryBatch*', '*BeyondThirtyOneBits*']
   test('threads under ThreadSanitizer', without_randomisation,
-       args: ['-R', thread_tests, '--gtest_filter=-*cuda*:*host_4:*host_5:*host_6:*host_7:*host_8:*host_16:Formats.*'],
+       args: ['-R', thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
        env: ['TSAN_OPTIONS=halt_on_error=1'], timeout: 900)
   weakened = executable(
     'ub-weakened-tests',

@@ -42,6 +42,23 @@ TEST_P(OneThread, MakesEveryRankAndReservesAndReducesForAll) {
   }
 }
 
+TEST(CreateAll, RanksThatShareAGpuAreRefusedTheDefaultStream) {
+  if (gpu::count() == 0) GTEST_SKIP() << "no GPU";
+  auto managers = UserBuffersManager::create_all(2, {.device = Device::ordinal(0), .heap_size = 0});
+  for (Communicator& comm : Communicator::create_all(managers)) {
+    EXPECT_TRUE(fails([&] { comm.all_reduce(nullptr, nullptr, 0, DataType::f32); },
+                      ErrorCode::invalid_argument, {"a stream each"}));
+  }
+}
+
+TEST(CreateAll, AStreamOfAnotherGpuIsRefused) {
+  if (gpu::count() < 2) GTEST_SKIP() << "it needs two GPUs";
+  auto managers = UserBuffersManager::create_all(2, {.heap_size = 1024});
+  gpu::select(0);
+  EXPECT_TRUE(fails([&] { (void)managers[1].allocate(1, gpu::make_stream()); },
+                    ErrorCode::invalid_argument, {"another GPU"}));
+}
+
 TEST(CreateAll, TakesOptionsForEachRankAndThrowsIfOneFails) {
   std::vector<ManagerOptions> options(2, {.backend = Backend::host, .heap_size = 1024});
   options[1].heap_size = 4096;

@@ -1,3 +1,5 @@
+#include <sys/wait.h>
+
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -77,6 +79,23 @@ TEST_P(Processes, AProcessMayExitWithItsManagerAndRegionsAlive) {
       EXPECT_NO_THROW(comm.check());
     }
   });
+}
+
+TEST(Fork, AChildDoesNotHideThatItsParentHasLeft) {
+  auto managers = UserBuffersManager::create_all(2, {.backend = Backend::host, .timeout = 30s});
+  auto comms = Communicator::create_all(managers);
+  const pid_t child = ::fork();
+  if (child == 0) {
+    ::sleep(60);
+    ::_exit(0);
+  }
+  ASSERT_GT(child, 0);
+  comms.pop_back();
+  managers.pop_back();
+  EXPECT_TRUE(fails([&] { comms[0].all_reduce(nullptr, nullptr, 0, DataType::f32); },
+                    ErrorCode::peer_lost, {"rank 1"}));
+  ::kill(child, SIGKILL);
+  ::waitpid(child, nullptr, 0);
 }
 
 }  // namespace

@@ -28,8 +28,8 @@ struct CommunicatorOptions {
   std::optional<Algorithm> algorithm{};
   std::optional<int> max_blocks{};
   /// Called once, on a thread of the library's, soon after the communicator fails. For programs
-  /// that only replay graphs. It should return quickly, and is not called once the communicator
-  /// has been destroyed.
+  /// that only replay graphs. It should return quickly: that thread also watches the peers, and
+  /// the communicator's destructor waits for a callback that is running. It is not called after.
   std::function<void(const Error&)> on_error{};
 };
 
@@ -46,8 +46,8 @@ struct CallOptions {
 /// communicators run side by side.
 ///
 /// After a mismatch, time-out, lost peer or abort, kernels return, floating-point output that they
-/// could not finish is NaN, and every later call, `check` and `synchronize` throws. To go on, the
-/// survivors make a new manager.
+/// could not finish is NaN, and every later call, `check` and `synchronize` throws. The manager's
+/// other communicators abort. To go on, the survivors make a new manager.
 class USERBUFFERS_API Communicator {
  public:
   /// Collective.
@@ -61,7 +61,7 @@ class USERBUFFERS_API Communicator {
   Communicator& operator=(Communicator&& other) noexcept;
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  /// Local, and never waits. Calls that are queued or captured still run.
+  /// Local, and never waits on a peer or a stream. Calls that are queued or captured still run.
   ~Communicator();
 
   /// Reduces `count` elements over all ranks, into every rank's `output`. Collective.

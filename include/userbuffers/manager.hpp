@@ -61,7 +61,7 @@ class USERBUFFERS_API UserBuffersManager {
   explicit UserBuffersManager(Bootstrap bootstrap, const ManagerOptions& options = {});
 
   /// Makes all ranks of a group in this process, from one thread. Their device, unless the options
-  /// or the environment name one, is local-rank.
+  /// or the environment name one, is local-rank. Those that share a GPU need a stream each.
   [[nodiscard]] static std::vector<UserBuffersManager> create_all(
       int world_size, const ManagerOptions& options = {});
   /// The same, with options for each rank.

@@ -117,7 +117,8 @@ class MpiGather {
 }  // namespace detail
 
 /// A bootstrap over the ranks of `comm`. Local. The first manager made from it duplicates `comm`,
-/// which may be freed after that. MPI is called only inside set-up calls, on their thread.
+/// which may be freed after that. MPI is called inside set-up calls, on their thread, and to free
+/// the duplicate when the last manager ends, if that thread may call it.
 [[nodiscard]] inline Bootstrap mpi_bootstrap(MPI_Comm comm) {
   if (!detail::mpi_is_running()) {
     throw Error(ErrorCode::invalid_state,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -31,6 +32,12 @@ class CallOrder {
 
   /// After the last eager call, if there has been one.
   [[nodiscard]] EventPointer last_event() const { return eager_.event; }
+
+  /// No call is queued, and no graph has one.
+  [[nodiscard]] bool is_idle() const {
+    return (!eager_.event || eager_.event->done()) &&
+           std::ranges::all_of(captures_, [](const auto& entry) { return entry.second.expired(); });
+  }
 
  private:
   struct Latest {

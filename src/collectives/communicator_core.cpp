@@ -56,8 +56,7 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
   // No rank sends anything, an abort included, before every rank has cleared and is listening.
   manager_->group().agree("clearing its flags", [&] {
     clear_workspace();
-    health_ = std::make_shared<Health>(manager_->driver().memory->create_mailbox(), id_,
-                                       manager_->failure(), options.on_error);
+    health_ = std::make_shared<Health>(*manager_, id_, options.on_error);
     team_.mailbox = health_->mailbox();
     manager_->links().add_listener(health_);
   });
@@ -89,7 +88,13 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
   check_same_algorithm(algorithms);
   id_ = proposals.front().id;
   max_blocks_ = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
-  if (budget_) budget_->shrink_to(max_blocks_);
+  if (!budget_) return;
+  if (budget_->blocks() < settings_.max_blocks.value_or(0)) {
+    manager_->log().warn(fmt::format(
+        "max_blocks is {}, but the GPU has room for {} beside its other ranks and communicators",
+        *settings_.max_blocks, budget_->blocks()));
+  }
+  budget_->shrink_to(max_blocks_);
 }
 
 void CommunicatorCore::clear_workspace() {
@@ -110,7 +115,7 @@ void CommunicatorCore::clear_workspace() {
 
 void CommunicatorCore::close() noexcept {
   health_->forget_on_error();
-  budget_.reset();
+  if (order_.is_idle()) budget_.reset();  // Else it goes with this object.
   manager_->driver().streams->keep_until({order_.last_event()}, shared_from_this());
 }
 
@@ -147,6 +152,11 @@ Call CommunicatorCore::prepare_all_reduce(const void* input, void* output, std::
 void CommunicatorCore::launch(const Call& call, Stream stream) {
   const std::scoped_lock lock(call_mutex_);
   check();
+  if (manager_->placement().shares_within_process && stream.handle() == nullptr) {
+    fail(ErrorCode::invalid_argument,
+         "ranks of one process that share a GPU need a stream each: on the default stream, one "
+         "would wait for a peer that is queued behind it");
+  }
   const StreamState state = usable_state(*manager_->driver().streams, stream);
   // A graph's holds can fail, so they come before the launch. An eager call's marks need its event.
   const auto mark_buffers = [&](const EventPointer& event) {
@@ -178,8 +188,7 @@ void CommunicatorCore::synchronize(Stream stream) {
 }
 
 void CommunicatorCore::abort(std::string_view reason) {
-  health_->request_abort(team_.rank, reason);
-  manager_->links().announce(id_, reason);
+  health_->abort(reason);
   // Kernels read the mailbox only while they are stuck. Without this, a later replay here could
   // pair up with the call that this rank skipped.
   const Word error = Control::see_request;

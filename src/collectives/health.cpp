@@ -53,16 +53,23 @@ std::string describe(const Fault& fault) {
 
 }  // namespace
 
-Health::Health(MemoryPointer mailbox, std::uint64_t topic, std::shared_ptr<ManagerFailure> manager,
-               Callback on_error)
-    : mailbox_(std::move(mailbox)),
+Health::Health(const ManagerCore& manager, std::uint64_t topic, Callback on_error)
+    : mailbox_(manager.driver().memory->create_mailbox()),
+      rank_(manager.rank()),
       topic_(topic),
-      manager_(std::move(manager)),
+      announce_(manager.links().announcer(topic)),
+      manager_(manager.failure()),
       on_error_(std::move(on_error)) {}
 
 std::optional<Error> Health::failure() {
   Mailbox& box = *mailbox();
-  if (!is_set(box.has_report) && !is_set(box.has_request)) return std::nullopt;
+  // Read first: a kernel of this communicator sets it after its report.
+  const bool manager_has_failed = manager_->is_set();
+  if (!is_set(box.has_report) && !is_set(box.has_request)) {
+    if (!manager_has_failed) return std::nullopt;
+    abort(
+        fmt::format("another collective of its manager has failed: {}", manager_->cause().what()));
+  }
   const std::scoped_lock lock(mutex_);
   if (!failure_) {
     const Fault& fault = is_set(box.has_report) ? box.report : box.request;
@@ -78,7 +85,12 @@ void Health::check() {
 }
 
 void Health::check_report() {
-  if (is_set(mailbox()->has_report)) check();
+  if (is_set(mailbox()->has_report) || manager_->a_kernel_gave_up()) check();
+}
+
+void Health::abort(std::string_view reason) {
+  request_abort(rank_, reason);
+  announce_(reason);
 }
 
 void Health::request_abort(int rank, std::string_view reason) {

@@ -8,9 +8,7 @@
 #include <string>
 
 #include "collectives/kernel/layout.hpp"
-#include "device/driver.hpp"
-#include "mapping/peer_links.hpp"
-#include "memory/manager_failure.hpp"
+#include "memory/manager_core.hpp"
 
 namespace ub::detail {
 
@@ -21,20 +19,20 @@ class Health final : public PeerLinks::Listener {
   using Callback = std::function<void(const Error&)>;
 
   /// `topic` is the communicator's name among the ranks.
-  Health(MemoryPointer mailbox, std::uint64_t topic, std::shared_ptr<ManagerFailure> manager,
-         Callback on_error);
+  Health(const ManagerCore& manager, std::uint64_t topic, Callback on_error);
 
   [[nodiscard]] Mailbox* mailbox() const { return reinterpret_cast<Mailbox*>(mailbox_->data()); }
 
-  /// Two loads, where there is none.
+  /// Three loads, where there is none. A failure elsewhere in the manager aborts this communicator
+  /// too: a late peer of that call could write to the buffers of this one's.
   std::optional<Error> failure();
   /// Throws the failure, if there is one.
   void check();
-  /// The same, but only if a kernel has given up. An abort does not undo a call that is complete.
+  /// The same, after a call on the host. An abort does not undo one that is complete.
   void check_report();
 
-  /// Asks this rank's kernels to give up, since `rank` has aborted.
-  void request_abort(int rank, std::string_view reason);
+  /// Asks every rank's kernels to give up.
+  void abort(std::string_view reason);
 
   /// Once this returns, the callback is not running on another thread, and never runs again.
   void forget_on_error();
@@ -44,8 +42,13 @@ class Health final : public PeerLinks::Listener {
   void on_tick() override;
 
  private:
+  /// Asks this rank's kernels to give up, since `rank` has aborted.
+  void request_abort(int rank, std::string_view reason);
+
   MemoryPointer mailbox_;
+  int rank_;
   std::uint64_t topic_;
+  PeerLinks::Announcer announce_;
   std::shared_ptr<ManagerFailure> manager_;
 
   std::mutex mutex_;

@@ -91,7 +91,7 @@ struct StreamState {
   enum class Mode {
     eager,
     capturing,
-    unusable,  ///< Its capture has failed, it is held up by another's, or CUDA has ended.
+    unusable,  ///< For a reason that `usable_state` gives.
   };
   Mode mode = Mode::eager;
   std::uint64_t id = 0;  ///< Of the stream or of the capture. Unique in the process.
@@ -122,8 +122,8 @@ inline StreamState usable_state(StreamDriver& streams, Stream stream) {
   const StreamState state = streams.inspect(stream);
   if (state.mode == StreamState::Mode::unusable) {
     fail(ErrorCode::invalid_argument,
-         "the stream can take no work: its capture has failed, it is the default stream while "
-         "another is being captured, or CUDA has failed or ended");
+         "the stream can take no work: it is another GPU's, its capture has failed, it is the "
+         "default stream while another is being captured, or CUDA has failed or ended");
   }
   return state;
 }

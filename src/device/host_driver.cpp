@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <fstream>
 #include <string>
 
 #include "base/arithmetic.hpp"
 #include "base/fail.hpp"
+#include "base/host_memory.hpp"
 #include "base/quantities.hpp"
 #include "device/driver.hpp"
 
@@ -34,14 +34,11 @@ class HostMemory final : public Memory {
 };
 
 /// Committing more than there is would wake the kernel's out-of-memory killer, not give an error.
-void check_available(std::size_t bytes) {
-  std::ifstream meminfo("/proc/meminfo");
-  for (std::string word; meminfo >> word;) {
-    std::size_t kibibytes = 0;
-    if (word == "MemAvailable:" && meminfo >> kibibytes && bytes / 1024 > kibibytes) {
-      fail(ErrorCode::out_of_memory, "{} were asked for, and the host has {} MiB available",
-           format_size(bytes), kibibytes / 1024);
-    }
+void check_available(std::size_t bytes, std::size_t committed) {
+  const std::size_t available = available_host_memory();
+  if (bytes - committed > available) {
+    fail(ErrorCode::out_of_memory, "{} were asked for, and the host has {} MiB available",
+         format_size(bytes), (available + committed) >> 20);
   }
 }
 
@@ -49,11 +46,11 @@ class HostMemoryDriver final : public MemoryDriver {
  public:
   MemoryPointer create_shared(std::size_t bytes) override {
     bytes = round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
-    check_available(bytes);
     FileDescriptor file(::memfd_create("userbuffers", MFD_CLOEXEC), "memfd_create");
     // In pieces, since a signal undoes the whole of an unfinished one.
     constexpr std::size_t piece = std::size_t{4} << 20;
     for (std::size_t done = 0; done < bytes;) {
+      if (done % (16 * piece) == 0) check_available(bytes, done);  // Other ranks commit meanwhile.
       const std::size_t length = std::min(piece, bytes - done);
       const int error =
           ::posix_fallocate(file.get(), static_cast<off_t>(done), static_cast<off_t>(length));

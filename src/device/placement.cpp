@@ -99,6 +99,7 @@ void count_sharers(const std::vector<Seat>& seats, int rank, const GpuSurvey& su
     if (peer != rank && seat.uuid == mine.uuid) {
       ++placement.sharers;
       first_sharer = std::min(first_sharer, peer);
+      placement.shares_within_process |= seat.process == mine.process;
       if (peer < rank && seat.process == mine.process) ++placement.seat;
     }
     ++peer;

@@ -22,6 +22,7 @@ struct Placement {
   std::string device_reason;
   int sharers = 1;  ///< The ranks on this GPU, this one included.
   int seat = 0;     ///< This rank's place among those that are in this process.
+  bool shares_within_process = false;
 };
 
 /// Chooses the backend and the GPU. Collective. `survey` is not called where the host is asked for.

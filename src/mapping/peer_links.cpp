@@ -12,6 +12,7 @@
 #include "base/fail.hpp"
 #include "base/fixed_text.hpp"
 #include "base/quantities.hpp"
+#include "mapping/fork_guard.hpp"
 #include "mapping/sockets.hpp"
 
 namespace ub::detail {
@@ -51,6 +52,7 @@ class PeerLinks::Watcher {
   }
 
   const std::vector<FileDescriptor> sockets;
+  const ForkGuard fork_guard{sockets};
   const FileDescriptor stop{::eventfd(0, EFD_CLOEXEC), "eventfd"};
 
   std::mutex mutex;
@@ -114,11 +116,15 @@ void PeerLinks::add_listener(const std::shared_ptr<Listener>& listener) {
   watcher_->listeners.push_back(listener);
 }
 
-void PeerLinks::announce(std::uint64_t topic, std::string_view text) const {
-  const Message message{Message::Kind::notice, topic, FixedText<max_notice_length>(text)};
-  for (const FileDescriptor& socket : watcher_->sockets) {
-    if (socket) send_message(socket, std::as_bytes(std::span(&message, 1)));
-  }
+PeerLinks::Announcer PeerLinks::announcer(std::uint64_t topic) const {
+  return [topic, weak = std::weak_ptr(watcher_)](std::string_view text) {
+    const auto watcher = weak.lock();
+    if (!watcher) return;
+    const Message message{Message::Kind::notice, topic, FixedText<max_notice_length>(text)};
+    for (const FileDescriptor& socket : watcher->sockets) {
+      if (socket) send_message(socket, std::as_bytes(std::span(&message, 1)));
+    }
+  };
 }
 
 void PeerLinks::send_descriptor(int peer, std::uint64_t topic,

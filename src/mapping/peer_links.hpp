@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -37,8 +38,10 @@ class PeerLinks {
   /// Until the listener dies.
   void add_listener(const std::shared_ptr<Listener>& listener);
 
-  /// Sends `text` to the listeners of every peer that is still there. Never waits.
-  void announce(std::uint64_t topic, std::string_view text) const;
+  /// Sends a text to the listeners of every peer that is still there. It never waits, and may
+  /// outlive the links.
+  using Announcer = std::function<void(std::string_view)>;
+  [[nodiscard]] Announcer announcer(std::uint64_t topic) const;
 
   void send_descriptor(int peer, std::uint64_t topic, const FileDescriptor& descriptor) const;
   FileDescriptor receive_descriptor(int peer, std::uint64_t topic,

@@ -15,7 +15,7 @@ class ManagerFailure {
  public:
   explicit ManagerFailure(MemoryPointer mailbox) : mailbox_(std::move(mailbox)) {}
 
-  /// A kernel that gives up sets this at once. The host adds the cause when it sees it.
+  /// A kernel that gives up sets this at once. The host notes the cause when it sees it.
   [[nodiscard]] std::uint64_t* word() const {
     return reinterpret_cast<std::uint64_t*>(mailbox_->data());
   }
@@ -23,21 +23,33 @@ class ManagerFailure {
   void note(const Error& cause) {
     const std::scoped_lock lock(mutex_);
     if (!cause_) cause_ = cause;
-    std::atomic_ref(*word()).store(1);
+    is_noted_ = true;
+  }
+
+  [[nodiscard]] bool a_kernel_gave_up() const {
+    return std::atomic_ref(*word()).load(std::memory_order_acquire) != 0;
+  }
+  [[nodiscard]] bool is_set() const { return is_noted_ || a_kernel_gave_up(); }
+
+  /// Why it is set.
+  [[nodiscard]] Error cause() const {
+    const std::scoped_lock lock(mutex_);
+    return cause_.value_or(Error(ErrorCode::invalid_state, "its own check() says why"));
   }
 
   void check() const {
-    if (std::atomic_ref(*word()).load(std::memory_order_acquire) == 0) return;
-    const std::scoped_lock lock(mutex_);
+    if (!is_set()) return;
+    const Error why = cause();
     throw Error(ErrorCode::invalid_state,
                 fmt::format("a collective has failed ({}), and a late peer could still write to "
                             "this heap; make a new manager",
-                            cause_ ? cause_->what() : "its communicator's check() says why"),
-                cause_ ? cause_->rank() : std::nullopt);
+                            why.what()),
+                why.rank());
   }
 
  private:
   MemoryPointer mailbox_;
+  std::atomic<bool> is_noted_ = false;
   mutable std::mutex mutex_;
   std::optional<Error> cause_;
 };

@@ -166,6 +166,22 @@ TEST_P(Peers, AnAbortFromAnotherThreadFreesItsOwnRank) {
   });
 }
 
+TEST_P(Peers, AFailureEndsTheManagersOtherCommunicatorsOnEveryRank) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator first(manager, {.timeout = 100ms});
+    Communicator second(manager);
+    const Trial trial(rank, manager, {many});
+    rank.barrier();
+    // A late peer of the first call could still write to this buffer. Only rank 0 knows of that.
+    if (rank.index() == 0) {
+      EXPECT_TRUE(fails(calling(rank, first, trial), ErrorCode::timeout));
+    }
+    EXPECT_TRUE(fails(calling(rank, second, trial), ErrorCode::aborted,
+                      {"rank 0 aborted: another collective"}));
+  });
+}
+
 TEST_P(Peers, AFailureIsStickyAndEndsTheManagerAndANewOneWorks) {
   run([](const Rank& rank) {
     {

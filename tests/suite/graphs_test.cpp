@@ -1,6 +1,8 @@
 #include <atomic>
 #include <thread>
 
+#include "collectives/communicator_core.hpp"
+#include "memory/access.hpp"
 #include "support/worlds.hpp"
 
 namespace ub::test {
@@ -154,6 +156,24 @@ TEST_P(GpuPeers, AGraphOutlivesItsCommunicatorAndItsManager) {
     rank.barrier();
     graph(rank.stream());
     EXPECT_TRUE(trial.verify());
+  });
+}
+
+TEST_P(GpuPeers, AGraphKeepsItsCommunicatorsShareOfTheGpu) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::this_thread::sleep_for(50ms);  // Earlier tests' graphs give back their shares.
+    const auto widest_grid = [](const Communicator& comm, const Trial& trial) {
+      return detail::Access::core(comm)
+          ->prepare_all_reduce(trial.input(), trial.output(), 1 << 19, DataType::f64, {}, {})
+          .plan.grid;
+    };
+    const Trial trial(rank, manager, {1 << 19, DataType::f64}, {.in_place = true});
+    auto comm = std::make_unique<Communicator>(manager);
+    const int beside_it = widest_grid(Communicator(manager, {.max_blocks = 256}), trial);
+    const gpu::Graph graph = gpu::capture(rank.stream(), [&] { trial.enqueue(*comm); });
+    comm.reset();
+    EXPECT_EQ(widest_grid(Communicator(manager, {.max_blocks = 256}), trial), beside_it);
   });
 }
 

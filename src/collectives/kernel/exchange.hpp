@@ -96,7 +96,7 @@ class Exchange {
     block_.sync();
     ++barriers_;  // 64 bits, and alike on all ranks, so no stale flag is ever ahead (rule 5).
     for_each_peer(0, [&](int peer) {
-      store_release(&team().controls[peer]->arrivals[block_.index()][team().rank], barriers_);
+      fence_and_store(&team().controls[peer]->arrivals[block_.index()][team().rank], barriers_);
     });
     for_each_peer(0, [&](int peer) {
       store_relaxed(&own().barriers[block_.index()], barriers_);
@@ -105,6 +105,7 @@ class Exchange {
         return static_cast<std::int64_t>(load_acquire(flag) - barriers_) >= 0 ? 0U : 1U << peer;
       });
       // Rule 6: a peer may have arrived and then given up, and its buffers have changed under us.
+      // If the block has read such a change, the fence above makes this load see the error.
       if (ok_ && load_relaxed(&own().error) != 0) fail(known_fault, 0, Awaited::nothing);
     });
     return all_ok();

@@ -101,8 +101,8 @@ UB_KERNEL_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode co
     store_release(&team.controls[peer]->error, team.rank + 1);
   }
   copy_fault(&team.mailbox->report, fault);
-  store_release(team.manager_failed, 1);
   store_release(&team.mailbox->has_report, 1);
+  store_release(team.manager_failed, 1);
   fence();
   store_release(&own.published, 1);
 }

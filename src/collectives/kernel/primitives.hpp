@@ -41,6 +41,12 @@ UB_KERNEL void store_release(Word* word, Word value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
 
+/// A release that also orders earlier loads before all later ones.
+UB_KERNEL void fence_and_store(Word* word, Word value) {
+  asm volatile("fence.acq_rel.sys;" : : : "memory");
+  store_relaxed(word, value);
+}
+
 // Cells are relaxed. A packet is its own payload, and a header announces only what earlier kernels
 // wrote, which their end has made visible.
 UB_KERNEL Cell load_cell(const Cell* cell) {
@@ -148,10 +154,16 @@ inline Word exchange_locally(Word* word, Word value) {
   return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
 }
 
-inline void fence() {
+template <int Order = __ATOMIC_SEQ_CST>
+void fence() {
 #ifndef __SANITIZE_THREAD__  // It has no fences, and orders everything that it sees by itself.
-  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+  __atomic_thread_fence(Order);
 #endif
+}
+
+inline void fence_and_store(Word* word, Word value) {
+  fence<__ATOMIC_ACQUIRE>();
+  store_release(word, value);
 }
 
 inline Word now_nanoseconds() {

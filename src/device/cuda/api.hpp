@@ -24,6 +24,8 @@ struct CudaApi {
   UB_DRIVER_FUNCTION(current_context, cuCtxGetCurrent);
   UB_DRIVER_FUNCTION(push_context, cuCtxPushCurrent);
   UB_DRIVER_FUNCTION(pop_context, cuCtxPopCurrent);
+  UB_DRIVER_FUNCTION(stream_context, cuStreamGetCtx);
+  UB_DRIVER_FUNCTION(current_device, cuCtxGetDevice);
   UB_DRIVER_FUNCTION(granularity, cuMemGetAllocationGranularity);
   UB_DRIVER_FUNCTION(create, cuMemCreate);
   UB_DRIVER_FUNCTION(release, cuMemRelease);

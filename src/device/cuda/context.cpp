@@ -59,6 +59,18 @@ int CudaContext::attribute(CUdevice_attribute attribute) const {
   return value;
 }
 
+bool CudaContext::runs(cudaStream_t stream) const noexcept {
+  CUcontext owner = nullptr;
+  if (cuda_api().stream_context(stream, &owner) != CUDA_SUCCESS) return false;
+  if (owner == context_) return true;
+  // A green context is another one on the same GPU.
+  CUdevice device = -1;
+  if (cuda_api().push_context(owner) != CUDA_SUCCESS) return false;
+  cuda_api().current_device(&device);
+  cuda_api().pop_context(&owner);
+  return device == device_;
+}
+
 bool is_capturing(Stream stream) {
   cudaStreamCaptureStatus status{};
   check_cuda(cudaStreamIsCapturing(stream.handle(), &status), "cudaStreamIsCapturing");

@@ -35,6 +35,9 @@ class CudaContext {
   /// For set-up and clean-up. Its work never waits on a peer.
   [[nodiscard]] cudaStream_t stream() const noexcept { return stream_; }
 
+  /// False for a stream of another GPU. It needs a Scope.
+  [[nodiscard]] bool runs(cudaStream_t stream) const noexcept;
+
   /// Both are pooled. An event needs a Scope. Freeing pinned memory would wait for the device.
   cudaEvent_t take_event();
   void return_event(cudaEvent_t event);

@@ -54,7 +54,7 @@ class CudaStreamDriver final : public StreamDriver {
     unsigned long long id = 0;
     if (cudaStreamGetCaptureInfo(stream.handle(), &status, &id) == cudaSuccess) {
       if (status == cudaStreamCaptureStatusActive) return {Mode::capturing, id};
-      if (status == cudaStreamCaptureStatusNone &&
+      if (status == cudaStreamCaptureStatusNone && context_.runs(stream.handle()) &&
           cudaStreamGetId(stream.handle(), &id) == cudaSuccess) {
         return {Mode::eager, id};
       }
