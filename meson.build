@@ -36,13 +36,9 @@ subdir('packaging')
 with_tools = cli11.found() and json.found()
 if with_tools
   subdir('src/tools')
+  subdir('bench')
 endif
-if mpi.found()
-  subdir('examples')
-  if with_tools
-    subdir('bench')
-  endif
-endif
+subdir('examples')
 if gtest.found()
   subdir('tests')
   if mpi.found()

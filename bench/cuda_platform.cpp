@@ -1,5 +1,6 @@
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <type_traits>
 
 #include "base/fail.hpp"
@@ -23,6 +24,10 @@ class CudaPlatform final : public Platform {
     check(cudaSetDevice(device));
     // Never destroyed: it has to outlive every region.
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    cudaMemPool_t pool = nullptr;
+    std::uint64_t everything = UINT64_MAX;
+    check(cudaDeviceGetDefaultMemPool(&pool, device));
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &everything));
   }
 
   [[nodiscard]] Stream stream() const override { return stream_; }
@@ -32,6 +37,13 @@ class CudaPlatform final : public Platform {
     check(cudaMalloc(&data, bytes));
     return {data, cudaFree};
   }
+
+  void* allocate_pooled(std::size_t bytes) override {
+    void* data = nullptr;
+    check(cudaMallocAsync(&data, bytes, stream_));
+    return data;
+  }
+  void free_pooled(void* data) override { check(cudaFreeAsync(data, stream_)); }
 
   void upload(void* to, std::span<const std::byte> from) override {
     transfer(to, from.data(), from.size());

@@ -16,6 +16,9 @@ class HostPlatform final : public Platform {
     return {operator new(bytes, page), [](void* data) { operator delete(data, page); }};
   }
 
+  void* allocate_pooled(std::size_t bytes) override { return operator new(bytes); }
+  void free_pooled(void* data) override { operator delete(data); }
+
   void upload(void* to, std::span<const std::byte> from) override {
     copy(to, from.data(), from.size());
   }

@@ -13,13 +13,6 @@
 namespace ub::bench {
 namespace {
 
-std::unique_ptr<Platform> make_platform([[maybe_unused]] const UserBuffersManager& manager) {
-#if UB_WITH_CUDA
-  if (manager.backend() == Backend::cuda) return cuda_platform(manager.device());
-#endif
-  return host_platform();
-}
-
 Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& platform,
                  const Flags& flags) {
   const std::size_t bytes = flags.sizes.back() + 1;

@@ -6,7 +6,9 @@
 #include <span>
 #include <vector>
 
-#include <userbuffers/types.hpp>
+#include <userbuffers/manager.hpp>
+
+#include "config.hpp"
 
 namespace ub::bench {
 
@@ -20,6 +22,9 @@ class Platform {
   [[nodiscard]] virtual Stream stream() const = 0;
   /// Ordinary memory.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  /// The same from the backend's own pool, at its best: one that keeps all that it has had.
+  virtual void* allocate_pooled(std::size_t bytes) = 0;
+  virtual void free_pooled(void* data) = 0;
   virtual void upload(void* to, std::span<const std::byte> from) = 0;
   virtual void download(std::span<std::byte> to, const void* from) = 0;
   /// Sets every bit but the sign of each byte: no result of the pattern looks like that.
@@ -36,5 +41,12 @@ class Platform {
 std::unique_ptr<Platform> host_platform();
 /// Makes `device` current.
 std::unique_ptr<Platform> cuda_platform(int device);
+
+inline std::unique_ptr<Platform> make_platform([[maybe_unused]] const UserBuffersManager& manager) {
+#if UB_WITH_CUDA
+  if (manager.backend() == Backend::cuda) return cuda_platform(manager.device());
+#endif
+  return host_platform();
+}
 
 }  // namespace ub::bench

@@ -1,6 +1,29 @@
-example = executable(
-  'all_reduce',
-  'all_reduce.cpp',
-  cpp_args: with_cuda ? ['-DWITH_CUDA'] : [],
-  dependencies: [userbuffers_dep, mpi, cuda_runtime],
-)
+cuda_flag = with_cuda ? ['-DWITH_CUDA'] : []
+examples = []
+
+if add_languages('c', native: false, required: false)
+  examples += executable(
+    'three_ranks',
+    'three_ranks.c',
+    c_args: cuda_flag,
+    dependencies: [userbuffers_dep, cuda_runtime, dependency('threads')],
+    link_language: 'cpp',
+  )
+endif
+
+if mpi.found()
+  examples += executable(
+    'all_reduce',
+    'all_reduce.cpp',
+    cpp_args: cuda_flag,
+    dependencies: [userbuffers_dep, mpi, cuda_runtime],
+  )
+endif
+if with_cuda
+  examples += executable(
+    'own_kernel',
+    compile_cuda.process('own_kernel.cu'),
+    dependencies: [userbuffers_dep, cuda_runtime],
+    link_language: 'cpp',
+  )
+endif

@@ -13,6 +13,7 @@ int world_rank() { return mpi_bootstrap(MPI_COMM_WORLD).rank(); }
 
 /// Prints what fails on the other ranks, and makes it rank 0's failure too.
 class SharedVerdict final : public testing::EmptyTestEventListener {
+ public:
   void OnTestPartResult(const testing::TestPartResult& result) override {
     if (result.failed() && world_rank() != 0) std::cerr << result << std::flush;
   }
@@ -38,6 +39,7 @@ void run_world(const World& world, const Scenario& scenario) {
 
 }  // namespace ub::test
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only if MPI has not started
 int main(int argc, char** argv) {
   ub::test::prepare_environment(8);  // Under MPS, all processes share about 100.
   int level = 0;

@@ -3,7 +3,7 @@ mpi_tests = executable(
   'bootstrap_test.cpp',
   'main.cpp',
   dependencies: [suite, mpi],
-  override_options: test_options,
+  kwargs: test_options,
 )
 
 foreach ranks : ['2', '3', '4', '8']

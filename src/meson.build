@@ -26,6 +26,13 @@ base = static_library(
 
 host_launcher_source = files('collectives/host_launcher.cpp')
 sources = host_launcher_source + files(
+  'adapters/allocator.cpp',
+  'adapters/c/boundary.cpp',
+  'adapters/c/collectives.cpp',
+  'adapters/c/managers.cpp',
+  'adapters/c/regions.cpp',
+  'adapters/tensor.cpp',
+  'adapters/tensor_store.cpp',
   'base/host_memory.cpp',
   'base/identity.cpp',
   'base/settings.cpp',
@@ -46,12 +53,18 @@ sources = host_launcher_source + files(
   'mapping/peer_links.cpp',
   'mapping/probe.cpp',
   'mapping/sockets.cpp',
+  'memory/directory.cpp',
   'memory/free_space.cpp',
+  'memory/graph_pool.cpp',
   'memory/heap.cpp',
+  'memory/heap_reuse.cpp',
   'memory/manager.cpp',
   'memory/manager_core.cpp',
   'memory/ordered_space.cpp',
+  'memory/pool.cpp',
   'memory/region.cpp',
+  'memory/share.cpp',
+  'memory/shared_region.cpp',
 )
 if with_cuda
   sources += compile_cuda.process('collectives/cuda_kernels.cu', 'device/cuda/words.cu')
@@ -61,6 +74,7 @@ if with_cuda
     'device/cuda/context.cpp',
     'device/cuda/gpus.cpp',
     'device/cuda/memory.cpp',
+    'device/cuda/queue.cpp',
     'device/cuda/reaper.cpp',
     'device/cuda/streams.cpp',
   )

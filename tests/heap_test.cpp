@@ -1,80 +1,60 @@
-// The heap's stream order, on streams whose progress the test decides.
+// The heap's stream order and graph pools, on streams whose progress the test decides.
+
+#include "memory/heap.hpp"
 
 #include <algorithm>
 
-#include "memory/heap.hpp"
 #include "support/expectations.hpp"
+#include "support/simulated_streams.hpp"
 
 namespace ub::test {
 namespace {
 
-using detail::EventPointer;
-using detail::StreamState;
-
-Stream stream_number(std::uintptr_t number) { return reinterpret_cast<CUstream_st*>(number); }
-
-class ScriptedStreams final : public detail::StreamDriver {
- public:
-  struct Point final : detail::Event {
-    [[nodiscard]] bool done() const override { return is_done; }
-    Stream stream;
-    bool is_done = false;
-  };
-
-  StreamState inspect(Stream stream) noexcept override {
-    if (stream == capturing) return {StreamState::Mode::capturing, 1000};
-    return {StreamState::Mode::eager, reinterpret_cast<std::uintptr_t>(stream.handle())};
-  }
-  EventPointer record(Stream stream) override {
-    EXPECT_NE(stream, capturing);
-    points.push_back(std::make_shared<Point>());
-    points.back()->stream = stream;
-    return points.back();
-  }
-  void wait(Stream stream, const detail::Event& event) override {
-    waits.emplace_back(stream, dynamic_cast<const Point&>(event).stream);
-  }
-  void synchronize(Stream stream) override {
-    for (const auto& point : points) point->is_done |= point->stream == stream;
-  }
-  void keep_until(std::vector<EventPointer> events, std::shared_ptr<void> owner) override {
-    kept.emplace_back(std::move(events), std::move(owner));
-  }
-  void keep_for_graph(Stream /*stream*/, std::shared_ptr<void> owner) override {
-    graph.push_back(std::move(owner));
-  }
-
-  std::optional<Stream> capturing;
-  std::vector<std::shared_ptr<Point>> points;
-  std::vector<std::pair<Stream, Stream>> waits;  ///< Who waited for whom.
-  std::vector<std::pair<std::vector<EventPointer>, std::shared_ptr<void>>> kept;
-  std::vector<std::shared_ptr<void>> graph;
-};
-
-class StreamOrder : public testing::Test {
+class SimulatedHeap : public testing::Test {
  protected:
-  static constexpr std::size_t half = 4096;
+  static constexpr std::size_t half = 1 << 16;
   using Waits = std::vector<std::pair<Stream, Stream>>;
 
-  StreamOrder() {
+  SimulatedHeap() {
     const auto memory = detail::host_driver().memory;
-    heap = std::make_shared<detail::Heap>(detail::Driver{memory, streams});
+    heap = std::make_shared<detail::Heap>(detail::Driver{memory, streams, nullptr});
     auto segment = memory->create_private(2 * half);
     weak_segment = segment;
     heap->add_segment(segment, 2 * half);
   }
-  void TearDown() override { streams->graph.clear(); }
-
-  [[nodiscard]] void* take(std::size_t bytes, Stream stream) const {
-    return heap->allocate(bytes, stream, {.when_full = WhenFull::empty}).address;
+  void TearDown() override {
+    destroy_graphs();
+    heap.reset();
+    streams->kept.clear();
   }
 
-  const Stream a = stream_number(8);
-  const Stream b = stream_number(16);
-  std::shared_ptr<ScriptedStreams> streams = std::make_shared<ScriptedStreams>();
+  /// Allocates, and queues work on the region.
+  [[nodiscard]] void* take(std::size_t bytes, Stream stream) const {
+    void* address = heap->allocate(bytes, stream, {.when_full = WhenFull::empty}).address;
+    if (address != nullptr) streams->enqueue(stream);
+    return address;
+  }
+
+  /// Captures `work` on both streams.
+  void capture(const std::function<void()>& work) {
+    graphs.push_back(streams->begin_capture({a, b}));
+    work();
+    streams->end_capture(graphs.back());
+  }
+  void destroy_graphs() {
+    for (const std::uint64_t graph : graphs) streams->destroy_graph(graph);
+  }
+
+  const Stream a = SimulatedStreams::numbered(0);
+  const Stream b = SimulatedStreams::numbered(1);
+  std::shared_ptr<SimulatedStreams> streams = std::make_shared<SimulatedStreams>();
   std::shared_ptr<detail::Heap> heap;
   std::weak_ptr<detail::Memory> weak_segment;
+  std::vector<std::uint64_t> graphs;
 };
+
+using StreamOrder = SimulatedHeap;
+using GraphMemory = SimulatedHeap;
 
 TEST_F(StreamOrder, DroppedMemoryIsReusedAtOnceOnItsOwnStream) {
   void* first = take(half, a);
@@ -104,6 +84,7 @@ TEST_F(StreamOrder, ALaterDropIsNotCoveredByAnEarlierOnesEvent) {
   void* second = take(half, a);
   heap->drop(first);
   streams->synchronize(a);
+  streams->enqueue(a);
   heap->drop(second);
   EXPECT_EQ(take(2 * half, b), first);
   EXPECT_EQ(streams->waits, (Waits{{b, a}}));
@@ -120,46 +101,143 @@ TEST_F(StreamOrder, NeighboursOfDifferentStreamsMergeWhenTheyAreNeeded) {
 
 TEST_F(StreamOrder, ACollectiveOnAnotherStreamHoldsBackEvenTheOwnStream) {
   auto* region = static_cast<std::byte*>(take(2 * half, a));
-  heap->mark_used(region + 100, b, streams->inspect(b), streams->record(b));
+  const auto collective = streams->enqueue(b);
+  heap->mark_work(region + 100, {b, streams->inspect(b)}, streams->record(b, {}));
   heap->drop(region);
   EXPECT_EQ(streams->waits, Waits()) << "a drop holds up nobody";
   EXPECT_EQ(take(half, a), region);
-  EXPECT_EQ(std::ranges::count(streams->waits, std::pair(a, b)), 1);
+  EXPECT_TRUE(streams->follows(a, collective));
 }
 
-TEST_F(StreamOrder, ACaptureTakesOnlyIdleSpaceAndKeepsItUntilItsGraphIsGone) {
-  heap->drop(take(2 * half, a));
-  streams->capturing = a;
-  EXPECT_EQ(take(half, a), nullptr);
-  streams->synchronize(a);
-  heap->drop(take(2 * half, a));
-  streams->capturing.reset();
-  EXPECT_EQ(take(1, a), nullptr);
-  streams->graph.clear();
-  EXPECT_NE(take(2 * half, b), nullptr);
-  EXPECT_EQ(streams->waits, Waits());
-}
-
-TEST_F(StreamOrder, ADropDuringACaptureStillWaitsForTheEagerWorkBeforeIt) {
+TEST_F(StreamOrder, AMarkedStreamCountsUpToTheDrop) {
   void* region = take(2 * half, a);
-  streams->capturing = a;
+  heap->add_user(region, b);
+  const auto later_work = streams->enqueue(b);
   heap->drop(region);
-  streams->capturing.reset();
-  streams->graph.clear();
-  EXPECT_EQ(take(half, b), nullptr);
   EXPECT_EQ(take(half, a), region);
-  EXPECT_NE(take(half, b), nullptr);
-  EXPECT_EQ(streams->waits, (Waits{{b, a}}));
+  EXPECT_TRUE(streams->follows(a, later_work));
+  EXPECT_TRUE(fails([&] { heap->add_user(&later_work, b); }, ErrorCode::invalid_argument,
+                    {"no live region"}));
+}
+
+TEST_F(StreamOrder, ADropOnAnotherStreamGivesThatOneTheMemory) {
+  void* region = take(2 * half, a);
+  heap->drop(region, b);
+  EXPECT_EQ(take(half, b), region);
+  EXPECT_EQ(streams->waits, Waits());
 }
 
 TEST_F(StreamOrder, TheSegmentsStayMappedUntilQueuedWorkIsDone) {
   heap->drop(take(half, a));
   heap.reset();
   ASSERT_EQ(streams->kept.size(), 1U);
-  EXPECT_EQ(streams->kept[0].first, std::vector<EventPointer>{streams->points.back()});
+  ASSERT_EQ(streams->kept[0].first.size(), 1U);
+  EXPECT_FALSE(streams->kept[0].first[0]->done());
   EXPECT_FALSE(weak_segment.expired());
   streams->kept.clear();
   EXPECT_TRUE(weak_segment.expired());
+}
+
+TEST_F(GraphMemory, ACaptureTakesOnlyIdleSpaceAndKeepsItUntilItsGraphIsGone) {
+  heap->drop(take(2 * half, a));
+  capture([&] {
+    EXPECT_EQ(take(half, a), nullptr);
+    streams->synchronize(a);
+    heap->drop(take(2 * half, a));
+  });
+  EXPECT_EQ(take(1, a), nullptr);
+  EXPECT_EQ(heap->usage().graph_held, 2 * half);
+  destroy_graphs();
+  EXPECT_EQ(heap->usage().graph_held, 0U);
+  EXPECT_NE(take(2 * half, b), nullptr);
+  EXPECT_EQ(streams->waits, Waits());
+}
+
+TEST_F(GraphMemory, ADropDuringACaptureStillWaitsForTheEagerWorkBeforeIt) {
+  void* region = take(2 * half, a);
+  capture([&] { heap->drop(region); });
+  destroy_graphs();
+  EXPECT_TRUE(fails([&] { heap->allocate(half, b, {}); }, ErrorCode::out_of_memory,
+                    {"dropped during a capture"}));
+  EXPECT_EQ(take(half, a), region);
+  EXPECT_NE(take(half, b), nullptr);
+  EXPECT_EQ(streams->waits, (Waits{{b, a}}));
+}
+
+TEST_F(GraphMemory, ACaptureReusesItsOwnAndJoinsItsBranchesOnlyIfItMust) {
+  capture([&] {
+    void* first = take(half, a);
+    heap->drop(first);
+    EXPECT_EQ(take(half, a), first);
+    heap->drop(first);
+    EXPECT_NE(take(half, b), first);
+    EXPECT_EQ(streams->waits, Waits());
+    EXPECT_EQ(take(half, b), first);
+    EXPECT_EQ(streams->waits, (Waits{{b, a}}));
+  });
+}
+
+TEST_F(GraphMemory, GraphsShareOnlyThroughAPool) {
+  for (int graph = 0; graph < 3; ++graph) capture([&] { heap->drop(take(1024, a)); });
+  EXPECT_EQ(heap->usage().graph_held, 3 * 1024U);
+}
+
+TEST_F(GraphMemory, FiftyGraphsOnOnePoolCostWhatTheLargestDoesInAnyOrder) {
+  for (const int stride : {1, 49, 17}) {  // Rising, falling and mixed.
+    const auto pool = heap->make_pool();
+    for (int graph = 0; graph < 50; ++graph) {
+      const std::size_t size = std::size_t{512} * (graph * stride % 50 + 1);
+      EXPECT_NE(take(256, a), nullptr) << "an eager region that stays";
+      capture([&] {
+        heap->join_pool(pool, a);
+        void* x = take(size, a);
+        void* y = take(2 * size, b);
+        heap->drop(x);
+        heap->drop(y);
+      });
+    }
+    EXPECT_EQ(heap->usage().graph_held, std::size_t{3} * 512 * 50);
+    streams->destroy_graph(graphs.back());
+    EXPECT_NE(heap->usage().graph_held, 0U) << "the other graphs still replay into it";
+    destroy_graphs();
+    EXPECT_EQ(heap->usage().graph_held, 0U);
+  }
+}
+
+TEST_F(GraphMemory, ARegionThatOutlivesItsCaptureGoesBackToThePool) {
+  const auto pool = heap->make_pool();
+  void* output = nullptr;
+  capture([&] {
+    heap->join_pool(pool, a);
+    output = take(2 * half, a);
+  });
+  EXPECT_EQ(heap->usage().graph_held, 0U);
+  heap->drop(output);
+  EXPECT_EQ(take(1, a), nullptr);
+  capture([&] {
+    heap->join_pool(pool, b);
+    EXPECT_EQ(take(2 * half, b), output);
+  });
+  destroy_graphs();
+  heap->drop(output);
+  EXPECT_NE(take(2 * half, a), nullptr);
+}
+
+TEST_F(GraphMemory, APoolIsJoinedByACaptureOnceAndFirstAndOneAtATime) {
+  const auto pool = heap->make_pool();
+  EXPECT_TRUE(fails([&] { heap->join_pool(pool, a); }, ErrorCode::invalid_argument, {"captured"}));
+  capture([&] {
+    heap->drop(take(1, a));
+    EXPECT_TRUE(fails([&] { heap->join_pool(pool, a); }, ErrorCode::invalid_state, {"before"}));
+  });
+  graphs.push_back(streams->begin_capture({a}));
+  graphs.push_back(streams->begin_capture({b}));
+  heap->join_pool(pool, a);
+  heap->join_pool(pool, a);
+  heap->join_pool(pool, b);
+  EXPECT_TRUE(
+      fails([&] { (void)take(1, a); }, ErrorCode::invalid_state, {"one capture at a time"}));
+  EXPECT_NE(take(1, b), nullptr);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-# Unoptimised, to keep the build short. What they call for bulk data is optimised.
-test_options = ['optimization=0']
+# Unoptimised, to keep the build short, and built by `meson test`. What they call for bulk data is
+# optimised.
+test_options = {'override_options': ['optimization=0'], 'build_by_default': false}
 
 test_support = static_library(
   'test_support',
@@ -11,20 +12,23 @@ test_support = static_library(
             : 'support/gpu_absent.cpp',
   dependencies: [private_headers, gtest],
   override_options: ['optimization=2'],
+  build_by_default: false,
 )
 suite_objects = static_library(
   'suite',
   'support/worlds.cpp',
   'suite/arguments_test.cpp',
   'suite/failures_test.cpp',
+  'suite/graph_pools_test.cpp',
   'suite/graphs_test.cpp',
   'suite/regions_test.cpp',
   'suite/setup_test.cpp',
+  'suite/sharing_test.cpp',
   'suite/streams_test.cpp',
   'suite/sums_test.cpp',
   'suite/waiting_test.cpp',
   dependencies: [private_headers, gtest],
-  override_options: test_options,
+  kwargs: test_options,
 )
 test_helpers = declare_dependency(
   link_with: test_support,
@@ -33,9 +37,23 @@ test_helpers = declare_dependency(
 )
 suite = declare_dependency(link_whole: suite_objects, dependencies: test_helpers)
 
+conformance = declare_dependency(
+  link_whole: static_library(
+    'conformance', 'adapters/conformance.cpp', dependencies: test_helpers, kwargs: test_options),
+  dependencies: test_helpers,
+)
+
 thread_tests = executable(
   'ub-tests',
+  'adapters/allocator_test.cpp',
+  'adapters/c_test.cpp',
+  'adapters/memory_resource_test.cpp',
+  'adapters/tensor_store_test.cpp',
+  'adapters/tensor_test.cpp',
+  get_option('tensorrt_include_dirs').length() == 0 ? 'adapters/tensorrt_test.cpp' : [],
+  with_cuda ? compile_cuda.process('adapters/thrust_user.cu', extra_args: '-I' + meson.current_source_dir()) : [],
   'child_rank.cpp',
+  'heap_property_test.cpp',
   'heap_test.cpp',
   'host_kernel_test.cpp',
   'host_memory_test.cpp',
@@ -46,15 +64,28 @@ thread_tests = executable(
   'processes_test.cpp',
   'settings_test.cpp',
   '../bench/workload.cpp',
-  dependencies: suite,
-  override_options: test_options,
+  dependencies: [suite, conformance],
+  kwargs: test_options,
 )
+
+tensorrt_count = 0
+foreach folder : get_option('tensorrt_include_dirs')
+  tensorrt_count += 1
+  test('TensorRT of ' + folder, executable(
+    'ub-tensorrt-tests-@0@'.format(tensorrt_count),
+    'adapters/tensorrt_main.cpp',
+    'adapters/tensorrt_test.cpp',
+    cpp_args: ['-DWITH_TENSORRT', '-isystem' + folder],
+    dependencies: conformance,
+    kwargs: test_options,
+  ), timeout: 300)
+endforeach
 
 if get_option('b_sanitize') == 'thread'
   # ThreadSanitizer cannot cope with the address randomisation of recent kernels.
   without_randomisation = find_program('setarch')
   too_slow = ['*cuda*', '*host_4', '*host_5', '*host_6', '*host_7', '*host_8', '*host_16',
-              'Formats.*', '*InEveryBatch*', '*BeyondThirtyOneBits*']
+              'Formats.*', '*InEveryBatch*', '*ThirtyOne*']
   test('threads under ThreadSanitizer', without_randomisation,
        args: ['-R', thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
        env: ['TSAN_OPTIONS=halt_on_error=1'], timeout: 900)
@@ -65,14 +96,14 @@ if get_option('b_sanitize') == 'thread'
     host_launcher_source,
     cpp_args: ['-U__ATOMIC_RELEASE', '-D__ATOMIC_RELEASE=__ATOMIC_RELAXED'],
     dependencies: suite,
-    override_options: test_options,
+    kwargs: test_options,
   )
   test('a weakened ordering', find_program('programs/weakened_test.sh'), args: weakened)
 else
   test('threads', thread_tests, timeout: 1800)
   if with_tools and mpi.found()
     test('programs', find_program('programs/tools_test.sh'), args: meson.project_build_root(),
-         depends: [ub_info, ub_bench, example], timeout: 900)
+         depends: [ub_info, ub_bench, allocation_bench, examples], timeout: 900)
     test('installation', find_program('programs/install_test.sh'), args: meson.project_build_root(),
          depends: [ub_info, ub_bench, library], timeout: 900)
   endif

@@ -17,6 +17,7 @@ TEST_P(OneThread, MakesEveryRankAndReservesAndReducesForAll) {
   const World world = GetParam();
   const std::vector<Bootstrap> unused = thread_bootstraps(world.size);
   std::vector<Rank> ranks;
+  ranks.reserve(unused.size());
   for (const Bootstrap& bootstrap : unused) {
     ranks.emplace_back(world.backend, bootstrap.rank(), world.size, [=] { return bootstrap; });
   }

@@ -12,13 +12,10 @@
 #include <userbuffers/export.hpp>
 #include <userbuffers/options.hpp>
 #include <userbuffers/region.hpp>
+#include <userbuffers/shared_region.hpp>
 #include <userbuffers/types.hpp>
 
 namespace ub {
-
-namespace detail {
-class ManagerCore;
-}
 
 /// What `allocate` does when the heap has no room.
 enum class WhenFull {
@@ -34,10 +31,11 @@ struct AllocateOptions {
 
 /// One rank's figures. Sizes are in bytes.
 struct Usage {
-  std::size_t capacity = 0;  ///< Of the heap.
-  std::size_t in_use = 0;    ///< By the heap's live regions, each rounded up to 256.
-  std::size_t peak = 0;      ///< The most that `in_use` has been.
-  std::size_t overhead = 0;  ///< Held beside the heap: scratch, tables and page rounding.
+  std::size_t capacity = 0;    ///< Of the heap.
+  std::size_t in_use = 0;      ///< By the heap's live regions, each rounded up to 256.
+  std::size_t peak = 0;        ///< The most that `in_use` has been.
+  std::size_t graph_held = 0;  ///< Of the heap: in no live region, but kept for graphs.
+  std::size_t overhead = 0;    ///< Held beside the heap: scratch, tables and page rounding.
   /// Calls that copied this rank's buffers through scratch. A captured call counts once.
   std::uint64_t staged_calls = 0;
 };
@@ -50,7 +48,8 @@ struct Usage {
 class USERBUFFERS_API UserBuffersManager {
  public:
   /// Makes the process-wide manager. Collective. Throws if there is one already.
-  static UserBuffersManager& initialize(Bootstrap bootstrap, const ManagerOptions& options = {});
+  static UserBuffersManager& initialize(const Bootstrap& bootstrap,
+                                        const ManagerOptions& options = {});
   /// The process-wide manager. Throws if there is none.
   [[nodiscard]] static UserBuffersManager& get_instance();
   [[nodiscard]] static bool is_initialized() noexcept;
@@ -58,7 +57,7 @@ class USERBUFFERS_API UserBuffersManager {
   static void finalize() noexcept;
 
   /// Collective.
-  explicit UserBuffersManager(Bootstrap bootstrap, const ManagerOptions& options = {});
+  explicit UserBuffersManager(const Bootstrap& bootstrap, const ManagerOptions& options = {});
 
   /// Makes all ranks of a group in this process, from one thread. Their device, unless the options
   /// or the environment name one, is local-rank. Those that share a GPU need a stream each.
@@ -79,17 +78,35 @@ class USERBUFFERS_API UserBuffersManager {
   /// `reserve` for all ranks of a group, from one thread.
   static void reserve_all(std::span<UserBuffersManager> managers, std::size_t bytes);
 
-  /// Uninitialised memory for work on `stream`. Zero bytes give an empty region. A region that a
-  /// capture allocated or reduced is not reused until that graph is gone. After a collective has
-  /// failed, this throws: a late peer could still write to the heap.
+  /// Uninitialised memory for work on `stream`. Zero bytes give an empty region. Memory that a
+  /// capture allocated or reduced stays the graph's until the graph is gone. What it allocated and
+  /// dropped is reused within it, and within its GraphPool. After a collective has failed, this
+  /// throws: a late peer could still write to the heap.
   [[nodiscard]] Region allocate(std::size_t bytes, Stream stream = {},
                                 const AllocateOptions& options = {});
 
   /// Drops what Region::release gave. Null is fine; any other pointer is an error.
   void free(void* address);
+  /// The same, in the order of `stream`, as Region::reset has it.
+  void free(void* address, Stream stream);
+
+  /// Region::mark_used, for the live region that holds `pointer`. Throws if there is none.
+  void mark_used(const void* pointer, Stream stream);
 
   /// The live region of the heap that holds `pointer`, which may be any of its bytes.
   [[nodiscard]] std::optional<Descriptor> find(const void* pointer) const;
+
+  /// Gives every rank's `pointer`, which is any byte of a live region of its heap, for the user's
+  /// own kernels. Collective. The regions are not reused until `unshare`, even if they are dropped.
+  [[nodiscard]] SharedRegion share(const void* pointer);
+  /// Waits for `stream`, behind which all of this rank's work on the peers' memory must be, and
+  /// then for every rank to have done so. Collective.
+  void unshare(const SharedRegion& shared, Stream stream = {});
+  /// The same for all ranks of a group, from one thread. Each span has an entry for each rank.
+  [[nodiscard]] static std::vector<SharedRegion> share_all(std::span<UserBuffersManager> managers,
+                                                           std::span<const void* const> pointers);
+  static void unshare_all(std::span<UserBuffersManager> managers,
+                          std::span<const SharedRegion> shared, std::span<const Stream> streams);
 
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] int rank() const;

@@ -7,15 +7,26 @@ configure_file(
 )
 
 install_headers(
+  'allocator.hpp',
   'bootstrap.hpp',
   'communicator.hpp',
+  'dlpack.hpp',
   'error.hpp',
   'export.hpp',
+  'graph_pool.hpp',
   'manager.hpp',
+  'memory_resource.hpp',
   'mpi.hpp',
   'options.hpp',
+  'peers.hpp',
   'region.hpp',
+  'shared_region.hpp',
+  'tensor.hpp',
+  'tensor_store.hpp',
+  'tensorrt.hpp',
+  'thrust.hpp',
   'types.hpp',
+  'userbuffers.h',
   'userbuffers.hpp',
   subdir: 'userbuffers',
 )

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include <userbuffers/export.hpp>
+#include <userbuffers/types.hpp>
 
 namespace ub {
 
@@ -43,6 +44,14 @@ class USERBUFFERS_API Region {
 
   /// Drops the memory now.
   void reset() noexcept;
+  /// The same, but in the order of `stream`, in place of the one that it was allocated on. As with
+  /// cudaFreeAsync, work on that other stream must come before this point of `stream`.
+  void reset(Stream stream) noexcept;
+
+  /// Says that work on `stream` uses the region too. It is then reused only after all that was
+  /// queued there before the drop, and `stream` must outlive it. If `stream` is being captured, the
+  /// region stays that graph's. Collectives need no such call.
+  void mark_used(Stream stream) const;
 
   /// Gives up ownership. The pointer stays valid until UserBuffersManager::free takes it, or the
   /// manager ends.

@@ -29,13 +29,6 @@ install_packages() {
     apt-get install -qq --yes --no-install-recommends "$@" >/dev/null
 }
 
-# need_commands COMMAND:PACKAGE...
-need_commands() {
-  local entry missing=()
-  for entry; do has "${entry%%:*}" || missing+=("${entry#*:}"); done
-  install_packages "${missing[@]}"
-}
-
 install_from_pypi() {
   if [[ ! -x $tools/bin/pip ]]; then
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
@@ -60,7 +53,8 @@ find_cuda() {
   export CUDA_HOME
 }
 
-# prepare [COMMAND:PACKAGE | PKG_CONFIG_NAME=PACKAGE]...: what a build needs, and these as well.
+# prepare [COMMAND:PACKAGE | PKG_CONFIG_NAME=PACKAGE | HEADER@PACKAGE]...
+# What a build needs, and these as well.
 prepare() {
   local entry missing=()
   for entry in "${CXX:-c++}:g++" ninja:ninja-build meson:meson pkg-config:pkg-config \
@@ -68,6 +62,7 @@ prepare() {
     fmt=libfmt-dev CLI11=libcli11-dev nlohmann_json=nlohmann-json3-dev "$@"; do
     case $entry in
       *=*) pkg-config --exists "${entry%%=*}" 2>/dev/null || missing+=("${entry#*=}") ;;
+      *@*) "${CXX:-c++}" -E -x c++ - <<<"#include <${entry%@*}>" &>/dev/null || missing+=("${entry#*@}") ;;
       *) has "${entry%%[: ]*}" || missing+=("${entry##*:}") ;;
     esac
   done

@@ -47,7 +47,7 @@ void check_world_size(int world_size) {
   }
 }
 
-Group::Group(Bootstrap bootstrap, std::chrono::milliseconds timeout)
+Group::Group(const Bootstrap& bootstrap, std::chrono::milliseconds timeout)
     : rank_(bootstrap.rank()),
       size_(bootstrap.world_size()),
       all_gather_(bootstrap.all_gather()),

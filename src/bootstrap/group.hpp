@@ -22,7 +22,7 @@ void check_world_size(int world_size);
 /// all learn every rank's result or all throw the same error.
 class Group {
  public:
-  Group(Bootstrap bootstrap, std::chrono::milliseconds timeout);
+  Group(const Bootstrap& bootstrap, std::chrono::milliseconds timeout);
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }

@@ -26,7 +26,7 @@ class CallOrder {
       streams_.wait(stream, *latest.event);
     }
     launch();
-    latest = {stream, state, streams_.record(stream)};
+    latest = {stream, state, streams_.record(stream, state)};
     return latest.event;
   }
 

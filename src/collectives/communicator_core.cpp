@@ -11,6 +11,7 @@
 #include "base/quantities.hpp"
 #include "collectives/arguments.hpp"
 #include "config.hpp"
+#include "memory/directory.hpp"
 
 namespace ub::detail {
 namespace {
@@ -125,6 +126,8 @@ Word CommunicatorCore::locate(const void* pointer, std::size_t bytes, Stream str
   if (const auto location = manager_->heap()->locate(pointer, bytes, argument)) {
     return static_cast<Word>(location->segment) << offset_bits | location->offset;
   }
+  // Another manager's region is staged, but has bounds all the same.
+  if (const auto other = heap_holding(pointer)) (void)other->locate(pointer, bytes, argument);
   manager_->driver().memory->check_reachable(pointer, bytes, stream, argument);
   return team_.size == 1 ? 0 : staged;  // A rank reaches its own buffers wherever they are.
 }
@@ -149,6 +152,19 @@ Call CommunicatorCore::prepare_all_reduce(const void* input, void* output, std::
           team_};
 }
 
+void CommunicatorCore::mark_buffers(const Call& call, const Lane& lane,
+                                    const EventPointer& event) const {
+  const auto mark = [&](const void* pointer) {
+    if (manager_->heap()->mark_work(pointer, lane, event)) return;
+    const auto other = heap_holding(pointer);
+    if (other && other->device() == manager_->heap()->device())
+      other->mark_work(pointer, lane, event);
+  };
+  if (call.bytes == 0) return;
+  mark(call.input);
+  if (call.output != call.input) mark(call.output);
+}
+
 void CommunicatorCore::launch(const Call& call, Stream stream) {
   const std::scoped_lock lock(call_mutex_);
   check();
@@ -157,19 +173,13 @@ void CommunicatorCore::launch(const Call& call, Stream stream) {
          "ranks of one process that share a GPU need a stream each: on the default stream, one "
          "would wait for a peer that is queued behind it");
   }
-  const StreamState state = usable_state(*manager_->driver().streams, stream);
-  // A graph's holds can fail, so they come before the launch. An eager call's marks need its event.
-  const auto mark_buffers = [&](const EventPointer& event) {
-    if (call.bytes == 0) return;
-    manager_->heap()->mark_used(call.input, stream, state, event);
-    if (call.output != call.input) manager_->heap()->mark_used(call.output, stream, state, event);
-  };
-  const bool is_captured = state.mode == StreamState::Mode::capturing;
-  if (is_captured) mark_buffers(nullptr);
+  const Lane lane{stream, usable_state(*manager_->driver().streams, stream)};
+  // A graph's holds can fail, so they come before the launch. The marks need the call's event.
+  if (lane.is_captured()) mark_buffers(call, lane, nullptr);
   const EventPointer event = order_.enqueue(
-      stream, state, [&] { launcher_->all_reduce(call, stream); },
+      stream, lane.state, [&] { launcher_->all_reduce(call, stream); },
       [this] { return shared_from_this(); });
-  if (event && !is_captured) mark_buffers(event);
+  if (event) mark_buffers(call, lane, event);
 
   if (call.plan.algorithm == Algorithm::two_shot &&
       (call.header[field::input] == staged || call.header[field::output] == staged)) {
@@ -179,11 +189,7 @@ void CommunicatorCore::launch(const Call& call, Stream stream) {
 }
 
 void CommunicatorCore::synchronize(Stream stream) {
-  StreamDriver& streams = *manager_->driver().streams;
-  if (usable_state(streams, stream).mode == StreamState::Mode::capturing) {
-    fail(ErrorCode::invalid_argument, "a stream that is being captured cannot be waited for");
-  }
-  streams.synchronize(stream);
+  wait_for(*manager_->driver().streams, stream);
   check();
 }
 

@@ -44,6 +44,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
  private:
   void agree_on_options(const CommunicatorOptions& options);
   void clear_workspace();
+  void mark_buffers(const Call& call, const Lane& lane, const EventPointer& event) const;
   /// A buffer's word in the header.
   [[nodiscard]] Word locate(const void* pointer, std::size_t bytes, Stream stream,
                             std::string_view argument) const;

@@ -9,7 +9,7 @@
 
 namespace ub::detail {
 
-constexpr Names<1> names_of(Collective /*type*/) { return {"all_reduce"}; }
+static constexpr Names<1> names_of(Collective /*type*/) { return {"all_reduce"}; }
 
 namespace {
 

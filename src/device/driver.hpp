@@ -105,7 +105,7 @@ class StreamDriver {
 
   [[nodiscard]] virtual StreamState inspect(Stream stream) noexcept = 0;
   /// Null where work is done by the time that it has been queued, as on the host.
-  virtual EventPointer record(Stream stream) = 0;
+  virtual EventPointer record(Stream stream, StreamState state) = 0;
   /// Holds up the stream's later work, not the caller.
   virtual void wait(Stream stream, const Event& event) = 0;
   virtual void synchronize(Stream stream) = 0;
@@ -128,9 +128,32 @@ inline StreamState usable_state(StreamDriver& streams, Stream stream) {
   return state;
 }
 
+/// Ordinary memory, and copies, in a stream's order. All of these only enqueue.
+class QueueDriver {
+ public:
+  virtual ~QueueDriver() = default;
+
+  /// Aligned to 256 bytes.
+  virtual void* allocate(std::size_t bytes, Stream stream) = 0;
+  virtual void free(void* data, Stream stream) = 0;
+  virtual void fill(void* data, int value, std::size_t bytes, Stream stream) = 0;
+  /// Either side may be host memory.
+  virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
+};
+
+/// Waits for a stream of the user's.
+inline void wait_for(StreamDriver& streams, Stream stream) {
+  if (usable_state(streams, stream).mode == StreamState::Mode::capturing) {
+    fail(ErrorCode::invalid_argument, "a stream that is being captured cannot be waited for");
+  }
+  streams.synchronize(stream);
+}
+
 struct Driver {
   std::shared_ptr<MemoryDriver> memory;
   std::shared_ptr<StreamDriver> streams;
+  std::shared_ptr<QueueDriver> queue;
+  int device = -1;  ///< The CUDA ordinal, or -1 for the host.
 };
 
 Driver host_driver();

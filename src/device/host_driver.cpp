@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "base/arithmetic.hpp"
 #include "base/fail.hpp"
@@ -74,7 +76,7 @@ class HostMemoryDriver final : public MemoryDriver {
   MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) override {
     struct stat status{};
     if (::fstat(descriptor.get(), &status) != 0) fail_with_errno("fstat");
-    if (static_cast<std::size_t>(status.st_size) < bytes) {
+    if (std::cmp_less(status.st_size, bytes)) {
       fail(ErrorCode::system, "a peer's memory has {} bytes, not {}", status.st_size, bytes);
     }
     return std::make_shared<HostMemory>(descriptor, bytes);
@@ -118,17 +120,35 @@ class HostMemoryDriver final : public MemoryDriver {
 class HostStreamDriver final : public StreamDriver {
  public:
   StreamState inspect(Stream /*stream*/) noexcept override { return {}; }
-  EventPointer record(Stream /*stream*/) override { return nullptr; }
+  EventPointer record(Stream /*stream*/, StreamState /*state*/) override { return nullptr; }
   void wait(Stream /*stream*/, const Event& /*event*/) override {}
   void synchronize(Stream /*stream*/) override {}
   void keep_until(std::vector<EventPointer> /*events*/, std::shared_ptr<void> /*owner*/) override {}
   void keep_for_graph(Stream /*stream*/, std::shared_ptr<void> /*owner*/) override {}
 };
 
+class HostQueueDriver final : public QueueDriver {
+ public:
+  void* allocate(std::size_t bytes, Stream /*stream*/) override {
+    if (bytes > std::size_t{64} << 20) check_available(bytes, 0);
+    void* data = std::aligned_alloc(256, round_up(bytes, std::size_t{256}));
+    if (data == nullptr) fail_with_errno("allocating " + format_size(bytes));
+    return data;
+  }
+  void free(void* data, Stream /*stream*/) override { std::free(data); }
+  void fill(void* data, int value, std::size_t bytes, Stream /*stream*/) override {
+    std::memset(data, value, bytes);
+  }
+  void copy(void* to, const void* from, std::size_t bytes, Stream /*stream*/) override {
+    std::memmove(to, from, bytes);
+  }
+};
+
 }  // namespace
 
 Driver host_driver() {
-  return {std::make_shared<HostMemoryDriver>(), std::make_shared<HostStreamDriver>()};
+  return {std::make_shared<HostMemoryDriver>(), std::make_shared<HostStreamDriver>(),
+          std::make_shared<HostQueueDriver>()};
 }
 
 }  // namespace ub::detail

@@ -23,6 +23,22 @@ struct Access {
     return Handle(std::move(core));
   }
 
+  /// Empties a second handle on a core, whose end must not close it.
+  template <class Handle>
+  static void forget(Handle& handle) {
+    handle.core_.reset();
+  }
+
+  static SharedRegion shared_region(std::shared_ptr<ManagerCore> manager,
+                                    const std::shared_ptr<Share>& share) {
+    SharedRegion shared;
+    shared.manager_ = std::move(manager);
+    shared.share_ = share;
+    return shared;
+  }
+  /// Null once it has been unshared.
+  static std::shared_ptr<Share> share(const SharedRegion& shared) { return shared.share_.lock(); }
+
   static Region region(std::shared_ptr<Heap> heap, const Descriptor& descriptor) {
     Region region;
     if (descriptor.address != nullptr) region.heap_ = std::move(heap);

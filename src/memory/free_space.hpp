@@ -5,8 +5,9 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <set>
-#include <tuple>
+#include <unordered_map>
+#include <utility>
+#include <vector>
 
 namespace ub::detail {
 
@@ -15,47 +16,75 @@ namespace ub::detail {
 class FreeSpace {
  public:
   using Owner = std::uint64_t;
+  using OwnerTest = std::function<bool(Owner)>;
   static constexpr Owner anyone = 0;
 
   struct Extent {
     std::uintptr_t address = 0;
     std::size_t size = 0;
     int segment = 0;
+
+    [[nodiscard]] std::uintptr_t end() const { return address + size; }
   };
+
+  enum class End { low, high };
+
+  /// `end` is where in an extent it takes from.
+  explicit FreeSpace(End end = End::low) : end_(end) {}
+  FreeSpace(const FreeSpace&) = delete;
+  FreeSpace& operator=(const FreeSpace&) = delete;
 
   void add(Extent extent, Owner owner);
 
-  /// The best fit among one owner's extents, in logarithmic time.
+  /// The best fit among one owner's extents.
   std::optional<Extent> take(std::size_t size, std::size_t alignment, Owner owner);
 
-  /// The first fit in any run of neighbours, whoever owns them, in linear time. `claim` is called
-  /// with the owner of each piece, and nothing is taken if it throws.
-  std::optional<Extent> take_from_all(std::size_t size, std::size_t alignment,
-                                      const std::function<void(Owner)>& claim);
+  /// The first fit in any of `runs(accept)`, which is slow. `claim` is called with the owner of
+  /// each piece, and nothing is taken if it throws.
+  std::optional<Extent> take_from_runs(std::size_t size, std::size_t alignment,
+                                       const OwnerTest& accept,
+                                       const std::function<void(Owner)>& claim);
+
+  /// From the high end of anyone's largest extent.
+  std::optional<Extent> take_farthest(std::size_t size, std::size_t alignment);
+
+  /// Takes just this extent, if it is the high end of one that is anyone's.
+  bool take_exactly(const Extent& extent);
 
   /// Gives an owner's extents to anyone.
   void disown(Owner owner);
+  /// Takes out every extent.
+  void drain(const std::function<void(const Extent&, Owner)>& visit);
 
+  /// Neighbours whose owners pass the test, joined.
+  [[nodiscard]] std::vector<Extent> runs(const OwnerTest& accept) const;
   [[nodiscard]] std::size_t total() const { return total_; }
   /// The longest run of neighbours.
   [[nodiscard]] std::size_t largest() const;
 
  private:
+  struct Entry;
+  /// The first of a list of extents, by owner and size.
+  using Bins = std::map<std::pair<Owner, std::size_t>, Entry*>;
+
   struct Entry {
     Extent extent;
     Owner owner;
+    Bins::iterator bin;
+    Entry* previous;
+    Entry* next;
   };
-  using Entries = std::map<std::uintptr_t, Entry>;
 
-  void insert(const Entry& entry);
-  Entry remove(Entries::const_iterator entry);
-  /// Takes out a range that is free throughout.
-  void carve(std::uintptr_t address, std::size_t size);
-  /// Calls `visit` with each run of neighbours until it returns true.
-  void for_each_run(const std::function<bool(const Extent&)>& visit) const;
+  void insert(const Extent& extent, Owner owner);
+  Entry remove(const Entry& entry);
+  /// Takes out what `range` covers of one entry.
+  void carve(const Entry& entry, const Extent& range);
 
-  Entries by_address_;
-  std::set<std::tuple<Owner, std::size_t, std::uintptr_t>> by_size_;
+  // Neighbours are found by hashing, so only the number of different sizes costs time.
+  End end_;
+  std::unordered_map<std::uintptr_t, Entry> by_start_;
+  std::unordered_map<std::uintptr_t, Entry*> by_end_;
+  Bins bins_;
   std::size_t total_ = 0;
 };
 

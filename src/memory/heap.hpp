@@ -13,6 +13,7 @@
 
 #include "device/driver.hpp"
 #include "memory/ordered_space.hpp"
+#include "memory/pool.hpp"
 
 namespace ub::detail {
 
@@ -22,8 +23,13 @@ struct Location {
   std::size_t offset = 0;
 };
 
+/// Throws unless it is 0 or a power of two that an address can have.
+void check_alignment(std::size_t alignment);
+
 /// One rank's regions: who holds each, and when its memory may be used again. Thread-safe, and
 /// never waits on a peer. Regions and graphs share its ownership with the manager.
+///
+/// heap.cpp hands regions out and looks them up, and heap_reuse.cpp takes them back.
 class Heap : public std::enable_shared_from_this<Heap> {
  public:
   static constexpr std::size_t granule = 256;
@@ -38,11 +44,12 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   /// Empty for zero bytes, and for a full heap where `options` prefer that.
   Descriptor allocate(std::size_t bytes, Stream stream, const AllocateOptions& options);
-  void drop(void* address) noexcept;
 
+  /// A `stream` takes the place of the one that the region was allocated on.
+  void drop(void* address, std::optional<Stream> stream = {}) noexcept;
   /// After `release`, a region is dropped by `free`, which throws for any other address.
   void release(void* address) noexcept;
-  void free(void* address);
+  void free(void* address, std::optional<Stream> stream = {});
 
   [[nodiscard]] std::optional<Descriptor> find(const void* pointer) const;
 
@@ -51,15 +58,26 @@ class Heap : public std::enable_shared_from_this<Heap> {
   [[nodiscard]] std::optional<Location> locate(const void* pointer, std::size_t bytes,
                                                std::string_view argument) const;
 
-  /// Notes that work just queued on `stream`, and ending at `event`, uses the region that holds
-  /// `pointer`, if there is one.
-  void mark_used(const void* pointer, Stream stream, StreamState state, const EventPointer& event);
+  /// Notes that work on `lane`, which ends at `event`, uses the region that holds `pointer`, and
+  /// gives whether there is one. With no event it does only what can fail: the tie to a graph.
+  bool mark_work(const void* pointer, const Lane& lane, const EventPointer& event);
+  /// From now on, all that is queued on `stream` before the region's drop counts as using it.
+  void add_user(const void* pointer, Stream stream);
+
+  /// Keeps the live region that holds `pointer` from reuse, also after its drop, until `unpin`.
+  Descriptor pin(const void* pointer);
+  void unpin(const Descriptor& region) noexcept;
+
+  [[nodiscard]] std::shared_ptr<Pool> make_pool() const;
+  /// The capture on `stream` allocates from `pool`.
+  void join_pool(const std::shared_ptr<Pool>& pool, Stream stream);
 
   /// `overhead` and `staged_calls` are not the heap's to know.
   [[nodiscard]] Usage usage() const;
+  [[nodiscard]] int device() const { return driver_.device; }
 
  private:
-  using Mark = OrderedSpace::Mark;
+  using Lock = std::unique_lock<std::mutex>;
   class GraphHold;
 
   struct Segment {
@@ -69,26 +87,44 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   struct Allocation {
     enum class Status { owned, released, dropped };
+    std::map<const void*, Allocation>::iterator self;
     Descriptor descriptor;
-    Stream stream;
-    StreamState origin;
+    Lane origin;
+    std::vector<Lane> other_users;
     Status status = Status::owned;
-    int holds = 0;            ///< Graphs, and an undone mark, that keep it from being reused.
-    std::vector<Mark> marks;  ///< The last work on it, of each stream.
-    MemoryPointer ordinary;   ///< Where it is from outside the heap.
+    int holds = 0;               ///< Graphs, pins and postponed marks that keep it from reuse.
+    std::vector<Mark> marks;     ///< The last work on it, of each lane.
+    std::shared_ptr<Pool> pool;  ///< Where a capture allocated it.
+    MemoryPointer ordinary;      ///< Where it is from outside the heap.
+
+    /// What it takes of the heap.
+    [[nodiscard]] std::size_t footprint() const;
   };
 
-  using Allocations = std::map<std::uintptr_t, Allocation>;
+  struct Graph {
+    std::shared_ptr<Pool> pool;
+    std::set<Allocation*> held;  ///< What it uses that is not its pool's.
+  };
 
-  std::optional<OrderedSpace::Extent> take_space(std::unique_lock<std::mutex>& lock,
-                                                 std::size_t size, std::size_t alignment,
-                                                 Stream stream, StreamState state);
+  using Allocations = std::map<const void*, Allocation>;
+
+  std::optional<OrderedSpace::Extent> take_space(Lock& lock, std::size_t size,
+                                                 std::size_t alignment, WhenFull when_full,
+                                                 Allocation& allocation);
   [[noreturn]] void fail_full(std::size_t bytes, std::size_t alignment) const;
-  /// The live allocation that holds this byte.
-  [[nodiscard]] Allocations::const_iterator holder_of(const void* pointer) const;
-  void finish_drop(std::unique_lock<std::mutex>& lock, Allocation& allocation);
-  void mark_postponed(Stream stream, StreamState state);
-  void hold_for_graph(Allocation& allocation, Stream stream, StreamState state);
+  [[nodiscard]] std::size_t held_by_graphs() const;
+  /// The live allocation that holds this byte, or null.
+  [[nodiscard]] const Allocation* holder_of(const void* pointer) const;
+  [[nodiscard]] Allocation* holder_of(const void* pointer);
+  /// The same, but it throws in place of null.
+  Allocation& live_region(const void* pointer, std::string_view purpose);
+
+  Graph& graph_of(const Lane& lane);
+  void set_pool(const Lane& lane, const std::shared_ptr<Pool>& pool);
+  void note_work(Allocation& allocation, const Lane& lane, EventPointer event);
+  void finish_drop(Lock& lock, Allocation& allocation, std::optional<Stream> stream = {});
+  void mark_end_of_use(Lock& lock, Allocation& allocation, const Lane& user, bool is_callers);
+  void mark_postponed(const Lane& lane);
   void end_hold(Allocation& allocation);
 
   Driver driver_;
@@ -96,10 +132,10 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::vector<Segment> segments_;
   Allocations allocations_;
   OrderedSpace space_;
-  /// The allocations that each capture holds.
-  std::map<std::uint64_t, std::set<Allocation*>> graphs_;
+  std::map<std::uint64_t, Graph> graphs_;  ///< By capture.
   /// Dropped while their stream could take no event. Each waits for the stream's next eager use.
   std::multimap<const void*, Allocation*> postponed_;
+  std::multiset<const Allocation*> pinned_;
   Usage usage_;
 };
 

@@ -47,14 +47,14 @@ void detail::check_whole_group(std::span<const UserBuffersManager> managers) {
   }
 }
 
-UserBuffersManager& UserBuffersManager::initialize(Bootstrap bootstrap,
+UserBuffersManager& UserBuffersManager::initialize(const Bootstrap& bootstrap,
                                                    const ManagerOptions& options) {
   const std::unique_lock lock(initializing, std::try_to_lock);
   if (!lock || is_initialized()) {
     fail(ErrorCode::invalid_state,
          "the process-wide manager exists already; finalize it, or make an ordinary one");
   }
-  return *(instance = new UserBuffersManager(std::move(bootstrap), options));
+  return *(instance = new UserBuffersManager(bootstrap, options));
 }
 
 UserBuffersManager& UserBuffersManager::get_instance() {
@@ -69,8 +69,8 @@ bool UserBuffersManager::is_initialized() noexcept { return instance != nullptr;
 
 void UserBuffersManager::finalize() noexcept { delete instance.exchange(nullptr); }
 
-UserBuffersManager::UserBuffersManager(Bootstrap bootstrap, const ManagerOptions& options)
-    : core_(std::make_shared<ManagerCore>(std::move(bootstrap), options)) {}
+UserBuffersManager::UserBuffersManager(const Bootstrap& bootstrap, const ManagerOptions& options)
+    : core_(std::make_shared<ManagerCore>(bootstrap, options)) {}
 
 UserBuffersManager::UserBuffersManager(std::shared_ptr<ManagerCore> core) noexcept
     : core_(std::move(core)) {}
@@ -123,6 +123,14 @@ Region UserBuffersManager::allocate(std::size_t bytes, Stream stream,
 
 void UserBuffersManager::free(void* address) {
   if (address != nullptr) Access::core(*this)->heap()->free(address);
+}
+
+void UserBuffersManager::free(void* address, Stream stream) {
+  if (address != nullptr) Access::core(*this)->heap()->free(address, stream);
+}
+
+void UserBuffersManager::mark_used(const void* pointer, Stream stream) {
+  Access::core(*this)->heap()->add_user(pointer, stream);
 }
 
 std::optional<Descriptor> UserBuffersManager::find(const void* pointer) const {

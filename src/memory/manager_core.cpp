@@ -21,8 +21,9 @@ void check_same_algorithm(const std::vector<Algorithm>& by_rank) {
   }
 }
 
-ManagerCore::ManagerCore(Bootstrap bootstrap, const ManagerOptions& options, const Machine& machine)
-    : group_(std::move(bootstrap), setup_timeout(options)) {
+ManagerCore::ManagerCore(const Bootstrap& bootstrap, const ManagerOptions& options,
+                         const Machine& machine)
+    : group_(bootstrap, setup_timeout(options)) {
   agree_on_settings(options);
   placement_ = place_rank(group_, settings_, log(), machine.survey);
   std::vector<FileDescriptor> sockets = connect_ranks(group_);
@@ -96,6 +97,45 @@ void ManagerCore::reserve(std::size_t bytes) {
 Descriptor ManagerCore::allocate(std::size_t bytes, Stream stream, const AllocateOptions& options) {
   failure_->check();
   return heap_->allocate(bytes, stream, options);
+}
+
+void* ManagerCore::peer_address(int peer, std::size_t segment, std::size_t offset,
+                                std::size_t bytes) const {
+  if (segment < segments_.size()) {
+    const Memory& memory = *segments_[segment][static_cast<std::size_t>(peer)];
+    if (offset <= memory.size() && bytes <= memory.size() - offset) return memory.data() + offset;
+  }
+  fail(ErrorCode::system, "rank {} named a buffer that is outside its heap", peer);
+}
+
+std::shared_ptr<Share> ManagerCore::share(const void* pointer) {
+  const auto setup = begin_setup();
+  auto share = std::make_shared<Share>(*this, pointer);
+  shares_.insert(share);
+  links_->add_listener(share);
+  add_overhead(share->overhead());
+  return share;
+}
+
+void ManagerCore::unshare(const std::shared_ptr<Share>& share, Stream stream) {
+  const auto setup = begin_setup();
+  const auto ids = group_.gather("unsharing a region", [&] {
+    if (!shares_.contains(share)) {
+      fail(ErrorCode::invalid_argument,
+           "that SharedRegion is empty, unshared, or another manager's");
+    }
+    wait_for(*driver_.streams, stream);
+    share->check();
+    return share->id();
+  });
+  for (int rank = 1; rank < world_size(); ++rank) {
+    if (ids[static_cast<std::size_t>(rank)] == ids[0]) continue;
+    throw Error(ErrorCode::mismatch,
+                fmt::format("ranks 0 and {} unshare different shared regions", rank), rank);
+  }
+  share->unpin();
+  remove_overhead(share->overhead());
+  shares_.erase(share);
 }
 
 Usage ManagerCore::usage() const {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "memory/heap.hpp"
 #include "memory/manager_failure.hpp"
 #include "memory/segment_table.hpp"
+#include "memory/share.hpp"
 
 namespace ub::detail {
 
@@ -29,13 +31,16 @@ struct Machine {
 /// What a UserBuffersManager stands for. Communicators and their queued work share it.
 class ManagerCore {
  public:
-  ManagerCore(Bootstrap bootstrap, const ManagerOptions& options, const Machine& machine = {});
+  ManagerCore(const Bootstrap& bootstrap, const ManagerOptions& options,
+              const Machine& machine = {});
 
   /// The user's handle is gone. This ends the bootstrap on the user's thread.
   void close() noexcept;
 
   void reserve(std::size_t bytes);
   Descriptor allocate(std::size_t bytes, Stream stream, const AllocateOptions& options);
+  std::shared_ptr<Share> share(const void* pointer);
+  void unshare(const std::shared_ptr<Share>& share, Stream stream);
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] std::string describe() const;
 
@@ -46,6 +51,10 @@ class ManagerCore {
   [[nodiscard]] Group& group() { return group_; }
   /// Memory of every rank, mapped and proven. Collective.
   SharedMemory map_memory(std::size_t bytes);
+
+  /// Where a range of a rank's heap is mapped here. Throws if there is no such range.
+  [[nodiscard]] void* peer_address(int peer, std::size_t segment, std::size_t offset,
+                                   std::size_t bytes) const;
 
   void count_staged_call() { staged_calls_.fetch_add(1, std::memory_order_relaxed); }
   void add_overhead(std::size_t bytes) { overhead_ += bytes; }
@@ -81,6 +90,7 @@ class ManagerCore {
 
   std::mutex setup_mutex_;
   std::vector<SharedMemory> segments_;
+  std::set<std::shared_ptr<Share>> shares_;
 
   std::atomic<std::size_t> overhead_ = 0;
   std::atomic<std::uint64_t> staged_calls_ = 0;

@@ -23,6 +23,15 @@ void Region::reset() noexcept {
   if (const auto heap = std::exchange(heap_, nullptr)) heap->drop(address);
 }
 
+void Region::reset(Stream stream) noexcept {
+  void* address = std::exchange(descriptor_, {}).address;
+  if (const auto heap = std::exchange(heap_, nullptr)) heap->drop(address, stream);
+}
+
+void Region::mark_used(Stream stream) const {
+  if (heap_) heap_->add_user(data(), stream);
+}
+
 void* Region::release() noexcept {
   void* address = std::exchange(descriptor_, {}).address;
   if (const auto heap = std::exchange(heap_, nullptr)) heap->release(address);

@@ -61,11 +61,23 @@ test_each_header_compiles_alone_with_no_cuda_toolkit() {
   for header in "$root"/include/userbuffers/*.hpp "$prefix/include/userbuffers/version.hpp"; do
     header=userbuffers/$(basename "$header")
     compiler=${CXX:-c++}
-    [[ $header != */mpi.hpp ]] || compiler=mpicxx
+    case $header in
+      */mpi.hpp) compiler=mpicxx ;;
+      */memory_resource.hpp | */tensorrt.hpp | */thrust.hpp) # What these adapt is CUDA's.
+        [[ -f $prefix/include/$header ]] || fail "$header is not installed"
+        continue
+        ;;
+    esac
     exits_with 0 "$compiler" -std=c++20 -fsyntax-only -Wall -Wextra -Wpedantic -Werror -H \
       -DOMPI_SKIP_MPICXX -I"$prefix/include" -x c++ - <<<"#include <$header>"
     if grep -E '/cuda[^/]*\.h$' <<<"$output"; then fail "$header includes those"; fi
   done
+}
+
+test_a_c_program_builds_as_strict_c99() {
+  cc -std=c99 -Wall -Wextra -Wpedantic -Werror "$root/examples/three_ranks.c" -o program \
+    -I"$prefix/include" -L"$libdir" -luserbuffers -pthread
+  LD_LIBRARY_PATH=$libdir USERBUFFERS_BACKEND=host exits_with 0 ./program
 }
 
 test_the_library_is_versioned_and_needs_neither_cuda_nor_mpi() {
@@ -78,7 +90,10 @@ test_only_public_names_are_exported() {
   exits_with 0 nm --dynamic --defined-only --demangle --format=just-symbols \
     "$libdir/libuserbuffers.so"
   printed '^ub::Communicator::all_reduce'
-  if grep -vE '^((typeinfo|typeinfo name|vtable) for )?ub::' <<<"$output" ||
+  local name
+  while read -r name; do printed "^$name$"; done < <(
+    grep -oP 'UB_API .*?\Kub_\w+(?=\()' "$prefix/include/userbuffers/userbuffers.h")
+  if grep -vE '^((typeinfo|typeinfo name|vtable) for )?ub(::|_)' <<<"$output" ||
     grep -E '^ub::detail::' <<<"$output"; then
     fail "those are not public"
   fi

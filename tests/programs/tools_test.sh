@@ -13,6 +13,22 @@ test_the_example_checks_and_prints_its_sum() {
   printed 'sum over 3 ranks: 0 6 12 18' 'right on every rank'
 }
 
+test_the_c_example_drives_three_ranks() {
+  exits_with 0 "$build/examples/three_ranks"
+  printed '3 ranks on .*: all 100000 sums are right'
+}
+
+test_the_example_of_a_users_kernel_checks_its_result() {
+  need_gpu
+  exits_with 0 "$build/examples/own_kernel"
+  printed 'right on every rank'
+}
+
+test_the_allocation_bench_times_both_populations() {
+  exits_with 0 "$build/bench/ub-allocation-bench"
+  printed '^ +100( +[0-9.]+){3}$' '^ +100000( +[0-9.]+){3}$'
+}
+
 test_info_shows_the_build_the_libraries_and_each_setting() {
   USERBUFFERS_HEAP_SIZE=64m USERBUFFERS_TIMOUT=1s exits_with 0 "$info"
   printed '^userbuffers [0-9]+\.[0-9]+' 'CUDA driver' NCCL \

@@ -48,6 +48,21 @@ TEST_P(Pair, BadArgumentsAreRefusedAndChangeNothing) {
   });
 }
 
+TEST_P(Pair, AnotherManagersRegionIsStagedAndHasBoundsToo) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    auto other = rank.manager();
+    Communicator comm(manager);
+    const Region small = other.allocate(256, rank.stream());
+    const Trial trial(rank, other, {many});
+    EXPECT_TRUE(fails(
+        [&] { comm.all_reduce(small.data(), small.data(), 128, DataType::f32, rank.stream()); },
+        ErrorCode::invalid_argument, {"past its region"}));
+    EXPECT_TRUE(trial.run(comm));
+    EXPECT_EQ(manager.usage().staged_calls, 1U);
+  });
+}
+
 TEST_P(Pair, BuffersThatOnlyTouchAreFine) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

@@ -118,7 +118,8 @@ TEST_P(Peers, AnAbsentRankIsNamedInATimeOutThatEverybodySees) {
       EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::timeout,
                         {last_rank(rank) + " timed out", "rank 0 waited 1 s", "call 1"}));
       EXPECT_TRUE(trial.output_is_nan());
-      EXPECT_EQ(error_from([&] { comm.check(); }).value_or(Error({}, "")).rank(), rank.size() - 1);
+      EXPECT_EQ(error_from([&] { comm.check(); }).value_or(Error(ErrorCode::system, "")).rank(),
+                rank.size() - 1);
       if (!rank.is_last()) rank.barrier();
     }
   });

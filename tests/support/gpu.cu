@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "support/ring.hpp"
+
 namespace ub::test::gpu {
 namespace {
 
@@ -27,6 +29,10 @@ __global__ void copy_early(char* to, const char* from, std::size_t bytes) {
   }
 }
 
+__global__ void ring(const ub::Peers peers, int rounds) {
+  test::pass_round_the_ring(peers, rounds, static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x));
+}
+
 cudaFuncAttributes load(const void* kernel) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel));
@@ -44,6 +50,7 @@ void select(int device) {
   check(cudaSetDevice(device));
   load(reinterpret_cast<const void*>(keep_busy));
   load(reinterpret_cast<const void*>(copy_early));
+  load(reinterpret_cast<const void*>(ring));
 }
 
 int selected() {
@@ -100,6 +107,17 @@ void copy_with_dependent_launch(void* to, const void* from, std::size_t bytes, S
   const cudaLaunchConfig_t config{4, 256, 0, stream.handle(), &early, can ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, copy_early, static_cast<char*>(to),
                            static_cast<const char*>(from), bytes));
+}
+
+void pass_round_the_ring(const ub::Peers& peers, int rounds, int blocks, int threads,
+                         Stream stream) {
+  const cudaLaunchConfig_t config{static_cast<unsigned>(blocks),
+                                  static_cast<unsigned>(threads),
+                                  0,
+                                  stream.handle(),
+                                  nullptr,
+                                  0};
+  check(cudaLaunchKernelEx(&config, ring, peers, rounds));
 }
 
 void* allocate_async(std::size_t bytes, Stream stream) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 
+#include <userbuffers/peers.hpp>
 #include <userbuffers/types.hpp>
 
 namespace ub::test::gpu {
@@ -29,6 +30,9 @@ void follow(Stream stream, Stream leader);
 void spin(Stream stream, std::chrono::milliseconds time, int blocks = 1);
 /// A copy by a kernel that starts early by dependent launch, and lets the next one do so at once.
 void copy_with_dependent_launch(void* to, const void* from, std::size_t bytes, Stream stream);
+/// The kernel of support/ring.hpp.
+void pass_round_the_ring(const ub::Peers& peers, int rounds, int blocks, int threads,
+                         Stream stream);
 void* allocate_async(std::size_t bytes, Stream stream);
 void free_async(void* data, Stream stream);
 

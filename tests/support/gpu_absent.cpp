@@ -24,6 +24,7 @@ void fill(void*, int, std::size_t, Stream) { absent(); }
 void follow(Stream, Stream) { absent(); }
 void spin(Stream, std::chrono::milliseconds, int) { absent(); }
 void copy_with_dependent_launch(void*, const void*, std::size_t, Stream) { absent(); }
+void pass_round_the_ring(const ub::Peers&, int, int, int, Stream) { absent(); }
 void* allocate_async(std::size_t, Stream) { absent(); }
 void free_async(void*, Stream) { absent(); }
 Graph capture(Stream, const std::function<void()>&) { absent(); }

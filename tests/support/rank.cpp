@@ -25,8 +25,7 @@ Rank::Rank(Backend backend, int index, int size, std::function<Bootstrap()> make
       index_(index),
       size_(size),
       make_bootstrap_(std::move(make_bootstrap)),
-      for_barriers_(bootstrap()),
-      resources_(nullptr) {
+      for_barriers_(bootstrap()) {
   if (!on_gpu()) return;
   gpu::select(index % gpu::count());
   static std::mutex mutex;

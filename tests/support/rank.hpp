@@ -53,7 +53,7 @@ class Rank {
   int size_;
   std::function<Bootstrap()> make_bootstrap_;
   Bootstrap for_barriers_;
-  Resources* resources_;
+  Resources* resources_ = nullptr;
 };
 
 Communicator tuned_communicator(UserBuffersManager& manager, const detail::Tuning& tuning,

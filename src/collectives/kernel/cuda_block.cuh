@@ -16,11 +16,11 @@ UB_KERNEL int copy_units(std::byte* to, const std::byte* from, int bytes) {
     Unit units[Depth];
     UB_UNROLL
     for (int i = 0; i < Depth; ++i) {
-      units[i] = i * Threads < count - first ? source[i * Threads] : Unit{};
+      units[i] = i * Threads < count - first ? source[std::ptrdiff_t{i} * Threads] : Unit{};
     }
     UB_UNROLL
     for (int i = 0; i < Depth; ++i) {
-      if (i * Threads < count - first) target[i * Threads] = units[i];
+      if (i * Threads < count - first) target[std::ptrdiff_t{i} * Threads] = units[i];
     }
   }
   return count * static_cast<int>(sizeof(Unit));
@@ -50,7 +50,9 @@ class CudaBlock {
   [[nodiscard]] UB_KERNEL BlockScratch& scratch() const { return scratch_; }
 
   UB_KERNEL void sync() const { __syncthreads(); }
-  [[nodiscard]] UB_KERNEL bool any(bool value) const { return __syncthreads_or(value) != 0; }
+  [[nodiscard]] UB_KERNEL bool any(bool value) const {
+    return __syncthreads_or(value ? 1 : 0) != 0;
+  }
 
   /// A crew starts a warp of its own, counted from the end, where a small call has no data.
   template <class Task>

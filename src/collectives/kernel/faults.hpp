@@ -8,7 +8,7 @@
 namespace ub::detail {
 
 /// A wait may go on.
-inline constexpr ErrorCode no_fault{};
+inline constexpr auto no_fault = static_cast<ErrorCode>(0);
 /// The error word is set, so the cause is already known. `give_up` finds it.
 inline constexpr ErrorCode known_fault = ErrorCode::invalid_state;
 

@@ -22,7 +22,7 @@ template <class To, class From>
 UB_KERNEL To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
   return to;
 }
 
@@ -40,6 +40,7 @@ struct Native : FormatBase<StoredBits, Accumulated> {
   UB_KERNEL static Accumulated decode(StoredBits bits) { return bits_as<Accumulated>(bits); }
   UB_KERNEL static StoredBits encode(Accumulated value) {
     if constexpr (Native::is_floating) {
+      // NOLINTNEXTLINE(misc-redundant-expression): true for NaN
       return value != value ? Native::nan : bits_as<StoredBits>(value);
     } else {
       return bits_as<StoredBits>(value);

@@ -17,6 +17,7 @@ struct Reduction : Format {
   [[nodiscard]] UB_KERNEL Number combine(Number total, Number next) const {
     if (op == ReduceOp::min || op == ReduceOp::max) {
       const bool beats = op == ReduceOp::min ? next < total : next > total;
+      // NOLINTNEXTLINE(misc-redundant-expression): true for NaN
       if constexpr (Format::is_floating) return beats || next != next ? next : total;
       return beats ? next : total;
     }
@@ -34,7 +35,8 @@ struct Reduction : Format {
   [[nodiscard]] UB_KERNEL Bits finish(Number total) const { return Format::encode(scale(total)); }
 
   /// The totals of the elements in one word.
-  static constexpr int lanes = sizeof(Word) / sizeof(Bits);
+  static constexpr int lane_bits = 8 * sizeof(Bits);
+  static constexpr int lanes = 64 / lane_bits;
   struct Totals {
     Number lane[lanes];
   };
@@ -43,7 +45,7 @@ struct Reduction : Format {
   UB_KERNEL void add(Totals& totals, Word word, int rank) const {
     UB_UNROLL
     for (int i = 0; i < lanes; ++i) {
-      const Number next = Format::decode(static_cast<Bits>(word >> (i * 8 * sizeof(Bits))));
+      const Number next = Format::decode(static_cast<Bits>(word >> (i * lane_bits)));
       totals.lane[i] = rank == 0 ? next : combine(totals.lane[i], next);
     }
   }
@@ -57,7 +59,7 @@ struct Reduction : Format {
 #endif
     Word word = 0;
     UB_UNROLL
-    for (int i = 0; i < lanes; ++i) word |= Word{finish(totals.lane[i])} << (i * 8 * sizeof(Bits));
+    for (int i = 0; i < lanes; ++i) word |= Word{finish(totals.lane[i])} << (i * lane_bits);
     return word;
   }
 };

@@ -9,16 +9,14 @@
 
 namespace ub::detail {
 
-CudaContext::Scope::Scope(const CudaContext& context) noexcept {
+CudaContext::Current::Current(const CudaContext& context) noexcept {
   CUcontext current = nullptr;
   cuda_api().current_context(&current);
   pushed_ =
       current != context.context_ && cuda_api().push_context(context.context_) == CUDA_SUCCESS;
-  cudaThreadExchangeStreamCaptureMode(&callers_mode_);
 }
 
-CudaContext::Scope::~Scope() {
-  cudaThreadExchangeStreamCaptureMode(&callers_mode_);
+CudaContext::Current::~Current() {
   CUcontext popped = nullptr;
   if (pushed_) cuda_api().pop_context(&popped);
 }
@@ -69,12 +67,6 @@ bool CudaContext::runs(cudaStream_t stream) const noexcept {
   cuda_api().current_device(&device);
   cuda_api().pop_context(&owner);
   return device == device_;
-}
-
-bool is_capturing(Stream stream) {
-  cudaStreamCaptureStatus status{};
-  check_cuda(cudaStreamIsCapturing(stream.handle(), &status), "cudaStreamIsCapturing");
-  return status == cudaStreamCaptureStatusActive;
 }
 
 cudaEvent_t make_event() {
@@ -132,7 +124,8 @@ MemoryPointer CudaContext::take_mailbox() {
 
 Driver cuda_driver(int ordinal) {
   CudaContext& context = CudaContext::of(ordinal);
-  return {cuda_memory_driver(context), cuda_stream_driver(context)};
+  return {cuda_memory_driver(context), cuda_stream_driver(context), cuda_queue_driver(context),
+          ordinal};
 }
 
 }  // namespace ub::detail

@@ -17,17 +17,31 @@ class CudaContext {
 
   /// Makes the context current, and then restores the caller's. cudaSetDevice cannot do that: it
   /// would create a context on device 0 for a thread that had none.
-  class Scope {
+  class Current {
    public:
-    explicit Scope(const CudaContext& context) noexcept;
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope();
+    explicit Current(const CudaContext& context) noexcept;
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current();
 
    private:
     bool pushed_ = false;
-    /// Nothing that the library does is unsafe beside a capture, so it may not invalidate one.
-    cudaStreamCaptureMode callers_mode_ = cudaStreamCaptureModeRelaxed;
+  };
+
+  /// The same, for calls that CUDA would refuse while a capture is under way. Nothing that the
+  /// library does is unsafe beside a capture, so it may not invalidate one.
+  class Scope {
+   public:
+    explicit Scope(const CudaContext& context) noexcept : current_(context) { exchange_mode(); }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { exchange_mode(); }
+
+   private:
+    void exchange_mode() noexcept { cudaThreadExchangeStreamCaptureMode(&other_mode_); }
+
+    Current current_;
+    cudaStreamCaptureMode other_mode_ = cudaStreamCaptureModeRelaxed;
   };
 
   [[nodiscard]] int ordinal() const noexcept { return ordinal_; }
@@ -35,10 +49,11 @@ class CudaContext {
   /// For set-up and clean-up. Its work never waits on a peer.
   [[nodiscard]] cudaStream_t stream() const noexcept { return stream_; }
 
-  /// False for a stream of another GPU. It needs a Scope.
+  /// False for a stream of another GPU. The context must be current.
   [[nodiscard]] bool runs(cudaStream_t stream) const noexcept;
 
-  /// Both are pooled. An event needs a Scope. Freeing pinned memory would wait for the device.
+  /// Both are pooled. An event needs the context to be current. Freeing pinned memory would wait
+  /// for the device.
   cudaEvent_t take_event();
   void return_event(cudaEvent_t event);
   MemoryPointer take_mailbox();
@@ -57,11 +72,11 @@ class CudaContext {
   std::vector<std::byte*> mailboxes_;
 };
 
-// These two need a Scope.
-bool is_capturing(Stream stream);
+/// In the current context.
 cudaEvent_t make_event();
 
 std::shared_ptr<MemoryDriver> cuda_memory_driver(CudaContext& context);
 std::shared_ptr<StreamDriver> cuda_stream_driver(CudaContext& context);
+std::shared_ptr<QueueDriver> cuda_queue_driver(CudaContext& context);
 
 }  // namespace ub::detail

@@ -19,6 +19,12 @@ using Scope = CudaContext::Scope;
 
 CUdeviceptr device_address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status{};
+  check_cuda(cudaStreamIsCapturing(stream.handle(), &status), "cudaStreamIsCapturing");
+  return status == cudaStreamCaptureStatusActive;
+}
+
 bool host_can_read(const void* pointer) {
   std::byte byte{};
   const iovec to{&byte, 1};

@@ -49,13 +49,15 @@ class CudaStreamDriver final : public StreamDriver {
   StreamState inspect(Stream stream) noexcept override {
     using Mode = StreamState::Mode;
     if (Reaper::instance().has_stopped()) return {Mode::unusable};
-    const Scope scope(context_);
+    const CudaContext::Current current(context_);
     cudaStreamCaptureStatus status{};
     unsigned long long id = 0;
     if (cudaStreamGetCaptureInfo(stream.handle(), &status, &id) == cudaSuccess) {
       if (status == cudaStreamCaptureStatusActive) return {Mode::capturing, id};
-      if (status == cudaStreamCaptureStatusNone && context_.runs(stream.handle()) &&
-          cudaStreamGetId(stream.handle(), &id) == cudaSuccess) {
+      if (status == cudaStreamCaptureStatusNone &&
+          cudaStreamGetId(stream.handle(), &id) == cudaSuccess &&
+          (id == known_stream_.load(std::memory_order_relaxed) || context_.runs(stream.handle()))) {
+        known_stream_.store(id, std::memory_order_relaxed);
         return {Mode::eager, id};
       }
     }
@@ -63,9 +65,9 @@ class CudaStreamDriver final : public StreamDriver {
     return {Mode::unusable};
   }
 
-  EventPointer record(Stream stream) override {
-    const Scope scope(context_);
-    auto event = std::make_shared<CudaEvent>(context_, is_capturing(stream));
+  EventPointer record(Stream stream, StreamState state) override {
+    const CudaContext::Current current(context_);
+    auto event = std::make_shared<CudaEvent>(context_, state.mode == StreamState::Mode::capturing);
     check_cuda(cudaEventRecord(event->handle(), stream.handle()), "recording an event");
     return event;
   }
@@ -111,6 +113,7 @@ class CudaStreamDriver final : public StreamDriver {
 
  private:
   CudaContext& context_;
+  std::atomic<std::uint64_t> known_stream_ = ~std::uint64_t{0};  ///< The last that was this GPU's.
 };
 
 }  // namespace

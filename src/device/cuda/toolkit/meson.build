@@ -27,8 +27,14 @@ endif
 if with_cuda
   nvcc_path = run_command('realpath', nvcc.full_path(), check: true).stdout().strip()
   cuda_root = fs.parent(fs.parent(nvcc_path))
+  cuda_includes = []
+  foreach folder : [cuda_root / 'include', cuda_root / 'include/cccl']
+    if folder != '/usr/include' and fs.is_dir(folder)
+      cuda_includes += '-isystem' + folder
+    endif
+  endforeach
   cuda_runtime = declare_dependency(
-    compile_args: cuda_root != '/usr' ? ['-isystem', cuda_root / 'include'] : [],
+    compile_args: cuda_includes,
     dependencies: [
       # Static, so that the library needs nothing of CUDA but the driver, and that only if present.
       cpp.find_library('cudart_static', dirs: [cuda_root / 'lib64', cuda_root / 'lib']),
@@ -54,6 +60,7 @@ if with_cuda
     '-std=c++20', '-O3', '-ccbin', cpp.cmd_array()[-1],
     '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall', '--threads=0',
     '-I' + meson.project_source_root() / 'include',
+    '-I' + meson.project_build_root() / 'include',
     '-I' + meson.project_source_root() / 'src',
   ]
   foreach architecture : cuda_architectures

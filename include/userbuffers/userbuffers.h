@@ -1,0 +1,261 @@
+#ifndef USERBUFFERS_USERBUFFERS_H
+#define USERBUFFERS_USERBUFFERS_H
+
+/* The C interface. Each call has the contract of the C++ call of the same name.
+ *
+ * - Calls give a ub_status, and ub_last_error says more. On failure, outputs are left as they were.
+ * - A call marked collective must be made by every rank. All others are local. A NULL argument
+ *   or a bad struct_size is refused before the peers hear of the call, so make it again.
+ * - A struct starts with its size: `ub_usage usage = {.struct_size = sizeof usage};`. Later
+ *   releases only add members at the end. A member of 0 or NULL means its default, and so does a
+ *   NULL pointer to options.
+ * - A stream is a cudaStream_t. The host backend ignores it.
+ * - Destroying NULL does nothing.
+ */
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this is C */
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define UB_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct ub_manager ub_manager;
+typedef struct ub_communicator ub_communicator;
+typedef struct ub_region ub_region;
+typedef struct ub_graph_pool ub_graph_pool;
+typedef struct ub_shared_region ub_shared_region;
+typedef struct CUstream_st* ub_stream;
+
+/* The values of all enumerations are fixed. Each type is 32 bits wide. */
+
+typedef int32_t ub_status;
+enum {
+  UB_SUCCESS = 0,
+  UB_ERROR_INVALID_ARGUMENT = 1,
+  UB_ERROR_INVALID_STATE = 2,
+  UB_ERROR_OUT_OF_MEMORY = 3,
+  UB_ERROR_UNSUPPORTED = 4,
+  UB_ERROR_SYSTEM = 5,
+  UB_ERROR_MISMATCH = 6,
+  UB_ERROR_TIMEOUT = 7,
+  UB_ERROR_PEER_LOST = 8,
+  UB_ERROR_ABORTED = 9
+};
+
+typedef int32_t ub_data_type;
+enum {
+  UB_F32 = 0,
+  UB_F16 = 1,
+  UB_BF16 = 2,
+  UB_F64 = 3,
+  UB_I32 = 4,
+  UB_I64 = 5,
+  UB_I8 = 6,
+  UB_U8 = 7,
+  UB_F8_E4M3 = 8,
+  UB_F8_E5M2 = 9,
+  UB_F4_E2M1 = 10,
+  UB_BOOLEAN = 11
+};
+
+typedef int32_t ub_reduce_op;
+enum { UB_SUM = 0, UB_AVG = 1, UB_MIN = 2, UB_MAX = 3 };
+
+typedef int32_t ub_when_full;
+enum { UB_WHEN_FULL_FAIL = 0, UB_WHEN_FULL_EMPTY = 1, UB_WHEN_FULL_ORDINARY = 2 };
+
+/* In these five, 0 leaves the choice to the USERBUFFERS_ variable. */
+typedef int32_t ub_backend;
+enum { UB_BACKEND_AUTO = 1, UB_BACKEND_CUDA = 2, UB_BACKEND_HOST = 3 };
+typedef int32_t ub_mapping;
+enum { UB_MAPPING_AUTO = 1, UB_MAPPING_IPC = 2 };
+typedef int32_t ub_network;
+enum { UB_NETWORK_AUTO = 1, UB_NETWORK_OFF = 2 };
+typedef int32_t ub_algorithm;
+enum { UB_ALGORITHM_AUTO = 1, UB_ALGORITHM_PACKET = 2, UB_ALGORITHM_TWO_SHOT = 3 };
+typedef int32_t ub_log_level;
+enum { UB_LOG_OFF = 1, UB_LOG_WARNINGS = 2, UB_LOG_INFO = 3 };
+
+enum { UB_MAX_RANKS = 16 };
+
+/* Of the library that is loaded, such as "0.1.0". */
+UB_API const char* ub_version(void);
+/* The message of this thread's latest failure, or "". It lasts until this thread's next failure. */
+UB_API const char* ub_last_error(void);
+/* The rank that it blames, or -1. */
+UB_API int ub_last_error_rank(void);
+
+UB_API ub_status ub_size_in_bytes(ub_data_type type, size_t count, size_t* bytes);
+
+/* Managers */
+
+typedef struct ub_bootstrap {
+  size_t struct_size;
+  int32_t rank;
+  int32_t world_size;
+  /* Gathers every rank's `bytes` at `mine`, in rank order, into `all`, and returns 0. It should
+   * give up after `timeout_ms`, with UB_ERROR_TIMEOUT. It runs only inside collective set-up calls,
+   * on their thread, until the manager ends. */
+  int (*all_gather)(void* context, const void* mine, void* all, size_t bytes, int64_t timeout_ms);
+  void* context;
+} ub_bootstrap;
+
+typedef struct ub_manager_options {
+  size_t struct_size;
+  const char* device; /* "current", "local-rank", an ordinal or a UUID. */
+  const char* node_id;
+  size_t heap_size;
+  int64_t timeout_ms;
+  ub_backend backend;
+  ub_mapping mapping;
+  ub_network network;
+  ub_algorithm algorithm;
+  int32_t max_blocks;
+  ub_log_level log;
+} ub_manager_options;
+
+typedef struct ub_manager_info {
+  size_t struct_size;
+  int32_t rank;
+  int32_t world_size;
+  ub_backend backend;
+  int32_t device; /* The CUDA ordinal, or -1 on the host backend. */
+} ub_manager_info;
+
+typedef struct ub_usage {
+  size_t struct_size;
+  size_t capacity;
+  size_t in_use;
+  size_t peak;
+  size_t graph_held;
+  size_t overhead;
+  uint64_t staged_calls;
+} ub_usage;
+
+/* Collective. */
+UB_API ub_status ub_manager_create(const ub_bootstrap* bootstrap, const ub_manager_options* options,
+                                   ub_manager** manager);
+/* It refuses the process-wide manager, which ub_finalize ends. */
+UB_API ub_status ub_manager_destroy(ub_manager* manager);
+
+/* The process-wide manager, which C++ code shares. ub_initialize is collective. */
+UB_API ub_status ub_initialize(const ub_bootstrap* bootstrap, const ub_manager_options* options);
+UB_API ub_status ub_get_instance(ub_manager** manager);
+UB_API void ub_finalize(void);
+
+/* Sets up this process's GPUs from one thread: a manager and a communicator for each of
+ * `*world_size` ranks. If that is 0, there is a rank for each visible GPU, or one on the host, the
+ * arrays need room for UB_MAX_RANKS, and `*world_size` is set. `communicators` may be NULL. */
+UB_API ub_status ub_create_all(int* world_size, const ub_manager_options* options,
+                               ub_manager** managers, ub_communicator** communicators);
+
+/* Collective. The second form does it for all ranks of a group, from one thread. */
+UB_API ub_status ub_reserve(ub_manager* manager, size_t bytes);
+UB_API ub_status ub_reserve_all(ub_manager* const* managers, int world_size, size_t bytes);
+
+UB_API ub_status ub_manager_get_info(const ub_manager* manager, ub_manager_info* info);
+UB_API ub_status ub_manager_get_usage(const ub_manager* manager, ub_usage* usage);
+/* What was chosen and why, for people. The text lasts until this thread's next such call. */
+UB_API ub_status ub_manager_describe(const ub_manager* manager, const char** text);
+
+/* Regions */
+
+typedef struct ub_allocate_options {
+  size_t struct_size;
+  size_t alignment;
+  ub_when_full when_full;
+  int32_t reserved;
+} ub_allocate_options;
+
+typedef struct ub_descriptor {
+  size_t struct_size;
+  void* address;
+  size_t offset;
+  size_t size;
+  int64_t segment; /* -1 for an empty region, and for ordinary memory. */
+} ub_descriptor;
+
+/* An empty region is a handle too, whose data is NULL. */
+UB_API ub_status ub_allocate(ub_manager* manager, size_t bytes, ub_stream stream,
+                             const ub_allocate_options* options, ub_region** region);
+UB_API void* ub_region_data(const ub_region* region);
+UB_API ub_status ub_region_get_descriptor(const ub_region* region, ub_descriptor* descriptor);
+/* These three end the handle. After ub_region_release, ub_free takes the pointer. */
+UB_API void ub_region_destroy(ub_region* region);
+UB_API void ub_region_destroy_on_stream(ub_region* region, ub_stream stream);
+UB_API void* ub_region_release(ub_region* region);
+
+UB_API ub_status ub_free(ub_manager* manager, void* address);
+UB_API ub_status ub_free_on_stream(ub_manager* manager, void* address, ub_stream stream);
+UB_API ub_status ub_mark_used(ub_manager* manager, const void* pointer, ub_stream stream);
+/* Gives an empty region's descriptor where no live region of the heap holds `pointer`. */
+UB_API ub_status ub_find(const ub_manager* manager, const void* pointer, ub_descriptor* descriptor);
+
+UB_API ub_status ub_graph_pool_create(const ub_manager* manager, ub_graph_pool** pool);
+UB_API ub_status ub_graph_pool_join(ub_graph_pool* pool, ub_stream stream);
+UB_API void ub_graph_pool_destroy(ub_graph_pool* pool);
+
+/* Collective. The _all forms take an array with an entry for each rank of a group. */
+UB_API ub_status ub_share(ub_manager* manager, const void* pointer, ub_shared_region** shared);
+UB_API ub_status ub_share_all(ub_manager* const* managers, int world_size,
+                              const void* const* pointers, ub_shared_region** shared);
+UB_API ub_status ub_unshare(ub_manager* manager, ub_shared_region* shared, ub_stream stream);
+UB_API ub_status ub_unshare_all(ub_manager* const* managers, int world_size,
+                                ub_shared_region* const* shared, const ub_stream* streams);
+/* A rank's pointer, as this rank has it mapped. `size` may be NULL. */
+UB_API ub_status ub_shared_region_get_peer(const ub_shared_region* shared, int rank, void** data,
+                                           size_t* size);
+/* The `const ub::Peers*` of userbuffers/peers.hpp, for kernels. It lasts until ub_unshare. */
+UB_API ub_status ub_shared_region_get_peers(const ub_shared_region* shared, const void** peers);
+UB_API ub_status ub_shared_region_synchronize(const ub_shared_region* shared, ub_stream stream);
+/* Ends the handle, before or after ub_unshare. */
+UB_API void ub_shared_region_destroy(ub_shared_region* shared);
+
+/* Collectives */
+
+typedef struct ub_communicator_options {
+  size_t struct_size;
+  int64_t timeout_ms;
+  ub_algorithm algorithm;
+  int32_t max_blocks;
+  /* Called once, on a thread of the library's, soon after the communicator fails. */
+  void (*on_error)(void* context, ub_status status, const char* message);
+  void* context;
+} ub_communicator_options;
+
+typedef struct ub_call_options {
+  size_t struct_size;
+  uint64_t tag;
+  ub_reduce_op op;
+  int32_t reserved;
+} ub_call_options;
+
+/* Collective. */
+UB_API ub_status ub_communicator_create(ub_manager* manager, const ub_communicator_options* options,
+                                        ub_communicator** communicator);
+UB_API ub_status ub_communicator_create_all(ub_manager* const* managers, int world_size,
+                                            const ub_communicator_options* options,
+                                            ub_communicator** communicators);
+UB_API void ub_communicator_destroy(ub_communicator* communicator);
+
+/* Collective. */
+UB_API ub_status ub_all_reduce(ub_communicator* communicator, const void* input, void* output,
+                               size_t count, ub_data_type type, ub_stream stream,
+                               const ub_call_options* options);
+
+UB_API ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream);
+UB_API ub_status ub_check(const ub_communicator* communicator);
+UB_API ub_status ub_abort(ub_communicator* communicator, const char* reason);
+
+#ifdef __cplusplus
+}
+#endif
+
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
+
+#endif

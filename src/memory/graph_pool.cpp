@@ -1,0 +1,16 @@
+#include <userbuffers/graph_pool.hpp>
+
+#include "memory/access.hpp"
+#include "memory/manager_core.hpp"
+
+namespace ub {
+
+GraphPool::GraphPool(const UserBuffersManager& manager)
+    : heap_(detail::Access::core(manager)->heap()), pool_(heap_->make_pool()) {}
+
+void GraphPool::join(Stream stream) const {
+  if (!heap_) detail::fail(ErrorCode::invalid_state, "this object has been moved from");
+  if (heap_->device() >= 0) heap_->join_pool(pool_, stream);
+}
+
+}  // namespace ub

@@ -1,0 +1,104 @@
+#include "memory/share.hpp"
+
+#include "base/identity.hpp"
+#include "base/limits.hpp"
+#include "base/quantities.hpp"
+#include "memory/manager_core.hpp"
+
+namespace ub::detail {
+namespace {
+
+static_assert(Peers::max_ranks == max_ranks);
+
+struct Offer {
+  std::uint64_t id = 0;
+  std::size_t segment = 0;
+  std::size_t offset = 0;
+  std::size_t size = 0;
+};
+
+Error describe(std::uint64_t fault, std::uint64_t timeout_nanoseconds) {
+  const auto code = static_cast<ErrorCode>(fault & 0xffffffff);
+  const auto rank = static_cast<int>(fault >> 32);
+  std::string what = "gave up, since its manager has failed";
+  if (code == ErrorCode::timeout) {
+    what = "timed out (this rank waits " +
+           format_duration(std::chrono::milliseconds(timeout_nanoseconds / 1'000'000)) + ")";
+  } else if (code == ErrorCode::peer_lost) {
+    what = "has died or left";
+  } else if (code == ErrorCode::invalid_argument) {
+    what = fmt::format("has a grid of more than {} blocks", Peers::max_blocks);
+  }
+  return {code, fmt::format("at a shared region's barrier, rank {} {}", rank, what), rank};
+}
+
+}  // namespace
+
+Share::Share(ManagerCore& manager, const void* pointer)
+    : heap_(manager.heap()), manager_failure_(manager.failure()) {
+  try {
+    connect(manager, pointer);
+  } catch (...) {
+    if (region_.address != nullptr) unpin();
+    throw;
+  }
+}
+
+void Share::connect(ManagerCore& manager, const void* pointer) {
+  const auto offers = manager.group().gather("sharing a region", [&] {
+    manager_failure_->check();
+    region_ = heap_->pin(pointer);
+    const std::size_t skipped =
+        static_cast<const std::byte*>(pointer) - static_cast<const std::byte*>(region_.address);
+    return Offer{random_word(), static_cast<std::size_t>(region_.segment), region_.offset + skipped,
+                 region_.size - skipped};
+  });
+  id_ = offers.front().id;
+  flags_ = manager.map_memory(sizeof(BarrierFlags));
+
+  manager.group().agree("clearing a shared region's flags", [&] {
+    peers_.rank = manager.rank();
+    peers_.world_size = manager.world_size();
+    for (int peer = 0; peer < peers_.world_size; ++peer) {
+      const Offer& offer = offers[peer];
+      peers_.data[peer] = manager.peer_address(peer, offer.segment, offer.offset, offer.size);
+      peers_.size[peer] = offer.size;
+      peers_.internal.flags[peer] = reinterpret_cast<BarrierFlags*>(flags_[peer]->data());
+    }
+    MemoryDriver& memory = *manager.driver().memory;
+    memory.fill(flags_[peers_.rank]->data(), 0, sizeof(BarrierFlags));
+    mailbox_ = memory.create_mailbox();
+    peers_.internal.mailbox = reinterpret_cast<BarrierMailbox*>(mailbox_->data());
+    peers_.internal.manager_failed = manager_failure_->word();
+    peers_.internal.timeout_nanoseconds =
+        std::chrono::nanoseconds(manager.settings().timeout).count();
+  });
+}
+
+std::optional<Error> Share::failure() {
+  const std::uint64_t fault = std::atomic_ref(peers_.internal.mailbox->report).load();
+  if (fault == 0) return std::nullopt;
+  Error error = describe(fault, peers_.internal.timeout_nanoseconds);
+  manager_failure_->note(error);
+  return error;
+}
+
+void Share::check() {
+  const auto error = failure();
+  // Where this rank gave up for its manager's sake, that has the better story.
+  const bool is_own_abort =
+      error && error->code() == ErrorCode::aborted && error->rank() == peers_.rank;
+  if (error && !is_own_abort) throw Error(*error);
+  manager_failure_->check();
+}
+
+void Share::on_ranks_gone(std::uint32_t ranks) {
+  std::atomic_ref(peers_.internal.mailbox->gone).store(ranks);
+}
+
+void Share::on_tick() {
+  failure();
+  if (manager_failure_->is_set()) std::atomic_ref(peers_.internal.mailbox->stop).store(1);
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+
+#include <userbuffers/peers.hpp>
+
+#include "mapping/shared_memory.hpp"
+#include "memory/heap.hpp"
+#include "memory/manager_failure.hpp"
+
+namespace ub::detail {
+
+class ManagerCore;
+
+/// One rank's side of a shared region: it keeps the region from reuse, and is the host's end of
+/// the barrier in userbuffers/peers.hpp. Its manager owns it until `unshare`.
+class Share final : public PeerLinks::Listener {
+ public:
+  /// Collective, within the manager's set-up lock.
+  Share(ManagerCore& manager, const void* pointer);
+
+  /// Alike on all ranks.
+  [[nodiscard]] std::uint64_t id() const { return id_; }
+  [[nodiscard]] const Peers& peers() const { return peers_; }
+  [[nodiscard]] std::size_t overhead() const { return flags_[peers_.rank]->size(); }
+
+  /// Throws if a barrier, or else the manager, has failed.
+  void check();
+  /// No peer touches the region any more.
+  void unpin() {
+    is_shared_ = false;
+    heap_->unpin(region_);
+  }
+  /// The watching thread may hold the object a little past that.
+  [[nodiscard]] bool is_shared() const { return is_shared_; }
+
+  void on_ranks_gone(std::uint32_t ranks) override;
+  void on_notice(int /*rank*/, std::uint64_t /*topic*/, const std::string& /*text*/) override {}
+  void on_tick() override;
+
+ private:
+  void connect(ManagerCore& manager, const void* pointer);
+  std::optional<Error> failure();
+
+  std::shared_ptr<Heap> heap_;
+  std::shared_ptr<ManagerFailure> manager_failure_;
+  Descriptor region_;
+  std::atomic<bool> is_shared_ = true;
+  std::uint64_t id_ = 0;
+  SharedMemory flags_;
+  MemoryPointer mailbox_;
+  Peers peers_{};
+};
+
+}  // namespace ub::detail

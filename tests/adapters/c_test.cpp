@@ -1,0 +1,292 @@
+#include <userbuffers/userbuffers.h>
+
+#include <atomic>
+#include <thread>
+
+#include "adapters/conformance.hpp"
+#include "bootstrap/threads.hpp"
+
+namespace ub::test {
+namespace {
+
+// The C and C++ values are written out apart, and converted by casts.
+static_assert(UB_ERROR_ABORTED == static_cast<int>(ErrorCode::aborted) &&
+              UB_BOOLEAN == static_cast<int>(DataType::boolean) &&
+              UB_MAX == static_cast<int>(ReduceOp::max) &&
+              UB_WHEN_FULL_ORDINARY == static_cast<int>(WhenFull::ordinary) &&
+              UB_BACKEND_HOST == static_cast<int>(Backend::host) + 1 &&
+              UB_ALGORITHM_TWO_SHOT == static_cast<int>(Algorithm::two_shot) + 1);
+
+void ok(ub_status status) {
+  if (status != UB_SUCCESS) throw Error(static_cast<ErrorCode>(status), ub_last_error());
+}
+
+testing::AssertionResult refused(ub_status status, ub_status code,
+                                 std::initializer_list<std::string> words) {
+  return fails([&] { ok(status); }, static_cast<ErrorCode>(code), words);
+}
+
+template <class Struct>
+Struct sized() {
+  Struct value{};
+  value.struct_size = sizeof value;
+  return value;
+}
+
+ub_manager_options options_for(Backend backend) {
+  auto options = sized<ub_manager_options>();
+  options.backend = backend == Backend::cuda ? UB_BACKEND_CUDA : UB_BACKEND_HOST;
+  options.heap_size = 8 << 20;
+  options.device = "local-rank";
+  options.timeout_ms = 30'000;
+  return options;
+}
+
+/// `inner` outlives the result.
+ub_bootstrap over(Bootstrap& inner) {
+  return {sizeof(ub_bootstrap), inner.rank(), inner.world_size(),
+          [](void* context, const void* mine, void* all, size_t bytes, int64_t timeout_ms) {
+            const Bootstrap& bootstrap = *static_cast<Bootstrap*>(context);
+            const auto error = error_from([&] {
+              bootstrap.all_gather()({static_cast<const std::byte*>(mine), bytes},
+                                     {static_cast<std::byte*>(all), bytes * bootstrap.world_size()},
+                                     std::chrono::milliseconds(timeout_ms));
+            });
+            return error ? static_cast<int>(error->code()) : 0;
+          },
+          &inner};
+}
+
+ub_usage usage_of(const ub_manager* manager) {
+  auto usage = sized<ub_usage>();
+  ok(ub_manager_get_usage(manager, &usage));
+  return usage;
+}
+
+Interface through_c(UserBuffersManager& object, Stream /*stream*/) {
+  auto* manager = reinterpret_cast<ub_manager*>(&object);
+  return {
+      [=](std::size_t bytes, std::size_t alignment, Stream stream) {
+        const ub_allocate_options options{sizeof options, alignment, UB_WHEN_FULL_FAIL, 0};
+        ub_region* region = nullptr;
+        ok(ub_allocate(manager, bytes, stream.handle(), &options, &region));
+        return ub_region_release(region);
+      },
+      [=](void* block, Stream stream) { ok(ub_free_on_stream(manager, block, stream.handle())); }};
+}
+
+INSTANTIATE_TEST_SUITE_P(C, Conformance,
+                         testing::ValuesIn(on_each_backend({{"regions", Subject::Refusal::error,
+                                                             true, through_c}})),
+                         testing::PrintToStringParamName());
+
+TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
+  const ub_manager_options options = options_for(GetParam().backend);
+  run([&](const Rank& rank) {
+    Bootstrap inner = rank.bootstrap();
+    const ub_bootstrap bootstrap = over(inner);
+    ub_stream stream = rank.stream().handle();
+    ub_manager* manager = nullptr;
+    ub_manager_options bad = options;
+    bad.algorithm = rank.is_last() ? 42 : 0;
+    EXPECT_TRUE(refused(ub_manager_create(&bootstrap, &bad, &manager), UB_ERROR_INVALID_ARGUMENT,
+                        {"rank 1", "algorithm", "42"}));
+    ok(ub_manager_create(&bootstrap, &options, &manager));
+    ok(ub_reserve(manager, 1 << 20));
+    EXPECT_EQ(usage_of(manager).capacity, 9U << 20);
+    std::atomic<ub_status> told = UB_SUCCESS;
+    const ub_communicator_options comm_options{
+        sizeof comm_options,
+        0,
+        UB_ALGORITHM_TWO_SHOT,
+        2,
+        [](void* context, ub_status status, const char* /*message*/) {
+          *static_cast<std::atomic<ub_status>*>(context) = status;
+        },
+        &told};
+    ub_communicator* comm = nullptr;
+    ok(ub_communicator_create(manager, &comm_options, &comm));
+
+    const Message message{few, DataType::bf16, ReduceOp::max};
+    ub_region* region = nullptr;
+    ok(ub_allocate(manager, message.bytes(), stream, nullptr, &region));
+    void* data = ub_region_data(region);
+    rank.upload(data, message.input(rank.index()));
+    ub_shared_region* shared = nullptr;
+    ok(ub_share(manager, data, &shared));
+    void* theirs = nullptr;
+    size_t size = 0;
+    ok(ub_shared_region_get_peer(shared, 1 - rank.index(), &theirs, &size));
+    EXPECT_EQ(rank.download(theirs, size), message.input(1 - rank.index()));
+    EXPECT_TRUE(refused(ub_shared_region_get_peer(shared, 2, &theirs, nullptr),
+                        UB_ERROR_INVALID_ARGUMENT, {"rank 2"}));
+    ok(ub_shared_region_synchronize(shared, stream));
+    ok(ub_unshare(manager, shared, stream));
+    ub_shared_region_destroy(shared);
+
+    const ub_call_options call{sizeof call, 7, UB_MAX, 0};
+    ok(ub_all_reduce(comm, data, data, few, UB_BF16, stream, &call));
+    ok(ub_synchronize(comm, stream));
+    EXPECT_EQ(rank.download(data, message.bytes()), message.expected(2));
+
+    rank.barrier();
+    if (rank.is_last()) ok(ub_abort(comm, "a reason from C"));
+    EXPECT_TRUE(eventually([&] { return told == UB_ERROR_ABORTED; }));
+    EXPECT_TRUE(refused(ub_check(comm), UB_ERROR_ABORTED, {"a reason from C"}));
+    EXPECT_EQ(ub_last_error_rank(), 1);
+    ub_communicator_destroy(comm);
+    ok(ub_manager_destroy(manager));
+    ub_region_destroy_on_stream(region, stream);
+  });
+}
+
+/// Three host ranks, made from this thread.
+class CInterface : public testing::Test {
+ protected:
+  void SetUp() override { ok(ub_create_all(&size, &options, managers.data(), nullptr)); }
+  void TearDown() override {
+    for (ub_manager* manager : managers) ok(ub_manager_destroy(manager));
+  }
+
+  int size = 3;
+  ub_manager_options options = options_for(Backend::host);
+  std::array<ub_manager*, 3> managers{};
+};
+
+TEST_F(CInterface, OneThreadMakesEachCollectiveCallForTheWholeGroup) {
+  ok(ub_reserve_all(managers.data(), 3, 1 << 20));
+  std::array<ub_communicator*, 3> comms{};
+  ok(ub_communicator_create_all(managers.data(), 3, nullptr, comms.data()));
+  std::array<const void*, 3> pointers{};
+  for (int rank = 0; rank < 3; ++rank) {
+    auto info = sized<ub_manager_info>();
+    ok(ub_manager_get_info(managers[rank], &info));
+    EXPECT_EQ(std::tuple(info.rank, info.world_size, info.backend, info.device),
+              std::tuple(rank, 3, UB_BACKEND_HOST, -1));
+    ub_region* region = nullptr;
+    ok(ub_allocate(managers[rank], 100, nullptr, nullptr, &region));
+    pointers[rank] = ub_region_release(region);
+    ub_communicator_destroy(comms[rank]);
+  }
+  std::array<ub_shared_region*, 3> shared{};
+  ok(ub_share_all(managers.data(), 3, pointers.data(), shared.data()));
+  const void* peers = nullptr;
+  ok(ub_shared_region_get_peers(shared[0], &peers));
+  EXPECT_EQ(static_cast<const ub::Peers*>(peers)->data[2], pointers[2]);
+  const std::array<ub_stream, 3> streams{};
+  ok(ub_unshare_all(managers.data(), 3, shared.data(), streams.data()));
+  EXPECT_TRUE(
+      refused(ub_shared_region_get_peers(shared[0], &peers), UB_ERROR_INVALID_STATE, {"unshared"}));
+  std::ranges::for_each(shared, ub_shared_region_destroy);
+  EXPECT_TRUE(
+      refused(ub_reserve_all(managers.data(), 2, 1), UB_ERROR_INVALID_ARGUMENT, {"all ranks"}));
+}
+
+TEST_F(CInterface, WithNoSizeItMakesARankForEachGpuOrOneOnTheHost) {
+  std::array<ub_manager*, UB_MAX_RANKS> made{};
+  std::array<ub_communicator*, UB_MAX_RANKS> comms{};
+  int count = 0;
+  ok(ub_create_all(&count, nullptr, made.data(), comms.data()));
+  EXPECT_EQ(count, std::max(gpu::count(), 1));
+  ok(ub_check(comms[0]));
+  const char* text = nullptr;
+  ok(ub_manager_describe(made[0], &text));
+  EXPECT_TRUE(contains(text, {gpu::count() > 0 ? "backend: cuda" : "backend: host"}));
+  std::ranges::for_each(comms, ub_communicator_destroy);
+  std::ranges::for_each(made, ub_manager_destroy);
+}
+
+TEST_F(CInterface, RegionsAreDescribedFoundMarkedAndFreed) {
+  ub_region* region = nullptr;
+  ok(ub_allocate(managers[0], 100, nullptr, nullptr, &region));
+  auto own = sized<ub_descriptor>();
+  auto found = sized<ub_descriptor>();
+  ok(ub_region_get_descriptor(region, &own));
+  ok(ub_find(managers[0], static_cast<char*>(own.address) + 99, &found));
+  EXPECT_EQ(std::tuple(found.address, found.size, found.segment),
+            std::tuple(ub_region_data(region), 100, 0));
+  ok(ub_mark_used(managers[0], own.address, nullptr));
+  EXPECT_TRUE(
+      refused(ub_free(managers[0], own.address), UB_ERROR_INVALID_ARGUMENT, {"still owns"}));
+  ub_region_destroy(region);
+  ok(ub_find(managers[0], own.address, &found));
+  EXPECT_EQ(std::tuple(found.address, found.segment), std::tuple(nullptr, -1));
+
+  ub_graph_pool* pool = nullptr;
+  ok(ub_graph_pool_create(managers[0], &pool));
+  ok(ub_graph_pool_join(pool, nullptr));
+  ub_graph_pool_destroy(pool);
+  size_t bytes = 0;
+  ok(ub_size_in_bytes(UB_F4_E2M1, 3, &bytes));
+  EXPECT_EQ(bytes, 2U);
+  EXPECT_STREQ(ub_version(), version());
+}
+
+TEST_F(CInterface, StructsMayBeOlderOrNewerThanTheLibrary) {
+  auto older = sized<ub_usage>();
+  older.struct_size = offsetof(ub_usage, in_use);
+  older.in_use = 77;
+  ok(ub_manager_get_usage(managers[0], &older));
+  EXPECT_EQ(std::pair(older.capacity, older.in_use), std::pair(size_t{8} << 20, size_t{77}));
+
+  struct {
+    ub_allocate_options known;
+    uint64_t later;
+  } newer{{sizeof newer, 0, 99, 0}, 0};
+  ub_region* region = nullptr;
+  const auto allocate = [&] { return ub_allocate(managers[0], 0, nullptr, &newer.known, &region); };
+  EXPECT_TRUE(refused(allocate(), UB_ERROR_INVALID_ARGUMENT, {"99"}));
+  newer.later = 1;
+  EXPECT_TRUE(refused(allocate(), UB_ERROR_UNSUPPORTED, {"does not know"}));
+  newer.known.struct_size = 0;
+  EXPECT_TRUE(refused(allocate(), UB_ERROR_INVALID_ARGUMENT, {"struct_size"}));
+  EXPECT_EQ(region, nullptr);
+  newer.known.struct_size = offsetof(ub_allocate_options, when_full);
+  ok(allocate());
+  ub_region_destroy(region);
+}
+
+TEST_F(CInterface, NullIsRefusedByNameAndEachThreadHasItsOwnError) {
+  ub_region* region = nullptr;
+  const ub_status invalid = UB_ERROR_INVALID_ARGUMENT;
+  EXPECT_TRUE(
+      refused(ub_allocate(nullptr, 1, nullptr, nullptr, &region), invalid, {"manager is NULL"}));
+  EXPECT_TRUE(refused(ub_allocate(managers[0], 1, nullptr, nullptr, nullptr), invalid, {"region"}));
+  EXPECT_EQ(usage_of(managers[0]).peak, 0U);
+  EXPECT_TRUE(
+      refused(ub_manager_create(nullptr, nullptr, managers.data()), invalid, {"bootstrap"}));
+  EXPECT_TRUE(refused(ub_reserve_all(nullptr, 3, 1), invalid, {"managers"}));
+  EXPECT_TRUE(refused(ub_check(nullptr), invalid, {"communicator"}));
+  std::thread([] {
+    EXPECT_STREQ(ub_last_error(), "");
+    EXPECT_EQ(ub_manager_get_info(nullptr, nullptr), UB_ERROR_INVALID_ARGUMENT);
+  }).join();
+  EXPECT_TRUE(contains(ub_last_error(), {"communicator"}));
+  ub_region_destroy(nullptr);
+  ub_communicator_destroy(nullptr);
+  EXPECT_EQ(ub_manager_destroy(nullptr), UB_SUCCESS);
+}
+
+TEST_F(CInterface, TheProcessWideManagerIsTheOneThatCppSees) {
+  Bootstrap alone = thread_bootstraps(1)[0];
+  ub_bootstrap bootstrap = over(alone);
+  ub_manager* manager = nullptr;
+  EXPECT_TRUE(refused(ub_get_instance(&manager), UB_ERROR_INVALID_STATE, {"initialize"}));
+  ok(ub_initialize(&bootstrap, &options));
+  ok(ub_get_instance(&manager));
+  const Region region = UserBuffersManager::get_instance().allocate(256);
+  EXPECT_EQ(usage_of(manager).in_use, 256U);
+  EXPECT_TRUE(refused(ub_manager_destroy(manager), UB_ERROR_INVALID_ARGUMENT, {"ub_finalize"}));
+  ub_finalize();
+  EXPECT_FALSE(UserBuffersManager::is_initialized());
+
+  bootstrap.all_gather = [](void*, const void*, void*, size_t, int64_t) -> int {
+    return UB_ERROR_TIMEOUT;
+  };
+  bootstrap.world_size = 2;
+  EXPECT_TRUE(
+      refused(ub_initialize(&bootstrap, &options), UB_ERROR_TIMEOUT, {"all_gather returned 7"}));
+}
+
+}  // namespace
+}  // namespace ub::test
