@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include <userbuffers/tensor.hpp>
 
@@ -27,18 +28,28 @@ inline DLDataType dlpack_type(DataType type) {
 template <class Managed>
 Managed* export_tensor(Tensor&& tensor) {
   struct Export {
+    std::vector<std::int64_t> shape;
+    std::vector<std::int64_t> strides;
     Tensor tensor;
     Managed managed;
   };
-  auto* owner = new Export{std::move(tensor), {}};
+  auto* owner = new Export{{tensor.shape().begin(), tensor.shape().end()},
+                           {tensor.strides().begin(), tensor.strides().end()},
+                           std::move(tensor),
+                           {}};
   const Tensor& held = owner->tensor;
   DLTensor& view = owner->managed.dl_tensor;
   view.data = held.data();
   view.device = {held.device() < 0 ? kDLCPU : kDLCUDA, std::max(held.device(), 0)};
-  view.ndim = static_cast<int>(held.shape().size());
+  view.ndim = static_cast<int>(owner->shape.size());
   view.dtype = dlpack_type(held.type());
-  view.shape = const_cast<std::int64_t*>(held.shape().data());
-  view.strides = const_cast<std::int64_t*>(held.strides().data());
+  view.shape = owner->shape.data();
+  view.strides = owner->strides.data();
+  if (held.type() == DataType::f4_e2m1 && view.ndim > 0 && owner->shape.back() % 2 == 0) {
+    view.dtype.lanes = 2;
+    owner->shape.back() /= 2;
+    for (std::int64_t& stride : owner->strides) stride = std::max<std::int64_t>(stride / 2, 1);
+  }
   owner->managed.manager_ctx = owner;
   owner->managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->manager_ctx); };
   return &owner->managed;
@@ -47,7 +58,8 @@ Managed* export_tensor(Tensor&& tensor) {
 }  // namespace detail
 
 /// Hands the tensor to a consumer such as `at::fromDLPack`. Its deleter drops the region, on any
-/// thread. If the consumer works on another stream, call `tensor.region().mark_used` first.
+/// thread. If the consumer works on another stream, call `tensor.region().mark_used` first. Rows of
+/// an even number of 4-bit values go as pairs, the only form that PyTorch takes.
 [[nodiscard]] inline DLManagedTensor* to_dlpack(Tensor&& tensor) {
   return detail::export_tensor<DLManagedTensor>(std::move(tensor));
 }

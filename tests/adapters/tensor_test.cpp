@@ -101,6 +101,16 @@ TEST_P(Tensors, GoThroughDlpackAndItsDeleterDropsTheRegion) {
 #endif
 }
 
+TEST_P(Tensors, OfFourBitsGoThroughDlpackInPairs) {
+  DLManagedTensor* managed =
+      to_dlpack(Tensor(*manager, {2, 3, 8}, DataType::f4_e2m1, rank->stream()));
+  const DLTensor& view = managed->dl_tensor;
+  EXPECT_EQ(std::pair(int{view.dtype.bits}, int{view.dtype.lanes}), std::pair(4, 2));
+  EXPECT_EQ(Shape(view.shape, view.shape + view.ndim), (Shape{2, 3, 4}));
+  EXPECT_EQ(Shape(view.strides, view.strides + view.ndim), (Shape{12, 4, 1}));
+  managed->deleter(managed);
+}
+
 TEST_P(Tensors, HaveDlpacksCodeForEachType) {
   using enum DataType;
   const std::map<DataType, std::pair<int, int>> codes{
@@ -124,7 +134,7 @@ TEST_P(Tensors, HaveDlpacksCodeForEachType) {
       DLManagedTensor* managed = to_dlpack(Tensor(*manager, shape, type, rank->stream()));
       const DLDataType seen = managed->dl_tensor.dtype;
       EXPECT_EQ(std::pair(int{seen.code}, int{seen.bits}), code);
-      EXPECT_EQ(seen.lanes, 1);
+      EXPECT_EQ(seen.lanes, type == f4_e2m1 && !shape.empty() ? 2 : 1);
       EXPECT_EQ(managed->dl_tensor.ndim, shape.size());
       managed->deleter(managed);
     }

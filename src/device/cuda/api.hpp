@@ -14,7 +14,8 @@ const DynamicLibrary& cuda_library();
 #define UB_DRIVER_FUNCTION(member, function) \
   decltype(function)* const member = UB_REQUIRE(cuda_library(), function)
 
-/// The functions of the CUDA driver that the statically linked runtime has no equal for.
+/// The functions of the CUDA driver that the statically linked runtime has no equal for, and those
+/// of an allocation, where its wrappers would add a third to the time.
 struct CudaApi {
   UB_DRIVER_FUNCTION(error_name, cuGetErrorName);
   UB_DRIVER_FUNCTION(error_string, cuGetErrorString);
@@ -26,6 +27,9 @@ struct CudaApi {
   UB_DRIVER_FUNCTION(pop_context, cuCtxPopCurrent);
   UB_DRIVER_FUNCTION(stream_context, cuStreamGetCtx);
   UB_DRIVER_FUNCTION(current_device, cuCtxGetDevice);
+  UB_DRIVER_FUNCTION(is_capturing, cuStreamIsCapturing);
+  UB_DRIVER_FUNCTION(stream_id, cuStreamGetId);
+  UB_DRIVER_FUNCTION(record_event, cuEventRecord);
   UB_DRIVER_FUNCTION(granularity, cuMemGetAllocationGranularity);
   UB_DRIVER_FUNCTION(create, cuMemCreate);
   UB_DRIVER_FUNCTION(release, cuMemRelease);

@@ -50,25 +50,29 @@ class CudaStreamDriver final : public StreamDriver {
     using Mode = StreamState::Mode;
     if (Reaper::instance().has_stopped()) return {Mode::unusable};
     const CudaContext::Current current(context_);
-    cudaStreamCaptureStatus status{};
+    CUstreamCaptureStatus status{};
     unsigned long long id = 0;
-    if (cudaStreamGetCaptureInfo(stream.handle(), &status, &id) == cudaSuccess) {
-      if (status == cudaStreamCaptureStatusActive) return {Mode::capturing, id};
-      if (status == cudaStreamCaptureStatusNone &&
-          cudaStreamGetId(stream.handle(), &id) == cudaSuccess &&
-          (id == known_stream_.load(std::memory_order_relaxed) || context_.runs(stream.handle()))) {
-        known_stream_.store(id, std::memory_order_relaxed);
-        return {Mode::eager, id};
+    if (api_.is_capturing(stream.handle(), &status) != CUDA_SUCCESS) return {Mode::unusable};
+    if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+      cudaStreamCaptureStatus again{};
+      if (cudaStreamGetCaptureInfo(stream.handle(), &again, &id) == cudaSuccess) {
+        return {Mode::capturing, id};
       }
+      cudaGetLastError();
+    } else if (status == CU_STREAM_CAPTURE_STATUS_NONE &&
+               api_.stream_id(stream.handle(), &id) == CUDA_SUCCESS &&
+               (id == known_stream_.load(std::memory_order_relaxed) ||
+                context_.runs(stream.handle()))) {
+      known_stream_.store(id, std::memory_order_relaxed);
+      return {Mode::eager, id};
     }
-    cudaGetLastError();
     return {Mode::unusable};
   }
 
   EventPointer record(Stream stream, StreamState state) override {
     const CudaContext::Current current(context_);
     auto event = std::make_shared<CudaEvent>(context_, state.mode == StreamState::Mode::capturing);
-    check_cuda(cudaEventRecord(event->handle(), stream.handle()), "recording an event");
+    check_cuda(api_.record_event(event->handle(), stream.handle()), "recording an event");
     return event;
   }
 
@@ -113,6 +117,7 @@ class CudaStreamDriver final : public StreamDriver {
 
  private:
   CudaContext& context_;
+  const CudaApi& api_ = cuda_api();
   std::atomic<std::uint64_t> known_stream_ = ~std::uint64_t{0};  ///< The last that was this GPU's.
 };
 
