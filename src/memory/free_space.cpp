@@ -24,26 +24,60 @@ std::optional<Extent> fit(const Extent& extent, std::size_t size, std::size_t al
   return Extent{address, size, extent.segment};
 }
 
+/// The value stays where it is in memory.
+void change_key(auto& map, std::uintptr_t from, std::uintptr_t to) {
+  if (from == to) return;
+  auto node = map.extract(from);
+  node.key() = to;
+  map.insert(std::move(node));
+}
+
 }  // namespace
 
-void FreeSpace::insert(const Extent& extent, Owner owner) {
-  const auto bin = bins_.try_emplace({owner, extent.size}, nullptr).first;
-  Entry& entry = by_start_[extent.address] = {extent, owner, bin, nullptr, bin->second};
+void FreeSpace::put_in_bin(Entry& entry) {
+  const Bins::key_type key{entry.owner, entry.extent.size};
+  entry.bin = bins_.lower_bound(key);
+  if (entry.bin == bins_.end() || entry.bin->first != key) {
+    if (spare_bin_.empty()) {
+      entry.bin = bins_.emplace_hint(entry.bin, key, nullptr);
+    } else {
+      spare_bin_.key() = key;
+      entry.bin = bins_.insert(entry.bin, std::exchange(spare_bin_, {}));
+    }
+  }
+  entry.previous = nullptr;
+  entry.next = std::exchange(entry.bin->second, &entry);
   if (entry.next != nullptr) entry.next->previous = &entry;
-  bin->second = &entry;
+  total_ += entry.extent.size;
+}
+
+void FreeSpace::take_from_bin(const Entry& entry) {
+  if (entry.next != nullptr) entry.next->previous = entry.previous;
+  (entry.previous != nullptr ? entry.previous->next : entry.bin->second) = entry.next;
+  if (entry.bin->second == nullptr) spare_bin_ = bins_.extract(entry.bin);
+  total_ -= entry.extent.size;
+}
+
+void FreeSpace::insert(const Extent& extent, Owner owner) {
+  Entry& entry = by_start_[extent.address] = {extent, owner, {}, nullptr, nullptr};
   by_end_[extent.end()] = &entry;
-  total_ += extent.size;
+  put_in_bin(entry);
 }
 
 FreeSpace::Entry FreeSpace::remove(const Entry& entry) {
   const Entry removed = entry;
-  if (removed.next != nullptr) removed.next->previous = removed.previous;
-  (removed.previous != nullptr ? removed.previous->next : removed.bin->second) = removed.next;
-  if (removed.bin->second == nullptr) bins_.erase(removed.bin);
+  take_from_bin(removed);
   by_end_.erase(removed.extent.end());
   by_start_.erase(removed.extent.address);
-  total_ -= removed.extent.size;
   return removed;
+}
+
+void FreeSpace::reshape(Entry& entry, const Extent& extent) {
+  take_from_bin(entry);
+  change_key(by_start_, entry.extent.address, extent.address);
+  change_key(by_end_, entry.extent.end(), extent.end());
+  entry.extent = extent;
+  put_in_bin(entry);
 }
 
 void FreeSpace::add(Extent extent, Owner owner) {
@@ -51,27 +85,32 @@ void FreeSpace::add(Extent extent, Owner owner) {
   const auto merges = [&](const Entry& other) {
     return other.owner == owner && other.extent.segment == extent.segment;
   };
-  if (const auto below = by_end_.find(extent.address);
-      below != by_end_.end() && merges(*below->second)) {
-    const Extent joined = remove(*below->second).extent;
-    extent = {joined.address, joined.size + extent.size, extent.segment};
-  }
+  Entry* kept = nullptr;
   if (const auto above = by_start_.find(extent.end());
       above != by_start_.end() && merges(above->second)) {
-    extent.size += remove(above->second).extent.size;
+    kept = &above->second;
+    extent.size += kept->extent.size;
   }
-  insert(extent, owner);
+  if (const auto below = by_end_.find(extent.address);
+      below != by_end_.end() && merges(*below->second)) {
+    if (kept != nullptr) remove(*kept);
+    kept = below->second;
+    extent = {kept->extent.address, kept->extent.size + extent.size, extent.segment};
+  }
+  kept != nullptr ? reshape(*kept, extent) : insert(extent, owner);
 }
 
-void FreeSpace::carve(const Entry& entry, const Extent& range) {
-  const Entry removed = remove(entry);
-  const Extent& whole = removed.extent;
-  if (whole.address < range.address) {
-    insert({whole.address, range.address - whole.address, whole.segment}, removed.owner);
+void FreeSpace::carve(Entry& entry, const Extent& range) {
+  const Extent whole = entry.extent;
+  const Extent low{whole.address, std::max(range.address, whole.address) - whole.address,
+                   whole.segment};
+  const Extent high{range.end(), std::max(whole.end(), range.end()) - range.end(), whole.segment};
+  if (low.size == 0 && high.size == 0) {
+    remove(entry);
+    return;
   }
-  if (whole.end() > range.end()) {
-    insert({range.end(), whole.end() - range.end(), whole.segment}, removed.owner);
-  }
+  reshape(entry, low.size != 0 ? low : high);
+  if (low.size != 0 && high.size != 0) insert(high, entry.owner);
 }
 
 std::optional<Extent> FreeSpace::take(std::size_t size, std::size_t alignment, Owner owner) {
@@ -111,15 +150,15 @@ std::optional<Extent> FreeSpace::take_from_runs(std::size_t size, std::size_t al
   for (const Extent& run : runs(accept)) {
     const auto found = fit(run, size, alignment, end_);
     if (!found) continue;
-    std::vector<const Entry*> pieces;
+    std::vector<Entry*> pieces;
     for (std::uintptr_t at = run.address; at < found->end();) {
-      const Entry& entry = by_start_.at(at);
+      Entry& entry = by_start_.at(at);
       at = entry.extent.end();
       if (at <= found->address) continue;
       claim(entry.owner);
       pieces.push_back(&entry);
     }
-    for (const Entry* piece : pieces) carve(*piece, *found);
+    for (Entry* piece : pieces) carve(*piece, *found);
     return found;
   }
   return std::nullopt;
@@ -129,7 +168,7 @@ std::optional<Extent> FreeSpace::take_farthest(std::size_t size, std::size_t ali
   // Alignment can rule out the largest and not a smaller one.
   for (auto bin = std::make_reverse_iterator(bins_.lower_bound({anyone + 1, 0}));
        bin != bins_.rend() && bin->first.second >= size; ++bin) {
-    for (const Entry* entry = bin->second; entry != nullptr; entry = entry->next) {
+    for (Entry* entry = bin->second; entry != nullptr; entry = entry->next) {
       if (const auto found = fit(entry->extent, size, alignment, End::high)) {
         carve(*entry, *found);
         return found;
@@ -142,7 +181,7 @@ std::optional<Extent> FreeSpace::take_farthest(std::size_t size, std::size_t ali
 bool FreeSpace::take_exactly(const Extent& extent) {
   const auto found = by_end_.find(extent.end());
   if (found == by_end_.end()) return false;
-  const Entry& holder = *found->second;
+  Entry& holder = *found->second;
   const bool is_there = holder.owner == anyone && holder.extent.segment == extent.segment &&
                         holder.extent.size >= extent.size;
   if (is_there) carve(holder, extent);

@@ -75,16 +75,21 @@ class FreeSpace {
     Entry* next;
   };
 
+  void put_in_bin(Entry& entry);
+  void take_from_bin(const Entry& entry);
   void insert(const Extent& extent, Owner owner);
   Entry remove(const Entry& entry);
+  /// Moves an entry's ends. Most allocations and drops do only this, and need no memory for it.
+  void reshape(Entry& entry, const Extent& extent);
   /// Takes out what `range` covers of one entry.
-  void carve(const Entry& entry, const Extent& range);
+  void carve(Entry& entry, const Extent& range);
 
   // Neighbours are found by hashing, so only the number of different sizes costs time.
   End end_;
   std::unordered_map<std::uintptr_t, Entry> by_start_;
   std::unordered_map<std::uintptr_t, Entry*> by_end_;
   Bins bins_;
+  Bins::node_type spare_bin_;
   std::size_t total_ = 0;
 };
 
