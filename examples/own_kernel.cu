@@ -2,6 +2,7 @@
 // chunk for every rank, and ends with every rank's chunk for it.
 // Here the ranks are threads.
 
+#include <userbuffers/peers.hpp>
 #include <userbuffers/userbuffers.hpp>
 
 #include <future>

@@ -67,7 +67,7 @@ int main(void) {
   ub_communicator* communicators[ranks];
   const ub_manager_options options = {.struct_size = sizeof options, .heap_size = 1 << 20};
   int world_size = ranks;
-  check(ub_create_all(&world_size, &options, managers, communicators));
+  check(ub_create_all(&world_size, &options, managers, communicators, ranks));
 
   static int32_t values[count];
   struct Rank all[ranks];

@@ -89,6 +89,7 @@ class Model {
 struct Held {
   Descriptor region;
   std::vector<Stream> users;  ///< The first is its own.
+  std::uint64_t capture;      ///< That allocated it, or 0.
 };
 
 /// What the threads share. Streams 0 and 1 are everybody's, and never captured.
@@ -135,7 +136,7 @@ class Actor {
     while (!held_.empty()) drop();
     while (!graphs_.empty()) destroy_graph();
     // An eager use of a stream takes back what was dropped while it was being captured.
-    for (const Stream stream : own_) heap_.mark_work(nullptr, lane_of(stream), nullptr);
+    for (const Stream stream : own_) heap_.allocate(0, stream, {});
   }
 
  private:
@@ -157,7 +158,7 @@ class Actor {
     EXPECT_EQ(heap_.find(static_cast<std::byte*>(region.address) + below(bytes)), region);
     stage_.model.allocated(region, stream, lane_of(stream).capture());
     stage_.model.used(region, streams_.enqueue(stream));
-    held_.push_back({region, {stream}});
+    held_.push_back({region, {stream}, lane_of(stream).capture()});
   }
 
   void use() {
@@ -166,8 +167,8 @@ class Actor {
     const Stream stream = any_stream();
     const detail::Lane lane = lane_of(stream);
     const bool is_collective = below(2) == 0;
-    // Eager work on its own stream needs no word. A capture that it was not allocated in does.
-    if (!is_collective && (stream != held.users[0] || lane.is_captured())) {
+    // Only work on its own stream, in the capture that allocated it or in none, needs no word.
+    if (!is_collective && (stream != held.users[0] || lane.capture() != held.capture)) {
       heap_.add_user(held.region.address, stream);
       held.users.push_back(stream);
     }

@@ -223,6 +223,32 @@ TEST_F(GraphMemory, ARegionThatOutlivesItsCaptureGoesBackToThePool) {
   EXPECT_NE(take(2 * half, a), nullptr);
 }
 
+TEST_F(GraphMemory, EachCaptureOfAPoolReusesTheOutputThatItDropsOfTheOneBefore) {
+  const auto pool = heap->make_pool();
+  void* output = nullptr;
+  for (int graph = 0; graph < 50; ++graph) {
+    capture([&] {
+      heap->join_pool(pool, a);
+      if (void* older = std::exchange(output, take(1024, a))) heap->drop(older);
+    });
+  }
+  EXPECT_EQ(heap->usage().graph_held, 1024U);
+  destroy_graphs();
+  EXPECT_EQ(heap->usage().graph_held, 0U);
+}
+
+TEST_F(GraphMemory, ADropThatIsOvertakenByTheStartOfACaptureStillWaitsForEagerWork) {
+  void* region = take(2 * half, a);
+  const auto work = streams->enqueue(a);
+  streams->before_record = [&] { graphs.push_back(streams->begin_capture({a})); };
+  heap->drop(region);
+  EXPECT_EQ(take(half, b), nullptr);
+  streams->end_capture(graphs.back());
+  EXPECT_EQ(take(0, a), nullptr);
+  EXPECT_EQ(take(half, b), region);
+  EXPECT_TRUE(streams->follows(b, work));
+}
+
 TEST_F(GraphMemory, APoolIsJoinedByACaptureOnceAndFirstAndOneAtATime) {
   const auto pool = heap->make_pool();
   EXPECT_TRUE(fails([&] { heap->join_pool(pool, a); }, ErrorCode::invalid_argument, {"captured"}));

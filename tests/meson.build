@@ -43,6 +43,7 @@ conformance = declare_dependency(
   dependencies: test_helpers,
 )
 
+with_resource = with_cuda and cuda_version.version_compare('>=12.6')
 thread_tests = executable(
   'ub-tests',
   'adapters/allocator_test.cpp',
@@ -51,7 +52,7 @@ thread_tests = executable(
   'adapters/tensor_store_test.cpp',
   'adapters/tensor_test.cpp',
   get_option('tensorrt_include_dirs').length() == 0 ? 'adapters/tensorrt_test.cpp' : [],
-  with_cuda ? compile_cuda.process('adapters/thrust_user.cu', extra_args: '-I' + meson.current_source_dir()) : [],
+  with_resource ? compile_cuda.process('adapters/thrust_user.cu', extra_args: '-I' + meson.current_source_dir()) : [],
   'child_rank.cpp',
   'heap_property_test.cpp',
   'heap_test.cpp',
@@ -64,6 +65,7 @@ thread_tests = executable(
   'processes_test.cpp',
   'settings_test.cpp',
   '../bench/workload.cpp',
+  cpp_args: with_resource ? ['-DWITH_RESOURCE'] : [],
   dependencies: [suite, conformance],
   kwargs: test_options,
 )
@@ -82,12 +84,14 @@ foreach folder : get_option('tensorrt_include_dirs')
 endforeach
 
 if get_option('b_sanitize') == 'thread'
-  # ThreadSanitizer cannot cope with the address randomisation of recent kernels.
-  without_randomisation = find_program('setarch')
+  # ThreadSanitizer cannot cope with the address randomisation of some kernels, and some containers
+  # do not let it be switched off.
+  may_switch_off = run_command('sh', '-c', 'setarch -R true', check: false).returncode() == 0
+  launcher = may_switch_off ? ['setarch', '-R'] : []
   too_slow = ['*cuda*', '*host_4', '*host_5', '*host_6', '*host_7', '*host_8', '*host_16',
               'Formats.*', '*InEveryBatch*', '*ThirtyOne*']
-  test('threads under ThreadSanitizer', without_randomisation,
-       args: ['-R', thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
+  test('threads under ThreadSanitizer', find_program('env'),
+       args: [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
        env: ['TSAN_OPTIONS=halt_on_error=1'], timeout: 900)
   weakened = executable(
     'ub-weakened-tests',
@@ -98,7 +102,7 @@ if get_option('b_sanitize') == 'thread'
     dependencies: suite,
     kwargs: test_options,
   )
-  test('a weakened ordering', find_program('programs/weakened_test.sh'), args: weakened)
+  test('a weakened ordering', find_program('programs/weakened_test.sh'), args: [weakened, launcher])
 else
   test('threads', thread_tests, timeout: 1800)
   if with_tools and mpi.found()

@@ -10,6 +10,10 @@
 
 namespace ub {
 
+namespace detail {
+class ManagerFailure;
+}
+
 /// The allocator of an inference engine. All calls are local, thread-safe and ordered on a stream,
 /// and only `synchronize` waits.
 ///
@@ -97,7 +101,8 @@ class USERBUFFERS_API HeapAllocator final : public Allocator {
   Block acquire(std::size_t bytes, std::size_t alignment, Stream stream) override;
 
  private:
-  std::shared_ptr<detail::ManagerCore> manager_;
+  std::shared_ptr<detail::Heap> heap_;
+  std::shared_ptr<detail::ManagerFailure> failure_;
   WhenFull when_full_;
 };
 

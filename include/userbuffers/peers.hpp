@@ -47,8 +47,9 @@ struct Peers {
   /// all resident at once. On the host a rank is one thread. Kernels that use the same shared
   /// region run one at a time.
   ///
-  /// False once a rank has timed out or gone, or the manager has failed. The peers' data is then
-  /// not to be trusted: return, and SharedRegion::synchronize throws the cause.
+  /// False if a rank has timed out or gone, or the manager fails while it waits, and from then on.
+  /// The peers' data is then not to be trusted: return, and SharedRegion::synchronize throws the
+  /// cause.
   [[nodiscard]] USERBUFFERS_HOST_DEVICE bool barrier() const;
 
   /// The library's own.
@@ -56,7 +57,7 @@ struct Peers {
     detail::BarrierFlags* flags[max_ranks];
     detail::BarrierMailbox* mailbox;
     std::uint64_t* manager_failed;
-    std::uint64_t timeout_nanoseconds;
+    std::uint64_t reserved[6];
   } internal;
 };
 
@@ -74,6 +75,7 @@ struct BarrierMailbox {
   std::uint64_t gone;    ///< A bit for each rank that has died or left.
   std::uint64_t stop;    ///< The manager has failed.
   std::uint64_t report;  ///< The fault for which a kernel gave up.
+  std::uint64_t timeout_nanoseconds;
 };
 
 USERBUFFERS_HOST_DEVICE constexpr std::uint64_t barrier_fault(ErrorCode code, int culprit) {
@@ -155,7 +157,7 @@ USERBUFFERS_HOST_DEVICE inline std::uint64_t await_arrival(const Peers& peers, i
         fault = barrier_fault(ErrorCode::aborted, peers.rank);
       } else if ((read(internal.mailbox->gone) >> peer & 1) != 0) {
         fault = barrier_fault(ErrorCode::peer_lost, peer);
-      } else if (now - since > internal.timeout_nanoseconds) {
+      } else if (now - since > read(internal.mailbox->timeout_nanoseconds)) {
         fault = barrier_fault(ErrorCode::timeout, peer);
       }
     }

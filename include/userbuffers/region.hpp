@@ -50,7 +50,8 @@ class USERBUFFERS_API Region {
 
   /// Says that work on `stream` uses the region too. It is then reused only after all that was
   /// queued there before the drop, and `stream` must outlive it. If `stream` is being captured, the
-  /// region stays that graph's. Collectives need no such call.
+  /// region stays that graph's. Eager work on a region that a capture allocated needs it too.
+  /// Collectives need no such call.
   void mark_used(Stream stream) const;
 
   /// Gives up ownership. The pointer stays valid until UserBuffersManager::free takes it, or the

@@ -3,10 +3,11 @@
 #include <memory>
 
 #include <userbuffers/export.hpp>
-#include <userbuffers/peers.hpp>
 #include <userbuffers/types.hpp>
 
 namespace ub {
+
+struct Peers;  // In userbuffers/peers.hpp.
 
 namespace detail {
 class ManagerCore;

@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include <userbuffers/allocator.hpp>
 #include <userbuffers/error.hpp>
@@ -34,6 +35,19 @@ class TensorRtAllocator final : public nvinfer1::IGpuAsyncAllocator {
       }
       return memory;
     });
+  }
+
+  /// The older, synchronous form. Its memory is ready for any stream, so it waits for the last
+  /// user.
+  void* allocate(std::uint64_t size, std::uint64_t alignment,
+                 nvinfer1::AllocatorFlags flags) noexcept override {
+    void* memory = allocateAsync(size, alignment, flags, nullptr);
+    const bool is_ready = memory != nullptr && guarded([&] {
+                            allocator_.synchronize({});
+                            return true;
+                          });
+    if (!is_ready) deallocateAsync(std::exchange(memory, nullptr), nullptr);
+    return memory;
   }
 
   bool deallocateAsync(void* memory, cudaStream_t stream) noexcept override {

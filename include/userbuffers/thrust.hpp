@@ -12,8 +12,9 @@
 
 namespace ub {
 
-/// A MemoryResource and a stream as Thrust takes them, for a `thrust::device_vector` and for the
-/// temporaries of `thrust::cuda::par(allocator).on(stream)`.
+/// A MemoryResource and a stream as Thrust takes them. For the temporaries of
+/// `thrust::cuda::par(allocator).on(stream)`, give it that stream. For a `thrust::device_vector`,
+/// leave the stream out: a vector fills and copies itself on the default one.
 template <class T>
 class ThrustAllocator : public thrust::device_malloc_allocator<T> {
  public:

@@ -81,8 +81,6 @@ enum { UB_ALGORITHM_AUTO = 1, UB_ALGORITHM_PACKET = 2, UB_ALGORITHM_TWO_SHOT = 3
 typedef int32_t ub_log_level;
 enum { UB_LOG_OFF = 1, UB_LOG_WARNINGS = 2, UB_LOG_INFO = 3 };
 
-enum { UB_MAX_RANKS = 16 };
-
 /* Of the library that is loaded, such as "0.1.0". */
 UB_API const char* ub_version(void);
 /* The message of this thread's latest failure, or "". It lasts until this thread's next failure. */
@@ -149,10 +147,11 @@ UB_API ub_status ub_get_instance(ub_manager** manager);
 UB_API void ub_finalize(void);
 
 /* Sets up this process's GPUs from one thread: a manager and a communicator for each of
- * `*world_size` ranks. If that is 0, there is a rank for each visible GPU, or one on the host, the
- * arrays need room for UB_MAX_RANKS, and `*world_size` is set. `communicators` may be NULL. */
+ * `*world_size` ranks. If that is 0, there is a rank for each visible GPU, or one on the host, and
+ * `*world_size` is set. Each array has room for `capacity` ranks. `communicators` may be NULL. */
 UB_API ub_status ub_create_all(int* world_size, const ub_manager_options* options,
-                               ub_manager** managers, ub_communicator** communicators);
+                               ub_manager** managers, ub_communicator** communicators,
+                               int capacity);
 
 /* Collective. The second form does it for all ranks of a group, from one thread. */
 UB_API ub_status ub_reserve(ub_manager* manager, size_t bytes);
@@ -223,8 +222,9 @@ typedef struct ub_communicator_options {
   int64_t timeout_ms;
   ub_algorithm algorithm;
   int32_t max_blocks;
-  /* Called once, on a thread of the library's, soon after the communicator fails. */
-  void (*on_error)(void* context, ub_status status, const char* message);
+  /* Called once, on a thread of the library's, soon after the communicator fails. `rank` is the one
+   * to blame, or -1. */
+  void (*on_error)(void* context, ub_status status, int rank, const char* message);
   void* context;
 } ub_communicator_options;
 

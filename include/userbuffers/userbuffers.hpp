@@ -7,7 +7,6 @@
 #include <userbuffers/graph_pool.hpp>
 #include <userbuffers/manager.hpp>
 #include <userbuffers/options.hpp>
-#include <userbuffers/peers.hpp>
 #include <userbuffers/region.hpp>
 #include <userbuffers/shared_region.hpp>
 #include <userbuffers/tensor.hpp>

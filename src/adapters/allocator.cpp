@@ -37,6 +37,7 @@ detail::Driver driver_for(int device) {
 struct Allocator::State {
   struct Entry {
     std::size_t size;
+    std::size_t capacity;
     Stream stream;
     std::function<void(Stream)> release;
   };
@@ -82,7 +83,7 @@ void* Allocator::allocate(std::size_t bytes, std::size_t alignment, Stream strea
   Block block = acquire(rounded(bytes), std::max(alignment, detail::Heap::granule), stream);
   if (block.data == nullptr) fail(ErrorCode::out_of_memory, "there is no room for {} bytes", bytes);
   const std::scoped_lock lock(state_->mutex);
-  state_->blocks[block.data] = {rounded(bytes), stream, std::move(block.release)};
+  state_->blocks[block.data] = {rounded(bytes), rounded(bytes), stream, std::move(block.release)};
   return block.data;
 }
 
@@ -134,11 +135,15 @@ void* Allocator::re_malloc(void* pointer, std::size_t bytes, bool set_zero) {
       return fresh;
     } catch (const Error& error) {
       free(&fresh);
-      if (resize == Resize::increase || error.code() != ErrorCode::out_of_memory) throw;
+      // What fits in the old block must not fail for want of room.
+      const std::scoped_lock lock(state_->mutex);
+      const auto old = state_->blocks.find(pointer);
+      if (error.code() != ErrorCode::out_of_memory || old == state_->blocks.end() ||
+          rounded(bytes) > old->second.capacity) {
+        throw;
+      }
+      old->second.size = rounded(bytes);
     }
-    // Asking for less must not fail for want of room, so the block stays, at its new size.
-    const std::scoped_lock lock(state_->mutex);
-    state_->blocks.at(pointer).size = rounded(bytes);
   }
   if (set_zero) memset(pointer, 0, rounded(bytes));
   return pointer;
@@ -170,12 +175,14 @@ int Allocator::device() const noexcept { return state_->driver.device; }
 
 HeapAllocator::HeapAllocator(const UserBuffersManager& manager, Stream stream, WhenFull when_full)
     : Allocator(manager.device(), stream),
-      manager_(detail::Access::core(manager)),
+      heap_(detail::Access::core(manager)->heap()),
+      failure_(detail::Access::core(manager)->failure()),
       when_full_(when_full) {}
 
 Allocator::Block HeapAllocator::acquire(std::size_t bytes, std::size_t alignment, Stream stream) {
-  void* data = manager_->allocate(bytes, stream, {alignment, when_full_}).address;
-  return {data, [data, heap = manager_->heap()](Stream on) { heap->drop(data, on); }};
+  failure_->check();
+  void* data = heap_->allocate(bytes, stream, {alignment, when_full_}).address;
+  return {data, [data, heap = heap_](Stream on) { heap->drop(data, on); }};
 }
 
 DeviceAllocator::DeviceAllocator(int device, Stream stream) : Allocator(device, stream) {}

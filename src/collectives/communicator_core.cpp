@@ -60,6 +60,7 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
     health_ = std::make_shared<Health>(*manager_, id_, options.on_error);
     team_.mailbox = health_->mailbox();
     manager_->links().add_listener(health_);
+    manager_->failure()->add_source(health_);
   });
   manager_->add_overhead(workspaces_[team_.rank]->size());
   manager_->log().info(fmt::format("communicator: algorithm {}, at most {} blocks, time-out {}",

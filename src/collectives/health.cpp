@@ -110,6 +110,10 @@ void Health::forget_on_error() {
   on_error_ = nullptr;
 }
 
+void Health::note_report() {
+  if (is_set(mailbox()->has_report)) failure();
+}
+
 void Health::on_ranks_gone(std::uint32_t ranks) {
   std::atomic_ref(mailbox()->gone).store(ranks, std::memory_order_release);
 }

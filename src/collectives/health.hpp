@@ -14,7 +14,7 @@ namespace ub::detail {
 
 /// The host's side of a communicator's mailbox. It tells kernels of lost peers and aborts, and
 /// turns what they report into the one Error that the communicator has from then on.
-class Health final : public PeerLinks::Listener {
+class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
  public:
   using Callback = std::function<void(const Error&)>;
 
@@ -37,6 +37,7 @@ class Health final : public PeerLinks::Listener {
   /// Once this returns, the callback is not running on another thread, and never runs again.
   void forget_on_error();
 
+  void note_report() override;
   void on_ranks_gone(std::uint32_t ranks) override;
   void on_notice(int rank, std::uint64_t topic, const std::string& text) override;
   void on_tick() override;

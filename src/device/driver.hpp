@@ -104,7 +104,8 @@ class StreamDriver {
   virtual ~StreamDriver() = default;
 
   [[nodiscard]] virtual StreamState inspect(Stream stream) noexcept = 0;
-  /// Null where work is done by the time that it has been queued, as on the host.
+  /// Null where work is done by the time that it has been queued, as on the host. Throws if
+  /// the stream was eager by `state`, and another thread has begun to capture it since.
   virtual EventPointer record(Stream stream, StreamState state) = 0;
   /// Holds up the stream's later work, not the caller.
   virtual void wait(Stream stream, const Event& event) = 0;

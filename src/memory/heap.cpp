@@ -20,9 +20,9 @@ std::uintptr_t address_of(const void* pointer) { return reinterpret_cast<std::ui
 
 /// How long a full heap waits for space that may be on its way back. A destroyed graph lets go of
 /// its memory about 0.1 ms later. A caller that has a way out should not pay much for that chance.
-std::chrono::milliseconds patience(WhenFull when_full) {
+std::chrono::microseconds patience(WhenFull when_full) {
   if (when_full == WhenFull::ordinary) return 0ms;
-  return when_full == WhenFull::empty ? 2ms : 20ms;
+  return when_full == WhenFull::empty ? 500us : 20ms;
 }
 
 }  // namespace
@@ -61,7 +61,6 @@ Descriptor Heap::allocate(std::size_t bytes, Stream stream, const AllocateOption
   if (options.when_full < WhenFull::fail || options.when_full > WhenFull::ordinary) {
     fail(ErrorCode::invalid_argument, "{} is not a WhenFull", static_cast<int>(options.when_full));
   }
-  if (bytes == 0) return {};
   const std::size_t alignment = std::max(options.alignment, granule);
   const Lane lane{stream, usable_state(*driver_.streams, stream)};
 
@@ -69,6 +68,7 @@ Descriptor Heap::allocate(std::size_t bytes, Stream stream, const AllocateOption
   allocation.origin = lane;
   Lock lock(mutex_);
   mark_postponed(lane);
+  if (bytes == 0) return {};
   if (lane.is_captured() && !graph_of(lane).pool) set_pool(lane, make_pool());
   const auto extent =
       bytes <= usage_.capacity
@@ -136,7 +136,9 @@ void Heap::fail_full(std::size_t bytes, std::size_t alignment) const {
     details += fmt::format(", {} held by graphs", held);
   }
   if (!postponed_.empty()) {
-    details += " (what was dropped during a capture comes back with that stream's next eager use)";
+    details +=
+        " (what was dropped during a capture comes back with that stream's next eager allocation, "
+        "even of 0 bytes)";
   }
   if (free.largest() >= bytes && space_.has_pending()) {
     details += " (a capture cannot take space that queued work still uses)";

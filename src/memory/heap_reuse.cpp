@@ -176,6 +176,10 @@ void Heap::mark_end_of_use(Lock& lock, Allocation& allocation, const Lane& user,
   }
 
   if (is_marked && lane.state == user.state) return;
+  if (is_marked && user.is_captured() && lane.is_captured() && allocation.pool &&
+      allocation.pool == graph_of(lane).pool) {
+    return;  // One graph's output, dropped while the pool's next graph is being captured.
+  }
   if (user.is_captured()) add_mark(allocation.marks, {user, nullptr});
   if (!is_marked || !lane.is_eager()) {
     // Eager work from before may still be running, and the stream can take no event for it now.

@@ -113,6 +113,7 @@ std::shared_ptr<Share> ManagerCore::share(const void* pointer) {
   auto share = std::make_shared<Share>(*this, pointer);
   shares_.insert(share);
   links_->add_listener(share);
+  failure_->add_source(share);
   add_overhead(share->overhead());
   return share;
 }

@@ -1,5 +1,7 @@
 #include "memory/share.hpp"
 
+#include <thread>
+
 #include "base/identity.hpp"
 #include "base/limits.hpp"
 #include "base/quantities.hpp"
@@ -70,7 +72,7 @@ void Share::connect(ManagerCore& manager, const void* pointer) {
     mailbox_ = memory.create_mailbox();
     peers_.internal.mailbox = reinterpret_cast<BarrierMailbox*>(mailbox_->data());
     peers_.internal.manager_failed = manager_failure_->word();
-    peers_.internal.timeout_nanoseconds =
+    peers_.internal.mailbox->timeout_nanoseconds =
         std::chrono::nanoseconds(manager.settings().timeout).count();
   });
 }
@@ -78,18 +80,22 @@ void Share::connect(ManagerCore& manager, const void* pointer) {
 std::optional<Error> Share::failure() {
   const std::uint64_t fault = std::atomic_ref(peers_.internal.mailbox->report).load();
   if (fault == 0) return std::nullopt;
-  Error error = describe(fault, peers_.internal.timeout_nanoseconds);
-  manager_failure_->note(error);
+  Error error = describe(fault, peers_.internal.mailbox->timeout_nanoseconds);
+  // Giving up for a manager's sake is an effect, and must not take the place of its cause.
+  if (error.code() != ErrorCode::aborted) manager_failure_->note(error);
   return error;
 }
 
 void Share::check() {
+  using namespace std::chrono_literals;
   const auto error = failure();
-  // Where this rank gave up for its manager's sake, that has the better story.
-  const bool is_own_abort =
-      error && error->code() == ErrorCode::aborted && error->rank() == peers_.rank;
-  if (error && !is_own_abort) throw Error(*error);
-  manager_failure_->check();
+  if (!error) return manager_failure_->check();
+  if (error->code() != ErrorCode::aborted) throw Error(*error);
+  // An abort's reason comes over the sockets, perhaps a moment after a peer's kernel has told ours.
+  for (int tries = 0; tries < 100 && !manager_failure_->is_noted(); ++tries) {
+    std::this_thread::sleep_for(1ms);
+  }
+  throw manager_failure_->is_noted() ? manager_failure_->cause() : *error;
 }
 
 void Share::on_ranks_gone(std::uint32_t ranks) {

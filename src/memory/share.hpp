@@ -14,7 +14,7 @@ class ManagerCore;
 
 /// One rank's side of a shared region: it keeps the region from reuse, and is the host's end of
 /// the barrier in userbuffers/peers.hpp. Its manager owns it until `unshare`.
-class Share final : public PeerLinks::Listener {
+class Share final : public PeerLinks::Listener, public ManagerFailure::Source {
  public:
   /// Collective, within the manager's set-up lock.
   Share(ManagerCore& manager, const void* pointer);
@@ -34,6 +34,7 @@ class Share final : public PeerLinks::Listener {
   /// The watching thread may hold the object a little past that.
   [[nodiscard]] bool is_shared() const { return is_shared_; }
 
+  void note_report() override { failure(); }
   void on_ranks_gone(std::uint32_t ranks) override;
   void on_notice(int /*rank*/, std::uint64_t /*topic*/, const std::string& /*text*/) override {}
   void on_tick() override;

@@ -113,6 +113,7 @@ TEST_P(EngineCalls, AskingForLessWorksInAFullHeap) {
   void* block = allocator.re_malloc(allocator.malloc(heap_bytes), 1000, true);
   EXPECT_TRUE(holds(block, 1000, 0));
   EXPECT_EQ(allocator.classify(block, 1000), Allocator::Resize::reuse);
+  EXPECT_EQ(allocator.re_malloc(block, heap_bytes), block);
 }
 
 TEST_P(EngineCalls, AHeapAllocatorMayFallBackAndFreesWhatIsLeft) {

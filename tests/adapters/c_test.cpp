@@ -100,7 +100,8 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
         0,
         UB_ALGORITHM_TWO_SHOT,
         2,
-        [](void* context, ub_status status, const char* /*message*/) {
+        [](void* context, ub_status status, int culprit, const char* /*message*/) {
+          EXPECT_EQ(culprit, 1);
           *static_cast<std::atomic<ub_status>*>(context) = status;
         },
         &told};
@@ -143,7 +144,7 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
 /// Three host ranks, made from this thread.
 class CInterface : public testing::Test {
  protected:
-  void SetUp() override { ok(ub_create_all(&size, &options, managers.data(), nullptr)); }
+  void SetUp() override { ok(ub_create_all(&size, &options, managers.data(), nullptr, 3)); }
   void TearDown() override {
     for (ub_manager* manager : managers) ok(ub_manager_destroy(manager));
   }
@@ -183,10 +184,12 @@ TEST_F(CInterface, OneThreadMakesEachCollectiveCallForTheWholeGroup) {
 }
 
 TEST_F(CInterface, WithNoSizeItMakesARankForEachGpuOrOneOnTheHost) {
-  std::array<ub_manager*, UB_MAX_RANKS> made{};
-  std::array<ub_communicator*, UB_MAX_RANKS> comms{};
+  std::array<ub_manager*, 16> made{};
+  std::array<ub_communicator*, 16> comms{};
   int count = 0;
-  ok(ub_create_all(&count, nullptr, made.data(), comms.data()));
+  EXPECT_TRUE(refused(ub_create_all(&count, nullptr, made.data(), comms.data(), 0),
+                      UB_ERROR_INVALID_ARGUMENT, {"capacity"}));
+  ok(ub_create_all(&count, nullptr, made.data(), comms.data(), 16));
   EXPECT_EQ(count, std::max(gpu::count(), 1));
   ok(ub_check(comms[0]));
   const char* text = nullptr;

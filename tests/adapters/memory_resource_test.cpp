@@ -1,7 +1,6 @@
 #include "adapters/conformance.hpp"
-#include "config.hpp"
 
-#if UB_WITH_CUDA
+#ifdef WITH_RESOURCE
 #include <userbuffers/memory_resource.hpp>
 
 #include "adapters/thrust_user.hpp"
@@ -10,7 +9,7 @@
 namespace ub::test {
 namespace {
 
-#if UB_WITH_CUDA
+#ifdef WITH_RESOURCE
 
 // The calls go through libcu++'s own type-erased reference, as RMM's do.
 #if CCCL_VERSION >= 3001000
@@ -82,7 +81,7 @@ TEST_F(Thrust, KeepsItsVectorsAndTemporariesInTheHeap) {
 
 #else
 
-TEST(MemoryResource, Conforms) { GTEST_SKIP() << "this build has no CUDA"; }
+TEST(MemoryResource, Conforms) { GTEST_SKIP() << "it needs CUDA 12.6 or later"; }
 
 #endif
 

@@ -58,6 +58,17 @@ TEST_P(TensorRt, OnlyAResizableBlockIsReallocatedAndItKeepsItsContents) {
   EXPECT_EQ(manager->usage().in_use, 0U);
 }
 
+TEST_P(TensorRt, TheSynchronousFormWaitsForTheMemorysLastUser) {
+  HeapAllocator allocator(*manager);
+  TensorRtAllocator adapter(allocator);
+  void* block = adapter.allocateAsync(heap_bytes, 0, 0, rank->stream().handle());
+  rank->delay(30ms);
+  EXPECT_TRUE(adapter.deallocateAsync(block, rank->stream().handle()));
+  EXPECT_EQ(adapter.allocate(heap_bytes, 0, 0), block);
+  EXPECT_TRUE(!rank->on_gpu() || gpu::is_idle(rank->stream()));
+  EXPECT_EQ(adapter.allocate(1, 0, 0), nullptr);
+}
+
 #else
 
 TEST(TensorRt, Conforms) { GTEST_SKIP() << "the option tensorrt_include_dirs names no headers"; }

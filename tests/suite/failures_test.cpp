@@ -129,9 +129,16 @@ TEST_P(Peers, ARankThatLeavesEarlyIsNamedLongBeforeTheTimeOut) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
     Communicator comm(manager);
-    if (rank.is_last()) return;
+    // These may outlive the rank's manager, and must not hide that it has left.
+    const HeapAllocator allocator(manager);
+    const GraphPool pool(manager);
     const Trial trial(rank, manager, {many});
-    EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::peer_lost, {last_rank(rank)}));
+    if (rank.is_last()) {
+      const auto ended = std::pair(std::move(comm), std::move(manager));
+    } else {
+      EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::peer_lost, {last_rank(rank)}));
+    }
+    rank.barrier();
   });
 }
 

@@ -118,12 +118,15 @@ TEST_P(Peers, ABarrierHasADeadlineAndEveryRankLearnsWhoWasLate) {
     ManagerOptions options = rank.options();
     if (rank.index() == 0) options.timeout = 2s;
     UserBuffersManager manager(rank.bootstrap(), options);
+    const Communicator comm(manager);
     Ring ring(rank, manager);
     if (rank.is_last()) rank.barrier();
     ring.pass(1);
     EXPECT_TRUE(
         fails([&] { (void)ring.verify(); }, ErrorCode::timeout, {last_rank(rank) + " timed out"}));
-    EXPECT_TRUE(fails([&] { (void)manager.allocate(1); }, ErrorCode::invalid_state, {"barrier"}));
+    const std::string cause = "barrier, " + last_rank(rank) + " timed out";
+    EXPECT_TRUE(fails([&] { (void)manager.allocate(1); }, ErrorCode::invalid_state, {cause}));
+    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::aborted, {cause}));
     if (!rank.is_last()) rank.barrier();
   });
 }
@@ -140,11 +143,9 @@ TEST_P(Peers, ABarrierEndsWhenAPeerLeavesOrAborts) {
         comm.abort("enough");
       } else {
         ring.pass(1);
-        const auto error =
-            error_from([&] { (void)ring.verify(); }).value_or(Error(ErrorCode::system, ""));
-        EXPECT_TRUE(contains(error.what(), {leaves ? last_rank(rank) + " has died or left" : ""}));
-        EXPECT_NE(error.code(), ErrorCode::timeout);
-        EXPECT_NE(error.code(), ErrorCode::system);
+        EXPECT_TRUE(fails([&] { (void)ring.verify(); },
+                          leaves ? ErrorCode::peer_lost : ErrorCode::aborted,
+                          {last_rank(rank) + (leaves ? " has died or left" : " aborted: enough")}));
       }
       if (!leaves) rank.barrier();
     }

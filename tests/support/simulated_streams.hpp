@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -66,7 +67,9 @@ class SimulatedStreams final : public detail::StreamDriver {
     return {detail::StreamState::Mode::eager, reinterpret_cast<std::uintptr_t>(handle)};
   }
 
-  detail::EventPointer record(Stream stream, detail::StreamState /*state*/) override {
+  detail::EventPointer record(Stream stream, detail::StreamState state) override {
+    if (before_record) std::exchange(before_record, nullptr)();
+    if (state.mode != inspect(stream).mode) throw Error(ErrorCode::invalid_state, "captured since");
     auto point = std::make_shared<Point>(*this);
     const std::scoped_lock lock(mutex_);
     point->lane = lane_of(stream);
@@ -98,6 +101,7 @@ class SimulatedStreams final : public detail::StreamDriver {
   }
 
   // For tests with one thread.
+  std::function<void()> before_record;           ///< Runs once.
   std::vector<std::pair<Stream, Stream>> waits;  ///< Who waited for whom.
   std::vector<std::pair<std::vector<detail::EventPointer>, std::shared_ptr<void>>> kept;
 

@@ -12,7 +12,8 @@ CommunicatorOptions convert(const ub_communicator_options* given) {
                              .max_blocks = if_set<int>(options.max_blocks)};
   if (options.on_error != nullptr) {
     result.on_error = [options](const Error& error) {
-      options.on_error(options.context, static_cast<ub_status>(error.code()), error.what());
+      options.on_error(options.context, static_cast<ub_status>(error.code()),
+                       error.rank().value_or(-1), error.what());
     };
   }
   return result;

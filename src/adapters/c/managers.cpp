@@ -1,7 +1,6 @@
 #include <string>
 
 #include "adapters/c/boundary.hpp"
-#include "base/limits.hpp"
 #include "base/settings.hpp"
 #include "device/gpus.hpp"
 
@@ -10,8 +9,6 @@ using namespace ub::detail::c;
 using detail::fail;
 
 namespace {
-
-static_assert(UB_MAX_RANKS == detail::max_ranks);
 
 Bootstrap convert(const ub_bootstrap* given) {
   const ub_bootstrap bootstrap = read_struct(&required(given, "bootstrap"), "the bootstrap");
@@ -86,12 +83,16 @@ ub_status ub_get_instance(ub_manager** manager) {
 void ub_finalize() { UserBuffersManager::finalize(); }
 
 ub_status ub_create_all(int* world_size, const ub_manager_options* options, ub_manager** managers,
-                        ub_communicator** communicators) {
+                        ub_communicator** communicators, int capacity) {
   return guarded([&] {
     required(managers, "managers");
     const ManagerOptions converted = convert(options);
     const int size =
         required(world_size, "world_size") != 0 ? *world_size : rank_for_each_gpu(converted);
+    if (size > capacity) {
+      fail(ErrorCode::invalid_argument, "there are {} ranks, and the capacity is {}", size,
+           capacity);
+    }
     std::vector<UserBuffersManager> made = UserBuffersManager::create_all(size, converted);
     if (communicators != nullptr) {
       for (int rank = 0; Communicator& comm : Communicator::create_all(made)) {

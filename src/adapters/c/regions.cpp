@@ -1,5 +1,7 @@
 #include <memory>
 
+#include <userbuffers/peers.hpp>
+
 #include "adapters/c/boundary.hpp"
 
 using namespace ub;

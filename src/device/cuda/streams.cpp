@@ -34,6 +34,7 @@ class CudaEvent final : public Event {
     return cudaEventQuery(handle_) != cudaErrorNotReady;
   }
 
+  void keep_out_of_pool() { is_pooled_ = false; }
   [[nodiscard]] cudaEvent_t handle() const { return handle_; }
 
  private:
@@ -73,6 +74,13 @@ class CudaStreamDriver final : public StreamDriver {
     const CudaContext::Current current(context_);
     auto event = std::make_shared<CudaEvent>(context_, state.mode == StreamState::Mode::capturing);
     check_cuda(api_.record_event(event->handle(), stream.handle()), "recording an event");
+    CUstreamCaptureStatus status{};
+    if (state.mode == StreamState::Mode::eager &&
+        (api_.is_capturing(stream.handle(), &status) != CUDA_SUCCESS ||
+         status != CU_STREAM_CAPTURE_STATUS_NONE)) {
+      event->keep_out_of_pool();
+      fail(ErrorCode::invalid_state, "another thread began to capture the stream during this call");
+    }
     return event;
   }
 

@@ -56,8 +56,20 @@ if with_cuda
     cuda_architectures = ['80', '90']
   endif
 
-  nvcc_arguments = [
-    '-std=c++20', '-O3', '-ccbin', cpp.cmd_array()[-1],
+  # An nvcc may refuse a compiler that is newer than itself. A distribution's then knows a better one.
+  nvcc_arguments = ['-std=c++20', '-ccbin', cpp.cmd_array()[-1]]
+  trial = ['-x', 'cu', '-E', '/dev/null', '-o', '/dev/null']
+  first_try = run_command(nvcc, nvcc_arguments, trial, check: false)
+  if first_try.returncode() != 0
+    nvcc_arguments = ['-std=c++20']
+    if run_command(nvcc, nvcc_arguments, trial, check: false).returncode() != 0
+      error('nvcc @0@ refuses the C++ compiler. Set CXX to one that it supports, or pass -Dcuda=disabled:\n@1@'
+            .format(cuda_version, first_try.stderr()))
+    endif
+  endif
+
+  nvcc_arguments += [
+    '-O3',
     '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall', '--threads=0',
     '-I' + meson.project_source_root() / 'include',
     '-I' + meson.project_build_root() / 'include',
