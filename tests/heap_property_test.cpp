@@ -110,7 +110,7 @@ class Actor {
         heap_(*stage.heap),
         own_{SimulatedStreams::numbered(2 + 2 * index), SimulatedStreams::numbered(3 + 2 * index)},
         pool_(heap_.make_pool()),
-        random_(seed * 16 + index) {}
+        random_(std::size_t{seed} * 16 + index) {}
 
   void step() {
     const std::size_t choice = below(100);

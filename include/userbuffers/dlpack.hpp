@@ -33,10 +33,12 @@ Managed* export_tensor(Tensor&& tensor) {
     Tensor tensor;
     Managed managed;
   };
+  // NOLINTBEGIN(bugprone-invalid-enum-default-initialization): the device is set below
   auto* owner = new Export{{tensor.shape().begin(), tensor.shape().end()},
                            {tensor.strides().begin(), tensor.strides().end()},
                            std::move(tensor),
                            {}};
+  // NOLINTEND(bugprone-invalid-enum-default-initialization)
   const Tensor& held = owner->tensor;
   DLTensor& view = owner->managed.dl_tensor;
   view.data = held.data();

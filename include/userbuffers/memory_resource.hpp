@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdio>
 #include <new>
+#include <utility>
 
 #include <userbuffers/allocator.hpp>
 #include <userbuffers/error.hpp>
@@ -84,11 +85,11 @@ class MemoryResource {
  private:
   class NoRoom : public std::bad_alloc {
    public:
-    explicit NoRoom(const Error& cause) noexcept : cause_(cause) {}
+    explicit NoRoom(Error cause) noexcept : cause_(std::move(cause)) {}
     [[nodiscard]] const char* what() const noexcept override { return cause_.what(); }
 
    private:
-    std::runtime_error cause_;
+    Error cause_;
   };
 
   Allocator* allocator_;

@@ -91,10 +91,11 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
   id_ = proposals.front().id;
   max_blocks_ = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
   if (!budget_) return;
-  if (budget_->blocks() < settings_.max_blocks.value_or(0)) {
+  const int wanted = settings_.max_blocks.value_or(0);
+  if (budget_->blocks() < wanted) {
     manager_->log().warn(fmt::format(
         "max_blocks is {}, but the GPU has room for {} beside its other ranks and communicators",
-        *settings_.max_blocks, budget_->blocks()));
+        wanted, budget_->blocks()));
   }
   budget_->shrink_to(max_blocks_);
 }
@@ -115,6 +116,7 @@ void CommunicatorCore::clear_workspace() {
   memory.fill(team_.cells(team_.own, 0, 0), stamp, team_.staging_offset() - Team::cells_offset);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the handle that calls it shares this object
 void CommunicatorCore::close() noexcept {
   health_->forget_on_error();
   if (order_.is_idle()) budget_.reset();  // Else it goes with this object.

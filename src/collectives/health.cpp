@@ -67,7 +67,7 @@ std::optional<Error> Health::failure() {
   const bool manager_has_failed = manager_->is_set();
   if (!is_set(box.has_report) && !is_set(box.has_request)) {
     if (!manager_has_failed) return std::nullopt;
-    abort(
+    request_everywhere(
         fmt::format("another collective of its manager has failed: {}", manager_->cause().what()));
   }
   const std::scoped_lock lock(mutex_);
@@ -89,6 +89,11 @@ void Health::check_report() {
 }
 
 void Health::abort(std::string_view reason) {
+  request_everywhere(reason);
+  failure();
+}
+
+void Health::request_everywhere(std::string_view reason) {
   request_abort(rank_, reason);
   announce_(reason);
 }
@@ -102,7 +107,6 @@ void Health::request_abort(int rank, std::string_view reason) {
     std::memcpy(box.request.reason, &text, sizeof text);
     std::atomic_ref(box.has_request).store(1, std::memory_order_release);
   }
-  failure();
 }
 
 void Health::forget_on_error() {
@@ -119,7 +123,9 @@ void Health::on_ranks_gone(std::uint32_t ranks) {
 }
 
 void Health::on_notice(int rank, std::uint64_t topic, const std::string& text) {
-  if (topic == topic_) request_abort(rank, text);
+  if (topic != topic_) return;
+  request_abort(rank, text);
+  failure();
 }
 
 void Health::on_tick() {

@@ -43,6 +43,7 @@ class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
   void on_tick() override;
 
  private:
+  void request_everywhere(std::string_view reason);
   /// Asks this rank's kernels to give up, since `rank` has aborted.
   void request_abort(int rank, std::string_view reason);
 

@@ -9,6 +9,7 @@
 
 namespace ub::detail {
 
+// NOLINTNEXTLINE(misc-use-anonymous-namespace): name_of finds it through its argument
 static constexpr Names<1> names_of(Collective /*type*/) { return {"all_reduce"}; }
 
 namespace {

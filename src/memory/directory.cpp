@@ -8,7 +8,7 @@ namespace {
 
 struct Directory {
   struct Entry {
-    const std::byte* start;
+    const void* start;
     std::weak_ptr<Heap> heap;
   };
 
@@ -39,7 +39,7 @@ MemoryPointer listed(MemoryPointer memory, std::weak_ptr<Heap> heap) {
 std::shared_ptr<Heap> heap_holding(const void* pointer) {
   const std::scoped_lock lock(directory().mutex);
   const auto found = directory().by_end.upper_bound(pointer);
-  if (found == directory().by_end.end() || std::less<const void*>()(pointer, found->second.start)) {
+  if (found == directory().by_end.end() || std::less()(pointer, found->second.start)) {
     return nullptr;
   }
   return found->second.heap.lock();

@@ -121,6 +121,7 @@ void Heap::unpin(const Descriptor& region) noexcept {
   end_hold(allocation);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the Region that calls it shares this heap
 void Heap::drop(void* address, std::optional<Stream> stream) noexcept {
   Lock lock(mutex_);
   finish_drop(lock, allocations_.find(address)->second, stream);
@@ -177,7 +178,7 @@ void Heap::mark_end_of_use(Lock& lock, Allocation& allocation, const Lane& user,
 
   if (is_marked && lane.state == user.state) return;
   if (is_marked && user.is_captured() && lane.is_captured() && allocation.pool &&
-      allocation.pool == graph_of(lane).pool) {
+      allocation.pool == graphs_[lane.capture()].pool) {
     return;  // One graph's output, dropped while the pool's next graph is being captured.
   }
   if (user.is_captured()) add_mark(allocation.marks, {user, nullptr});

@@ -38,13 +38,13 @@ T& required(T* pointer, std::string_view name) {
 }
 
 // A handle is the address of its C++ object.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 #define UB_HANDLE(Handle, Object, name)                                                            \
   inline auto* object_of(Handle* handle) { return reinterpret_cast<Object*>(handle); }             \
   inline auto* object_of(const Handle* handle) { return reinterpret_cast<const Object*>(handle); } \
   inline auto* handle_of(Object* object) { return reinterpret_cast<Handle*>(object); }             \
   inline auto& unwrap(Handle* handle) { return required(object_of(handle), name); }                \
   inline auto& unwrap(const Handle* handle) { return required(object_of(handle), name); }
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 UB_HANDLE(ub_manager, UserBuffersManager, "manager")
 UB_HANDLE(ub_communicator, Communicator, "communicator")
 UB_HANDLE(ub_region, Region, "region")
