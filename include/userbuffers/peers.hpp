@@ -180,7 +180,7 @@ USERBUFFERS_HOST_DEVICE inline void give_up_barrier(const Peers& peers, std::uin
 
 USERBUFFERS_HOST_DEVICE inline bool Peers::barrier() const {
   using namespace detail;
-  const Worker me;
+  const Worker me{};
   BarrierFlags& own = *internal.flags[rank];
   const auto error = [&] { return SharedWord(own.error).load(order::memory_order_relaxed); };
   std::uint64_t fault =
