@@ -73,9 +73,8 @@ TEST(Protocol, AnIdlePacketCellDoesNotPassForFreshAFullCycleLater) {
     tuning.stamp_bits = 6;
     auto comm = tuned_communicator(manager, tuning, {.algorithm = Algorithm::packet});
     Trial wide(rank, manager, {32});
-    const Trial tiny(rank, manager, {1});
     EXPECT_TRUE(wide.run(comm));
-    for (int call = 1; call < 64; ++call) tiny.enqueue(comm);
+    for (int call = 1; call < 64; ++call) comm.all_reduce(nullptr, nullptr, 0, DataType::f32);
 
     wide.load(1);  // This call has the stamp of the first.
     if (rank.index() == 0) {
