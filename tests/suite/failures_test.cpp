@@ -162,6 +162,7 @@ TEST_P(Peers, AnAbortFromAnotherThreadFreesItsOwnRank) {
     auto manager = rank.manager();
     Communicator comm(manager);
     const Trial trial(rank, manager, {4});
+    rank.barrier();
     if (rank.index() == 0) {
       const std::jthread watchdog([&] {
         std::this_thread::sleep_for(100ms);

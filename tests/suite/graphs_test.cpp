@@ -203,6 +203,7 @@ TEST_P(GpuPeers, AReplayAfterAnAbortNeverPairsWithTheSkippedCall) {
     Communicator comm(manager);
     const Trial trial(rank, manager, {few});
     const gpu::Graph graph = gpu::capture(rank.stream(), [&] { trial.enqueue(comm); });
+    rank.barrier();  // An abort would refuse a call that is still being captured.
     if (rank.is_last()) comm.abort("skipping a step");
     rank.barrier();
     graph(rank.stream());
