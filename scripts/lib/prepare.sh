@@ -66,6 +66,8 @@ prepare() {
       *) has "${entry%%[: ]*}" || missing+=("${entry##*:}") ;;
     esac
   done
+  # Without it Meson installs into lib64, where Debian's loader and CMake do not look.
+  if has apt-get && ! has dpkg-architecture; then missing+=(dpkg-dev); fi
   install_packages "${missing[@]}"
 
   meson=meson
