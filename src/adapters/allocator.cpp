@@ -12,11 +12,10 @@
 
 namespace ub {
 
+using detail::address_of;
 using detail::fail;
 
 namespace {
-
-std::uintptr_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 std::size_t rounded(std::size_t bytes) {
   return bytes > detail::max_bytes ? bytes : detail::round_up<std::size_t>(bytes, 32);

@@ -16,8 +16,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::uintptr_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
-
 /// How long a full heap waits for space that may be on its way back. A destroyed graph lets go of
 /// its memory about 0.1 ms later. A caller that has a way out should not pay much for that chance.
 std::chrono::microseconds patience(WhenFull when_full) {

@@ -23,6 +23,10 @@ struct Location {
   std::size_t offset = 0;
 };
 
+inline std::uintptr_t address_of(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
 /// Throws unless it is 0 or a power of two that an address can have.
 void check_alignment(std::size_t alignment);
 

@@ -210,9 +210,8 @@ void Heap::end_hold(Allocation& allocation) {
     driver_.streams->keep_until(std::move(events), std::move(allocation.ordinary));
   } else {
     OrderedSpace& home = allocation.pool ? allocation.pool->home(space_) : space_;
-    home.add(
-        {reinterpret_cast<std::uintptr_t>(place.address), allocation.footprint(), place.segment},
-        std::move(allocation.marks));
+    home.add({address_of(place.address), allocation.footprint(), place.segment},
+             std::move(allocation.marks));
   }
   allocations_.erase(allocation.self);
 }
