@@ -10,7 +10,8 @@ project(
 abi_version = '0'
 
 cpp = meson.get_compiler('cpp')
-add_project_arguments('-Wshadow', language: 'cpp')
+# A result's bits must not depend on where the compiler chose to fuse a multiplication.
+add_project_arguments('-Wshadow', '-ffp-contract=off', language: 'cpp')
 
 headers_only = {'compile_args': true, 'includes': true}
 fmt = dependency('fmt', version: '>=8', include_type: 'system').partial_dependency(

@@ -41,10 +41,14 @@ sources = host_launcher_source + files(
   'bootstrap/group.cpp',
   'bootstrap/threads.cpp',
   'collectives/block_budget.cpp',
+  'collectives/buffers.cpp',
+  'collectives/call_builder.cpp',
   'collectives/communicator.cpp',
   'collectives/communicator_core.cpp',
   'collectives/health.cpp',
+  'collectives/norm_call.cpp',
   'collectives/plan.cpp',
+  'collectives/shapes.cpp',
   'collectives/signature.cpp',
   'device/host_driver.cpp',
   'device/placement.cpp',
@@ -67,7 +71,12 @@ sources = host_launcher_source + files(
   'memory/shared_region.cpp',
 )
 if with_cuda
-  sources += compile_cuda.process('collectives/cuda_kernels.cu', 'device/cuda/words.cu')
+  sources += compile_cuda.process(
+    'collectives/gather_kernels.cu',
+    'collectives/norm_kernels.cu',
+    'collectives/reduce_kernels.cu',
+    'device/cuda/words.cu',
+  )
   sources += files(
     'collectives/cuda_launcher.cpp',
     'device/cuda/api.cpp',

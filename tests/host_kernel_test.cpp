@@ -8,6 +8,7 @@
 #include "collectives/communicator_core.hpp"
 #include "collectives/kernel/host_block.hpp"
 #include "collectives/kernel/packet.hpp"
+#include "collectives/kernel/two_shot.hpp"
 #include "memory/access.hpp"
 #include "support/worlds.hpp"
 
@@ -18,12 +19,12 @@ namespace {
 class SlowBlock : public detail::HostBlock {
  public:
   SlowBlock(detail::HostBlockState& state, std::function<void()> pause)
-      : HostBlock(state, 0, 0, 1), pause_(std::move(pause)) {}
+      : HostBlock(state, 0, 0, 1, 1), pause_(std::move(pause)) {}
 
   template <class Reduction>
-  void reduce(const Reduction& reduction, detail::Range range) const {
+  void reduce(const Reduction& reduction, detail::Range range, int targets) const {
     pause_();
-    HostBlock::reduce(reduction, range);
+    HostBlock::reduce(reduction, range, targets);
   }
 
  private:
@@ -43,11 +44,11 @@ TEST(Protocol, ASlowRankThatReadsAnAbandonedInputDoesNotSucceed) {
       rank.barrier();
       return;
     }
-    const detail::Call call = detail::Access::core(comm)->prepare_all_reduce(
-        trial.input(), trial.output(), many, DataType::f32, {}, {});
+    const detail::Call call = detail::Access::core(comm)->builder({}).all_reduce(
+        trial.input(), trial.output(), many, DataType::f32, {});
     detail::HostBlockState state{};
     SlowBlock block(state, [&] { rank.barrier(); });
-    all_reduce_in_two_shots(block, call, detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
+    reduce_in_two_shots(block, call, detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
     EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::timeout));
     EXPECT_TRUE(trial.output_is_nan());
   });
@@ -56,7 +57,7 @@ TEST(Protocol, ASlowRankThatReadsAnAbandonedInputDoesNotSucceed) {
 /// Sends its header on time, and its packets late.
 class DawdlingBlock : public detail::HostBlock {
  public:
-  explicit DawdlingBlock(detail::HostBlockState& state) : HostBlock(state, 0, 0, 1) {}
+  explicit DawdlingBlock(detail::HostBlockState& state) : HostBlock(state, 0, 0, 1, 1) {}
 
   template <class Task>
   void spread(int crew, int count, Task task) const {
@@ -82,10 +83,10 @@ TEST(Protocol, AnIdlePacketCellDoesNotPassForFreshAFullCycleLater) {
     } else {
       detail::HostBlockState state{};
       DawdlingBlock block(state);
-      all_reduce_by_packets<2>(block,
-                               detail::Access::core(comm)->prepare_all_reduce(
-                                   wide.input(), wide.output(), 32, DataType::f32, {}, {}),
-                               detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
+      reduce_by_packets<2>(block,
+                           detail::Access::core(comm)->builder({}).all_reduce(
+                               wide.input(), wide.output(), 32, DataType::f32, {}),
+                           detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
     }
     EXPECT_TRUE(wide.verify());
   });
@@ -96,7 +97,7 @@ TEST(Protocol, NoBlockLeavesAFailedCallBeforeEveryRankHasBeenTold) {
     auto manager = rank.manager();
     const Communicator comm(manager);
     const detail::Call call =
-        detail::Access::core(comm)->prepare_all_reduce(nullptr, nullptr, 0, DataType::f32, {}, {});
+        detail::Access::core(comm)->builder({}).all_reduce(nullptr, nullptr, 0, DataType::f32, {});
     call.team.own->claimed = 1;  // Another block has begun to tell them.
     auto leaving = std::async(std::launch::async, [&] {
       give_up(call, 1, ErrorCode::timeout, 1, detail::Awaited::header);

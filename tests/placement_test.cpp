@@ -99,32 +99,5 @@ TEST(BlockBudget, AllCommunicatorsOfAllSharersFitOnTheGpuTogether) {
   EXPECT_EQ(detail::BlockBudget(placement, 5).blocks(), 5);
 }
 
-TEST(Plan, CoversEveryMessageWithinItsBudgetAndScratch) {
-  for (int ranks = 1; ranks <= 16; ++ranks) {
-    const detail::Tuning tuning = detail::default_tuning(Backend::cuda, ranks);
-    for (const int budget : {1, 7, 64, 256}) {
-      for (std::size_t bytes = 0; bytes < std::size_t{1} << 47; bytes = bytes * 3 / 2 + 2) {
-        const detail::Plan plan = plan_all_reduce(tuning, ranks, Algorithm::packet, budget, bytes);
-        ASSERT_TRUE(plan.grid >= 1 && plan.grid <= budget);
-        ASSERT_GE(plan.grid * plan.block_bytes, bytes);
-        ASSERT_TRUE(plan.round_bytes > 0 && plan.grid * plan.round_bytes <= tuning.staging_bytes);
-        ASSERT_EQ(plan.algorithm == Algorithm::packet, bytes <= tuning.packet_capacity);
-      }
-    }
-  }
-}
-
-TEST(Plan, LeavesPacketsWhereSeparateGpusWould) {
-  for (const auto& [ranks, last] : {std::pair{2, 1024}, {4, 128}, {8, 64}}) {
-    const auto choice = [&, size = ranks](std::size_t kibibytes) {
-      return plan_all_reduce(detail::default_tuning(Backend::cuda, size), size,
-                             Algorithm::automatic, 64, kibibytes << 10)
-          .algorithm;
-    };
-    EXPECT_EQ(choice(last), Algorithm::packet) << ranks;
-    EXPECT_EQ(choice(2UL * last), Algorithm::two_shot) << ranks;
-  }
-}
-
 }  // namespace
 }  // namespace ub::test

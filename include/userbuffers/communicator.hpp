@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include <userbuffers/export.hpp>
 #include <userbuffers/manager.hpp>
 #include <userbuffers/options.hpp>
+#include <userbuffers/rms_norm.hpp>
 #include <userbuffers/types.hpp>
 
 namespace ub {
@@ -35,11 +37,37 @@ struct CommunicatorOptions {
 
 /// Ranks must agree on all of these.
 struct CallOptions {
-  ReduceOp op = ReduceOp::sum;
-  std::uint64_t tag = 0;  ///< The caller's own, such as a layer or step number.
+  ReduceOp op = ReduceOp::sum;  ///< Only `all_reduce` and `reduce_scatter` take another.
+  std::uint64_t tag = 0;        ///< The caller's own, such as a layer or step number.
+};
+
+/// For `Communicator::supports`. The values are fixed.
+enum class Collective {
+  all_reduce = 0,
+  reduce_scatter = 1,
+  all_gather = 2,
+  broadcast = 3,
+  barrier = 4,
+};
+
+/// Whether a call is possible.
+struct Support {
+  std::string why_not{};  ///< Empty if it is.
+
+  explicit operator bool() const noexcept { return why_not.empty(); }
+};
+
+struct RowRange {
+  std::size_t first = 0;
+  std::size_t count = 0;
 };
 
 /// Runs collectives over a manager's ranks, and may outlive the manager.
+///
+/// On CUDA a collective only enqueues, and can be captured. On the host it returns when the work is
+/// done, and throws if that failed. Buffers may have any alignment. One in the heap is used in
+/// place and any other is staged; ranks may differ in this. A bad argument throws before anything
+/// is launched. The peers still wait for the call, so make it again or `abort`.
 ///
 /// Calls on one communicator run one at a time. The library orders eager calls, and those within
 /// one capture, whatever their streams. The caller orders graph replays, alike on all ranks. Two
@@ -66,15 +94,52 @@ class USERBUFFERS_API Communicator {
 
   /// Reduces `count` elements over all ranks, into every rank's `output`. Collective.
   ///
-  /// On CUDA it only enqueues, and can be captured. On the host it returns when the work is done,
-  /// and throws if that failed. The buffers are the same or disjoint, at any alignment. One in the
-  /// heap is used in place and any other is staged; ranks may differ in this. Floating-point sums
-  /// accumulate in fp32 (f64 in f64) in rank order, and round once.
-  ///
-  /// A bad argument throws before anything is launched. The peers still wait for the call, so make
-  /// it again or `abort`.
+  /// The buffers are the same or disjoint. Floating-point sums accumulate in fp32 (f64 in f64) in
+  /// rank order, and round once.
   void all_reduce(const void* input, void* output, std::size_t count, DataType type,
                   Stream stream = {}, const CallOptions& options = {});
+
+  /// An all-reduce and what follows it in a transformer, in one kernel. Collective.
+  ///
+  /// On one backend, a row's outputs have the same bits on every rank, under every algorithm and
+  /// block budget, and at every position in every batch.
+  void all_reduce_rms_norm(const RmsNormArguments& arguments, Stream stream = {},
+                           const CallOptions& options = {});
+
+  /// The rows of a sharded residual that a rank holds. They follow each other in rank order, and
+  /// the first `rows % world_size` ranks have one more than the others. Local.
+  [[nodiscard]] RowRange owned_rows(std::size_t rows, int rank) const;
+  [[nodiscard]] RowRange owned_rows(std::size_t rows) const { return owned_rows(rows, rank()); }
+
+  /// Gathers every rank's `owned_rows` into a matrix of `rows` by `hidden`. Collective.
+  /// `input` is this rank's part of `output`, or disjoint from it.
+  void all_gather_rows(const void* input, void* output, std::size_t rows, std::size_t hidden,
+                       DataType type, Stream stream = {}, const CallOptions& options = {});
+
+  /// Reduces `world_size` parts of `count` elements as `all_reduce` does, and gives each rank its
+  /// own. Collective. `output` is this rank's part of `input`, or disjoint from it.
+  void reduce_scatter(const void* input, void* output, std::size_t count, DataType type,
+                      Stream stream = {}, const CallOptions& options = {});
+
+  /// Gathers `count` elements of any type from each rank, in rank order. Collective.
+  /// `input` is this rank's part of `output`, or disjoint from it.
+  void all_gather(const void* input, void* output, std::size_t count, DataType type,
+                  Stream stream = {}, const CallOptions& options = {});
+
+  /// Copies `count` elements of any type from the root's `input` to every rank's `output`.
+  /// Collective. The root's buffers are the same or disjoint. Other ranks' `input` is ignored.
+  void broadcast(const void* input, void* output, std::size_t count, DataType type, int root,
+                 Stream stream = {}, const CallOptions& options = {});
+
+  /// What follows on `stream` starts after what came before it on every rank's. Collective.
+  void barrier(Stream stream = {}, const CallOptions& options = {});
+
+  /// Whether a call with these arguments and good buffers is accepted. Local, and the same on
+  /// every rank. The second form looks at no pointer.
+  [[nodiscard]] Support supports(Collective collective, std::size_t count, DataType type,
+                                 const CallOptions& options = {}) const;
+  [[nodiscard]] Support supports(const RmsNormArguments& arguments,
+                                 const CallOptions& options = {}) const;
 
   /// Waits for `stream`, then does `check`. Local.
   void synchronize(Stream stream = {});

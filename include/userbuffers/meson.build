@@ -20,6 +20,7 @@ install_headers(
   'options.hpp',
   'peers.hpp',
   'region.hpp',
+  'rms_norm.hpp',
   'shared_region.hpp',
   'tensor.hpp',
   'tensor_store.hpp',

@@ -69,6 +69,27 @@ enum { UB_SUM = 0, UB_AVG = 1, UB_MIN = 2, UB_MAX = 3 };
 typedef int32_t ub_when_full;
 enum { UB_WHEN_FULL_FAIL = 0, UB_WHEN_FULL_EMPTY = 1, UB_WHEN_FULL_ORDINARY = 2 };
 
+typedef int32_t ub_collective;
+enum {
+  UB_ALL_REDUCE = 0,
+  UB_REDUCE_SCATTER = 1,
+  UB_ALL_GATHER = 2,
+  UB_BROADCAST = 3,
+  UB_BARRIER = 4
+};
+
+typedef int32_t ub_quantization;
+enum {
+  UB_QUANTIZATION_NONE = 0,
+  UB_QUANTIZATION_FP8_STATIC = 1,
+  UB_QUANTIZATION_FP8_PER_TOKEN = 2,
+  UB_QUANTIZATION_FP8_PER_GROUP = 3,
+  UB_QUANTIZATION_NVFP4 = 4
+};
+
+typedef int32_t ub_scale_layout;
+enum { UB_SCALES_ROW_MAJOR = 0, UB_SCALES_COLUMN_MAJOR = 1, UB_SCALES_SWIZZLED = 2 };
+
 /* In these five, 0 leaves the choice to the USERBUFFERS_ variable. */
 typedef int32_t ub_backend;
 enum { UB_BACKEND_AUTO = 1, UB_BACKEND_CUDA = 2, UB_BACKEND_HOST = 3 };
@@ -235,6 +256,30 @@ typedef struct ub_call_options {
   int32_t reserved;
 } ub_call_options;
 
+/* userbuffers/rms_norm.hpp has the formulas and the rules. The last four are true unless 0. */
+typedef struct ub_rms_norm_arguments {
+  size_t struct_size;
+  size_t rows;
+  size_t hidden;
+  ub_data_type type;
+  float epsilon; /* It has no default. */
+  const void* input;
+  const void* bias;
+  const void* residual;
+  void* residual_out;
+  const void* weight;
+  void* output;
+  void* quantized;
+  const float* global_scale;
+  void* scales;
+  ub_quantization quantization;
+  ub_scale_layout scale_layout;
+  int32_t sharded_residual;
+  int32_t weight_is_f32;
+  int32_t one_plus_weight;
+  int32_t power_of_two_scales;
+} ub_rms_norm_arguments;
+
 /* Collective. */
 UB_API ub_status ub_communicator_create(ub_manager* manager, const ub_communicator_options* options,
                                         ub_communicator** communicator);
@@ -247,6 +292,34 @@ UB_API void ub_communicator_destroy(ub_communicator* communicator);
 UB_API ub_status ub_all_reduce(ub_communicator* communicator, const void* input, void* output,
                                size_t count, ub_data_type type, ub_stream stream,
                                const ub_call_options* options);
+UB_API ub_status ub_all_reduce_rms_norm(ub_communicator* communicator,
+                                        const ub_rms_norm_arguments* arguments, ub_stream stream,
+                                        const ub_call_options* options);
+UB_API ub_status ub_all_gather_rows(ub_communicator* communicator, const void* input, void* output,
+                                    size_t rows, size_t hidden, ub_data_type type, ub_stream stream,
+                                    const ub_call_options* options);
+UB_API ub_status ub_reduce_scatter(ub_communicator* communicator, const void* input, void* output,
+                                   size_t count, ub_data_type type, ub_stream stream,
+                                   const ub_call_options* options);
+UB_API ub_status ub_all_gather(ub_communicator* communicator, const void* input, void* output,
+                               size_t count, ub_data_type type, ub_stream stream,
+                               const ub_call_options* options);
+UB_API ub_status ub_broadcast(ub_communicator* communicator, const void* input, void* output,
+                              size_t count, ub_data_type type, int root, ub_stream stream,
+                              const ub_call_options* options);
+UB_API ub_status ub_barrier(ub_communicator* communicator, ub_stream stream,
+                            const ub_call_options* options);
+
+/* UB_SUCCESS means yes. Otherwise ub_last_error says why not. */
+UB_API ub_status ub_supports(const ub_communicator* communicator, ub_collective collective,
+                             size_t count, ub_data_type type, const ub_call_options* options);
+UB_API ub_status ub_supports_rms_norm(const ub_communicator* communicator,
+                                      const ub_rms_norm_arguments* arguments,
+                                      const ub_call_options* options);
+
+UB_API ub_status ub_owned_rows(const ub_communicator* communicator, size_t rows, int rank,
+                               size_t* first, size_t* count);
+UB_API ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments, size_t* bytes);
 
 UB_API ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream);
 UB_API ub_status ub_check(const ub_communicator* communicator);

@@ -18,10 +18,15 @@ UB_HOST_DEVICE constexpr T round_up(T value, T multiple) {
   return divide_up(value, multiple) * multiple;
 }
 
-/// std::min, for device code too.
+/// std::min and std::max, for device code too.
 template <class T>
 UB_HOST_DEVICE constexpr T least(T a, T b) {
   return b < a ? b : a;
+}
+
+template <class T>
+UB_HOST_DEVICE constexpr T most(T a, T b) {
+  return a < b ? b : a;
 }
 
 }  // namespace ub::detail

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include <userbuffers/options.hpp>
+#include <userbuffers/rms_norm.hpp>
 #include <userbuffers/types.hpp>
 
 namespace ub::detail {
@@ -23,6 +24,12 @@ constexpr Names<2> names_of(Network /*type*/) { return {"auto", "off"}; }
 constexpr Names<3> names_of(Algorithm /*type*/) { return {"auto", "packet", "two-shot"}; }
 constexpr Names<3> names_of(LogLevel /*type*/) { return {"off", "warnings", "info"}; }
 constexpr Names<4> names_of(ReduceOp /*type*/) { return {"sum", "avg", "min", "max"}; }
+constexpr Names<5> names_of(Quantization /*type*/) {
+  return {"none", "fp8-static", "fp8-per-token", "fp8-per-group", "nvfp4"};
+}
+constexpr Names<3> names_of(ScaleLayout /*type*/) {
+  return {"row-major", "column-major", "swizzled"};
+}
 constexpr Names<12> names_of(DataType /*type*/) {
   return {"f32", "f16", "bf16",    "f64",     "i32",     "i64",
           "i8",  "u8",  "f8_e4m3", "f8_e5m2", "f4_e2m1", "boolean"};

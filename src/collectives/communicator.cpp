@@ -4,6 +4,7 @@
 
 #include "bootstrap/threads.hpp"
 #include "collectives/communicator_core.hpp"
+#include "collectives/shapes.hpp"
 #include "memory/access.hpp"
 
 namespace ub {
@@ -45,7 +46,61 @@ Communicator::~Communicator() {
 void Communicator::all_reduce(const void* input, void* output, std::size_t count, DataType type,
                               Stream stream, const CallOptions& options) {
   CommunicatorCore& core = *Access::core(*this);
-  core.launch(core.prepare_all_reduce(input, output, count, type, stream, options), stream);
+  core.launch(core.builder(stream).all_reduce(input, output, count, type, options), stream);
+}
+
+void Communicator::all_reduce_rms_norm(const RmsNormArguments& arguments, Stream stream,
+                                       const CallOptions& options) {
+  CommunicatorCore& core = *Access::core(*this);
+  core.launch(core.builder(stream).all_reduce_rms_norm(arguments, options), stream);
+}
+
+RowRange Communicator::owned_rows(std::size_t rows, int rank) const {
+  detail::check_rank("the rank", rank, world_size());
+  const detail::Range own = detail::Shares::among(world_size(), rows).of(rank);
+  return {own.begin, own.size()};
+}
+
+void Communicator::all_gather_rows(const void* input, void* output, std::size_t rows,
+                                   std::size_t hidden, DataType type, Stream stream,
+                                   const CallOptions& options) {
+  CommunicatorCore& core = *Access::core(*this);
+  core.launch(core.builder(stream).all_gather_rows(input, output, rows, hidden, type, options),
+              stream);
+}
+
+void Communicator::reduce_scatter(const void* input, void* output, std::size_t count, DataType type,
+                                  Stream stream, const CallOptions& options) {
+  CommunicatorCore& core = *Access::core(*this);
+  core.launch(core.builder(stream).reduce_scatter(input, output, count, type, options), stream);
+}
+
+void Communicator::all_gather(const void* input, void* output, std::size_t count, DataType type,
+                              Stream stream, const CallOptions& options) {
+  CommunicatorCore& core = *Access::core(*this);
+  core.launch(core.builder(stream).all_gather(input, output, count, type, options), stream);
+}
+
+void Communicator::broadcast(const void* input, void* output, std::size_t count, DataType type,
+                             int root, Stream stream, const CallOptions& options) {
+  CommunicatorCore& core = *Access::core(*this);
+  core.launch(core.builder(stream).broadcast(input, output, count, type, root, options), stream);
+}
+
+void Communicator::barrier(Stream stream, const CallOptions& options) {
+  CommunicatorCore& core = *Access::core(*this);
+  core.launch(core.builder(stream).barrier(options), stream);
+}
+
+Support Communicator::supports(Collective collective, std::size_t count, DataType type,
+                               const CallOptions& options) const {
+  return detail::judge(collective, count, type, options, world_size());
+}
+
+Support Communicator::supports(const RmsNormArguments& arguments,
+                               const CallOptions& options) const {
+  Access::core(*this);
+  return detail::judge(arguments, options);
 }
 
 void Communicator::synchronize(Stream stream) { Access::core(*this)->synchronize(stream); }

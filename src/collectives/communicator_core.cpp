@@ -1,6 +1,7 @@
 #include "collectives/communicator_core.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <utility>
 #include <vector>
@@ -9,7 +10,6 @@
 #include "base/identity.hpp"
 #include "base/names.hpp"
 #include "base/quantities.hpp"
-#include "collectives/arguments.hpp"
 #include "config.hpp"
 #include "memory/directory.hpp"
 
@@ -36,7 +36,9 @@ std::unique_ptr<Launcher> make_launcher([[maybe_unused]] const ManagerCore& mana
 
 CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
                                    const CommunicatorOptions& options, const Tuning& tuning)
-    : manager_(std::move(manager)), tuning_(tuning), order_(*manager_->driver().streams) {
+    : manager_(std::move(manager)),
+      planner_{tuning, manager_->world_size()},
+      order_(*manager_->driver().streams) {
   const auto setup = manager_->begin_setup();
   agree_on_options(options);
 
@@ -44,11 +46,10 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
   team_.size = manager_->world_size();
   team_.stamp_mask = ~0U >> (32 - tuning.stamp_bits);
   team_.cells_per_sender = static_cast<std::uint32_t>(tuning.packet_capacity / sizeof(Word));
-  team_.staging_bytes = tuning.staging_bytes;
   team_.timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
   team_.segments = manager_->segment_table();
   team_.manager_failed = manager_->failure()->word();
-  workspaces_ = manager_->map_memory(team_.staging_offset() + team_.staging_bytes);
+  workspaces_ = manager_->map_memory(team_.staging_offset() + planner_.staging_capacity());
   std::ranges::transform(workspaces_, team_.controls, [](const MemoryPointer& memory) {
     return reinterpret_cast<Control*>(memory->data());
   });
@@ -64,7 +65,7 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
   });
   manager_->add_overhead(workspaces_[team_.rank]->size());
   manager_->log().info(fmt::format("communicator: algorithm {}, at most {} blocks, time-out {}",
-                                   name_of(settings_.algorithm), max_blocks_,
+                                   name_of(settings_.algorithm), planner_.max_blocks,
                                    format_duration(settings_.timeout)));
 }
 
@@ -79,17 +80,19 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
     settings_ = override_settings(manager_->settings(), {.timeout = options.timeout,
                                                          .algorithm = options.algorithm,
                                                          .max_blocks = options.max_blocks});
-    launcher_ = make_launcher(*manager_, tuning_);
-    const int blocks = manager_->placement().backend == Backend::cuda
-                           ? budget_.emplace(manager_->placement(), settings_.max_blocks).blocks()
-                           : std::min(tuning_.host_blocks, settings_.max_blocks.value_or(max_grid));
+    launcher_ = make_launcher(*manager_, planner_.tuning);
+    const int blocks =
+        manager_->placement().backend == Backend::cuda
+            ? budget_.emplace(manager_->placement(), settings_.max_blocks).blocks()
+            : std::min(planner_.tuning.host_blocks, settings_.max_blocks.value_or(max_grid));
     return Proposal{random_word(), settings_.algorithm, blocks};
   });
   std::vector<Algorithm> algorithms(proposals.size());
   std::ranges::transform(proposals, algorithms.begin(), &Proposal::algorithm);
   check_same_algorithm(algorithms);
   id_ = proposals.front().id;
-  max_blocks_ = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
+  planner_.preference = settings_.algorithm;
+  planner_.max_blocks = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
   if (!budget_) return;
   const int wanted = settings_.max_blocks.value_or(0);
   if (budget_->blocks() < wanted) {
@@ -97,16 +100,16 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
         "max_blocks is {}, but the GPU has room for {} beside its other ranks and communicators",
         wanted, budget_->blocks()));
   }
-  budget_->shrink_to(max_blocks_);
+  budget_->shrink_to(planner_.max_blocks);
 }
 
 void CommunicatorCore::clear_workspace() {
   // Every cell looks as if the call before the first had written it.
-  const auto stamp = static_cast<std::uint32_t>(tuning_.first_call - 1) & team_.stamp_mask;
+  const auto stamp = static_cast<std::uint32_t>(planner_.tuning.first_call - 1) & team_.stamp_mask;
   const auto control = std::make_unique<Control>();
-  control->counter = tuning_.first_call << sequence_shift;
-  std::ranges::fill(control->barriers, tuning_.first_barrier);
-  for (auto& block : control->arrivals) std::ranges::fill(block, tuning_.first_barrier);
+  control->counter = planner_.tuning.first_call << sequence_shift;
+  std::ranges::fill(control->barriers, planner_.tuning.first_barrier);
+  for (auto& block : control->arrivals) std::ranges::fill(block, planner_.tuning.first_barrier);
   for (auto& parity : control->headers) {
     for (auto& header : parity)
       std::ranges::fill(header, Cell{Word{stamp} << 32, Word{stamp} << 32});
@@ -123,49 +126,20 @@ void CommunicatorCore::close() noexcept {
   manager_->driver().streams->keep_until({order_.last_event()}, shared_from_this());
 }
 
-Word CommunicatorCore::locate(const void* pointer, std::size_t bytes, Stream stream,
-                              std::string_view argument) const {
-  if (bytes == 0) return 0;
-  if (const auto location = manager_->heap()->locate(pointer, bytes, argument)) {
-    return static_cast<Word>(location->segment) << offset_bits | location->offset;
-  }
-  // Another manager's region is staged, but has bounds all the same.
-  if (const auto other = heap_holding(pointer)) (void)other->locate(pointer, bytes, argument);
-  manager_->driver().memory->check_reachable(pointer, bytes, stream, argument);
-  return team_.size == 1 ? 0 : staged;  // A rank reaches its own buffers wherever they are.
-}
-
-Call CommunicatorCore::prepare_all_reduce(const void* input, void* output, std::size_t count,
-                                          DataType type, Stream stream,
-                                          const CallOptions& options) const {
-  const std::size_t bytes = check_reduction(count, type, options.op);
-  check_buffers(input, output, bytes);
-  const Plan plan = plan_all_reduce(tuning_, team_.size, settings_.algorithm, max_blocks_, bytes);
-  const auto signature =
-      Signature{Collective::all_reduce, type, count, options, plan.algorithm, plan.grid}.encode();
-  const Word input_location = locate(input, bytes, stream, "the input");
-  return {static_cast<const std::byte*>(input),
-          static_cast<std::byte*>(output),
-          bytes,
-          type,
-          options.op,
-          plan,
-          {signature[field::kind], signature[field::count], signature[field::tag], input_location,
-           output == input ? input_location : locate(output, bytes, stream, "the output")},
-          team_};
-}
-
 void CommunicatorCore::mark_buffers(const Call& call, const Lane& lane,
                                     const EventPointer& event) const {
-  const auto mark = [&](const void* pointer) {
-    if (manager_->heap()->mark_work(pointer, lane, event)) return;
-    const auto other = heap_holding(pointer);
+  const Epilogue& epilogue = call.epilogue;
+  const auto pointers = std::to_array<const void*>(
+      {call.input(), call.output(), call.buffers[side::residual_out], call.buffers[side::quantized],
+       call.buffers[side::scales], epilogue.bias, epilogue.residual, epilogue.weight,
+       epilogue.global_scale});
+  for (const auto* pointer = pointers.begin(); pointer != pointers.end(); ++pointer) {
+    if (*pointer == nullptr || std::find(pointers.begin(), pointer, *pointer) != pointer) continue;
+    if (manager_->heap()->mark_work(*pointer, lane, event)) continue;
+    const auto other = heap_holding(*pointer);
     if (other && other->device() == manager_->heap()->device())
-      other->mark_work(pointer, lane, event);
-  };
-  if (call.bytes == 0) return;
-  mark(call.input);
-  if (call.output != call.input) mark(call.output);
+      other->mark_work(*pointer, lane, event);
+  }
 }
 
 void CommunicatorCore::launch(const Call& call, Stream stream) {
@@ -180,12 +154,12 @@ void CommunicatorCore::launch(const Call& call, Stream stream) {
   // A graph's holds can fail, so they come before the launch. The marks need the call's event.
   if (lane.is_captured()) mark_buffers(call, lane, nullptr);
   const EventPointer event = order_.enqueue(
-      stream, lane.state, [&] { launcher_->all_reduce(call, stream); },
+      stream, lane.state, [&] { launcher_->launch(call, stream); },
       [this] { return shared_from_this(); });
   if (event) mark_buffers(call, lane, event);
 
   if (call.plan.algorithm == Algorithm::two_shot &&
-      (call.header[field::input] == staged || call.header[field::output] == staged)) {
+      std::ranges::count(std::span(call.header).subspan(field::signature), staged) != 0) {
     manager_->count_staged_call();
   }
   if (manager_->placement().backend == Backend::host) health_->check_report();

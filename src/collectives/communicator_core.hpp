@@ -8,11 +8,11 @@
 #include <userbuffers/communicator.hpp>
 
 #include "collectives/block_budget.hpp"
+#include "collectives/call_builder.hpp"
 #include "collectives/call_order.hpp"
 #include "collectives/health.hpp"
 #include "collectives/launcher.hpp"
 #include "collectives/plan.hpp"
-#include "collectives/signature.hpp"
 #include "memory/manager_core.hpp"
 
 namespace ub::detail {
@@ -29,10 +29,10 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   /// The user's handle is gone. What is queued keeps the rest alive.
   void close() noexcept;
 
-  /// `prepare` checks the arguments and changes nothing. `launch` runs what it gave.
-  [[nodiscard]] Call prepare_all_reduce(const void* input, void* output, std::size_t count,
-                                        DataType type, Stream stream,
-                                        const CallOptions& options) const;
+  /// The builder checks a call's arguments and changes nothing. `launch` runs what it gave.
+  [[nodiscard]] CallBuilder builder(Stream stream) const {
+    return {*manager_, team_, planner_, stream};
+  }
   void launch(const Call& call, Stream stream);
 
   void synchronize(Stream stream);
@@ -45,16 +45,12 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void agree_on_options(const CommunicatorOptions& options);
   void clear_workspace();
   void mark_buffers(const Call& call, const Lane& lane, const EventPointer& event) const;
-  /// A buffer's word in the header.
-  [[nodiscard]] Word locate(const void* pointer, std::size_t bytes, Stream stream,
-                            std::string_view argument) const;
 
   std::shared_ptr<ManagerCore> manager_;
-  Tuning tuning_;
+  Planner planner_;
   Settings settings_;
   std::uint64_t id_ = 0;
   std::optional<BlockBudget> budget_;
-  int max_blocks_ = 1;
   std::unique_ptr<Launcher> launcher_;
   SharedMemory workspaces_;
   Team team_{};

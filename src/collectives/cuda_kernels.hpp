@@ -1,10 +1,20 @@
 #pragma once
 
-#include "collectives/kernel/layout.hpp"
+#include "collectives/kernel/call.hpp"
 
 namespace ub::detail {
 
-/// The kernel for a call, whose one parameter is a Call.
-const void* all_reduce_kernel(Algorithm algorithm, DataType type, ReduceOp op, int world_size);
+/// Its one parameter is a Call.
+struct CudaKernel {
+  const void* function;
+  int threads;
+};
+
+// Each has a file of its own, so that they compile side by side.
+/// For all-reduce and reduce-scatter.
+CudaKernel reduce_kernel(Algorithm algorithm, DataType type, ReduceOp op, int world_size);
+/// For all-gather, broadcast and barrier.
+CudaKernel gather_kernel(Algorithm algorithm, int world_size);
+CudaKernel norm_kernel(Algorithm algorithm, DataType type, int world_size);
 
 }  // namespace ub::detail

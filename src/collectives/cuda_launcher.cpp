@@ -2,24 +2,48 @@
 
 #include "collectives/cuda_kernels.hpp"
 #include "collectives/launcher.hpp"
-#include "collectives/signature.hpp"
+#include "collectives/shapes.hpp"
 #include "device/cuda/context.hpp"
 
 namespace ub::detail {
 namespace {
+
+CudaKernel kernel_for(const Call& call) {
+  const Algorithm algorithm = call.plan.algorithm;
+  switch (call.operation) {
+    case Operation::all_reduce:
+    case Operation::reduce_scatter:
+      return reduce_kernel(algorithm, call.type, call.op, call.team.size);
+    case Operation::all_reduce_rms_norm:
+      return norm_kernel(algorithm, call.type, call.team.size);
+    default:
+      return gather_kernel(algorithm, call.team.size);
+  }
+}
+
+/// A multiprocessor has to be idle to change how much of its cache is shared memory. So all kernels
+/// ask for the same, or a waiting one could keep another out. It is at least 16 KiB on every GPU.
+constexpr int shared_memory_percent = 14;
 
 class CudaLauncher final : public Launcher {
  public:
   CudaLauncher(int ordinal, int world_size) : context_(CudaContext::of(ordinal)) {
     const CudaContext::Scope scope(context_);
     cudaFuncAttributes attributes{};
+    const auto load = [&](CudaKernel kernel) {
+      check_cuda(cudaFuncGetAttributes(&attributes, kernel.function), "loading a kernel");
+      if (attributes.preferredShmemCarveout == shared_memory_percent) return;
+      check_cuda(
+          cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               shared_memory_percent),
+          "cudaFuncSetAttribute");
+    };
     for (const Algorithm algorithm : {Algorithm::packet, Algorithm::two_shot}) {
+      load(gather_kernel(algorithm, world_size));
+      for (const DataType type : normed_types) load(norm_kernel(algorithm, type, world_size));
       for (const DataType type : reducible_types) {
-        for (const ReduceOp op : {ReduceOp::sum, ReduceOp::max}) {
-          check_cuda(cudaFuncGetAttributes(&attributes,
-                                           all_reduce_kernel(algorithm, type, op, world_size)),
-                     "loading a kernel");
-        }
+        load(reduce_kernel(algorithm, type, ReduceOp::sum, world_size));
+        load(reduce_kernel(algorithm, type, ReduceOp::max, world_size));
       }
     }
     // Code for an older GPU does not wait for its predecessor, and older drivers cannot capture it.
@@ -28,20 +52,21 @@ class CudaLauncher final : public Launcher {
     starts_early_ = attributes.ptxVersion >= 90 && driver_version >= 12030;
   }
 
-  void all_reduce(const Call& call, Stream stream) override {
+  void launch(const Call& call, Stream stream) override {
+    const CudaKernel kernel = kernel_for(call);
     cudaLaunchAttribute dependent_launch{};
     dependent_launch.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     dependent_launch.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config{};
     config.gridDim = call.plan.grid;
-    config.blockDim = cuda_block_threads(call.plan.algorithm);
+    config.blockDim = kernel.threads;
     config.stream = stream.handle();
     config.attrs = &dependent_launch;
     config.numAttrs = starts_early_ ? 1 : 0;
     std::array<void*, 1> arguments{const_cast<Call*>(&call)};
-    const void* kernel = all_reduce_kernel(call.plan.algorithm, call.type, call.op, call.team.size);
     const CudaContext::Scope scope(context_);
-    check_cuda(cudaLaunchKernelExC(&config, kernel, arguments.data()), "launching the all-reduce");
+    check_cuda(cudaLaunchKernelExC(&config, kernel.function, arguments.data()),
+               "launching a collective");
   }
 
  private:

@@ -1,8 +1,13 @@
 #include <vector>
 
 #include "bootstrap/threads.hpp"
+#include "collectives/kernel/fused_packet.hpp"
+#include "collectives/kernel/fused_two_shot.hpp"
+#include "collectives/kernel/gather_packet.hpp"
+#include "collectives/kernel/gather_two_shot.hpp"
 #include "collectives/kernel/host_block.hpp"
 #include "collectives/kernel/packet.hpp"
+#include "collectives/kernel/two_shot.hpp"
 #include "collectives/launcher.hpp"
 
 #ifdef __x86_64__
@@ -12,21 +17,11 @@
 namespace ub::detail {
 namespace {
 
-template <class Format>
-void run_block(HostBlock& block, const Call& call) {
-  const Reduction<Format> reduction{{}, call.op, call.team.size};
-  if (call.plan.algorithm == Algorithm::packet) {
-    all_reduce_by_packets<2>(block, call, reduction);
-  } else {
-    all_reduce_in_two_shots(block, call, reduction);
-  }
-}
-
 #ifdef __x86_64__
 
-template <class Format>
-[[gnu::target("avx2"), gnu::flatten]] void run_block_with_avx2(HostBlock& block, const Call& call) {
-  run_block<Format>(block, call);
+template <class Work>
+[[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(Work work) {
+  work();
 }
 
 /// Programs switch on flush-to-zero for speed. Every rank must still get the same bits.
@@ -49,26 +44,51 @@ class StandardArithmetic {
 
 #endif
 
-void run_thread(HostBlock block, const Call& call) {
-  with_format(call.type, [&]<class Format>(Format /*format*/) {
+template <class Work>
+void compute(Work work) {
 #ifdef __x86_64__
-    const StandardArithmetic arithmetic;
-    if (__builtin_cpu_supports("avx2")) return run_block_with_avx2<Format>(block, call);
+  const StandardArithmetic arithmetic;
+  if (__builtin_cpu_supports("avx2")) return run_with_avx2(work);
 #endif
-    run_block<Format>(block, call);
-  });
+  work();
+}
+
+void run_thread(HostBlock block, const Call& call) {
+  const bool by_packets = call.plan.algorithm == Algorithm::packet;
+  switch (call.operation) {
+    case Operation::all_reduce:
+    case Operation::reduce_scatter:
+      return with_format(call.type, [&]<class Format>(Format /*format*/) {
+        compute([&] {
+          const Reduction<Format> reduction{{}, call.op, call.team.size};
+          if (by_packets) return reduce_by_packets<2>(block, call, reduction);
+          reduce_in_two_shots(block, call, reduction);
+        });
+      });
+    case Operation::all_reduce_rms_norm:
+      return with_norm_format(call.type, [&]<class Format>(Format /*format*/) {
+        compute([&] {
+          if (by_packets) return norm_by_packets<Format, NoUnrolling>(block, call);
+          norm_in_two_shots<Format, NoUnrolling>(block, call);
+        });
+      });
+    default:
+      if (by_packets) return gather_by_packets<2>(block, call);
+      gather_in_two_shots(block, call);
+  }
 }
 
 class HostLauncher final : public Launcher {
  public:
   explicit HostLauncher(int threads) : threads_(threads) {}
 
-  void all_reduce(const Call& call, Stream /*stream*/) override {
-    if (call.plan.grid == 1 && threads_ == 1) return run_thread({only_block_, 0, 0, 1}, call);
+  void launch(const Call& call, Stream /*stream*/) override {
+    const int rank = call.team.rank;
+    if (call.plan.grid == 1 && threads_ == 1) return run_thread({only_block_, 0, 0, 1, rank}, call);
     std::vector<HostBlockState> blocks(call.plan.grid);
     run_together(blocks.size() * threads_, [&](std::size_t number) {
       const auto index = static_cast<int>(number) / threads_;
-      run_thread({blocks[index], index, static_cast<int>(number) % threads_, threads_}, call);
+      run_thread({blocks[index], index, static_cast<int>(number) % threads_, threads_, rank}, call);
     });
   }
 

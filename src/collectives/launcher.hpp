@@ -2,14 +2,14 @@
 
 #include <memory>
 
-#include "collectives/kernel/layout.hpp"
+#include "collectives/kernel/call.hpp"
 
 namespace ub::detail {
 
-/// Packets want many threads. Two-shot wants twice the registers, for the loads in flight.
-UB_HOST_DEVICE constexpr int cuda_block_threads(Algorithm algorithm) {
-  return algorithm == Algorithm::packet ? 512 : 256;
-}
+/// Packets of a word want many threads. The other kernels want twice the registers, for the loads
+/// in flight.
+inline constexpr int cuda_packet_threads = 512;
+inline constexpr int cuda_wide_threads = 256;
 
 /// Kernels are compiled so that a multiprocessor can hold this many blocks.
 inline constexpr int cuda_blocks_per_multiprocessor = 2;
@@ -18,7 +18,7 @@ inline constexpr int cuda_blocks_per_multiprocessor = 2;
 class Launcher {
  public:
   virtual ~Launcher() = default;
-  virtual void all_reduce(const Call& call, Stream stream) = 0;
+  virtual void launch(const Call& call, Stream stream) = 0;
 };
 
 std::unique_ptr<Launcher> host_launcher(int threads_per_block);

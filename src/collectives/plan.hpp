@@ -3,15 +3,19 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "collectives/kernel/layout.hpp"
+#include "collectives/kernel/call.hpp"
 
 namespace ub::detail {
 
 /// A communicator's fixed sizes, alike on all ranks. Tests shrink them to reach rare paths.
 struct Tuning {
-  std::size_t packet_capacity = 0;  ///< The largest message as packets. A power of two, from 8.
-  std::size_t packet_limit = 0;     ///< The largest for which `automatic` takes packets.
-  std::size_t staging_bytes = 0;    ///< At least `cut_bytes` for each block.
+  Backend backend = Backend::host;
+  std::size_t packet_capacity =
+      0;  ///< The most that a rank sends each peer as packets. A power of two, from 8.
+  std::size_t packet_limit = 0;   ///< The most for which `automatic` takes packets.
+  std::size_t staging_bytes = 0;  ///< What a round should stage, if that can hold its least.
+  /// Blocks share a row if that takes this much traffic off each, since they then have to meet.
+  std::size_t row_sharing_gain = 0;
   int host_blocks = 1;
   int host_threads = 1;  ///< In each block.
   int stamp_bits = 32;   ///< 2^stamp_bits is at least 4 times a sender's cells.
@@ -21,8 +25,20 @@ struct Tuning {
 
 Tuning default_tuning(Backend backend, int world_size);
 
-/// The choice of algorithm and grid. Every argument is alike on all ranks.
-Plan plan_all_reduce(const Tuning& tuning, int world_size, Algorithm preference, int max_blocks,
-                     std::size_t bytes);
+/// The choice of algorithm and grid. Every member and argument is alike on all ranks.
+struct Planner {
+  Tuning tuning;
+  int world_size = 1;
+  Algorithm preference = Algorithm::automatic;
+  int max_blocks = 1;
+
+  /// The size of the staging area. It holds one row of the widest fused call for each rank.
+  [[nodiscard]] std::size_t staging_capacity() const;
+
+  /// `bytes` is that of a Call.
+  [[nodiscard]] Plan plan_bytes(Operation operation, std::size_t bytes) const;
+  /// For a fused call that has its extents and its epilogue.
+  [[nodiscard]] Plan plan_rows(const Call& call) const;
+};
 
 }  // namespace ub::detail

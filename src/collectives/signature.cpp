@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -10,40 +11,102 @@
 namespace ub::detail {
 
 // NOLINTNEXTLINE(misc-use-anonymous-namespace): name_of finds it through its argument
-static constexpr Names<1> names_of(Collective /*type*/) { return {"all_reduce"}; }
+static constexpr Names<7> names_of(Operation /*type*/) {
+  return {"all_reduce", "reduce_scatter",  "all_gather",         "broadcast",
+          "barrier",    "all_gather_rows", "all_reduce_rms_norm"};
+}
 
 namespace {
 
+struct Switch {
+  std::string_view name;
+  bool NormForm::* member;
+};
+
+/// Sharding comes first, since the residual's switches depend on it.
+constexpr std::array<Switch, 8> switches{{
+    {"sharded_residual", &NormForm::sharded_residual},
+    {"bias", &NormForm::has_bias},
+    {"residual", &NormForm::has_residual},
+    {"residual_out", &NormForm::has_residual_out},
+    {"output", &NormForm::has_output},
+    {"weight_is_f32", &NormForm::weight_is_f32},
+    {"one_plus_weight", &NormForm::one_plus_weight},
+    {"power_of_two_scales", &NormForm::power_of_two_scales},
+}};
+constexpr int first_switch_bit = 56;
+
+bool has_rows(const Signature& signature) {
+  return signature.operation == Operation::all_gather_rows ||
+         signature.operation == Operation::all_reduce_rms_norm;
+}
+
 /// In order of blame: the last two follow from the others.
 std::vector<std::pair<std::string_view, std::string>> parts_of(const Signature& signature) {
-  return {
-      {"collective", name_of(signature.collective)},  {"type", name_of(signature.type)},
-      {"count", std::to_string(signature.count)},     {"op", name_of(signature.options.op)},
-      {"tag", std::to_string(signature.options.tag)}, {"algorithm", name_of(signature.algorithm)},
-      {"grid", std::to_string(signature.grid)}};
+  const NormForm& form = signature.form;
+  std::vector<std::pair<std::string_view, std::string>> parts{
+      {"collective", name_of(signature.operation)},
+      {"type", name_of(signature.type)},
+      {has_rows(signature) ? "rows" : "count", std::to_string(signature.count)},
+      {has_rows(signature) ? "hidden size" : "root", std::to_string(signature.extra)},
+      {"op", name_of(signature.options.op)},
+      {"tag", std::to_string(signature.options.tag)},
+      {"quantization", name_of(form.quantization)},
+      {"scale_layout", name_of(form.scale_layout)},
+      {"epsilon", fmt::format("{}", form.epsilon)}};
+  for (const auto& [name, member] : switches)
+    parts.emplace_back(name, form.*member ? "it" : "none");
+  parts.emplace_back("algorithm", name_of(signature.algorithm));
+  parts.emplace_back("grid", std::to_string(signature.grid));
+  return parts;
 }
 
 }  // namespace
 
 Signature::Words Signature::encode() const {
   const auto at = [](auto value, int shift) { return static_cast<Word>(value) << shift; };
-  return {at(collective, 0) | at(type, 8) | at(options.op, 16) | at(algorithm, 24) | at(grid, 32),
-          count, options.tag};
+  Word kind = at(operation, 0) | at(type, 8) | at(options.op, 16) | at(algorithm, 24) |
+              at(grid, 32) | at(form.quantization, 48) | at(form.scale_layout, 52);
+  for (int bit = first_switch_bit; const Switch& one : switches)
+    kind |= at(form.*one.member, bit++);
+  // Only the fused call has an epsilon, and its hidden size leaves room for it.
+  return {kind, count, options.tag, extra | at(std::bit_cast<std::uint32_t>(form.epsilon), 32)};
 }
 
 Signature Signature::decode(std::span<const Word, field::signature> words) {
   const Word kind = words[field::kind];
-  return {static_cast<Collective>(kind & 0xff),
-          static_cast<DataType>(kind >> 8 & 0xff),
-          words[field::count],
-          {static_cast<ReduceOp>(kind >> 16 & 0xff), words[field::tag]},
-          static_cast<Algorithm>(kind >> 24 & 0xff),
-          static_cast<int>(kind >> 32)};
+  Signature signature{static_cast<Operation>(kind & 0xff),
+                      static_cast<DataType>(kind >> 8 & 0xff),
+                      words[field::count],
+                      {static_cast<ReduceOp>(kind >> 16 & 0xff), words[field::tag]},
+                      words[field::extra],
+                      {.quantization = static_cast<Quantization>(kind >> 48 & 0xf),
+                       .scale_layout = static_cast<ScaleLayout>(kind >> 52 & 0xf)},
+                      static_cast<Algorithm>(kind >> 24 & 0xff),
+                      static_cast<int>(kind >> 32 & 0xffff)};
+  for (int bit = first_switch_bit; const Switch& one : switches) {
+    signature.form.*one.member = (kind >> bit++ & 1) != 0;
+  }
+  if (signature.operation == Operation::all_reduce_rms_norm) {
+    signature.form.epsilon =
+        std::bit_cast<float>(static_cast<std::uint32_t>(signature.extra >> 32));
+    signature.extra &= 0xffffffff;
+  }
+  return signature;
 }
 
 std::string Signature::describe() const {
-  return fmt::format("{}(count {}, {}, {}, tag {})", name_of(collective), count, name_of(type),
-                     name_of(options.op), options.tag);
+  std::string shape;
+  if (has_rows(*this)) {
+    shape = fmt::format("{} rows of {}, {}, ", count, extra, name_of(type));
+  } else if (operation != Operation::barrier) {
+    shape = fmt::format("count {}, {}, ", count, name_of(type));
+  }
+  if (operation == Operation::broadcast) shape += fmt::format("root {}, ", extra);
+  if (operation == Operation::all_reduce || operation == Operation::reduce_scatter) {
+    shape += name_of(options.op) + ", ";
+  }
+  return fmt::format("{}({}tag {})", name_of(operation), shape, options.tag);
 }
 
 std::string describe_difference(int rank, const Signature& ours, int peer,

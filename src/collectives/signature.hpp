@@ -6,23 +6,35 @@
 
 #include <userbuffers/communicator.hpp>
 
-#include "collectives/kernel/layout.hpp"
+#include "collectives/kernel/call.hpp"
 
 namespace ub::detail {
 
-inline constexpr std::array reducible_types{DataType::f32, DataType::f16, DataType::bf16,
-                                            DataType::f64, DataType::i32, DataType::i64};
-
-enum class Collective { all_reduce };
+/// What a fused call does, apart from its shape.
+struct NormForm {
+  bool has_bias = false;
+  bool has_residual = false;
+  bool has_residual_out = false;
+  bool has_output = false;
+  bool sharded_residual = false;
+  bool weight_is_f32 = false;
+  bool one_plus_weight = false;
+  bool power_of_two_scales = false;
+  Quantization quantization{};
+  ScaleLayout scale_layout{};
+  float epsilon = 0;
+};
 
 /// All that ranks must agree on in a call.
 struct Signature {
   using Words = std::array<Word, field::signature>;
 
-  Collective collective{};
+  Operation operation{};
   DataType type{};
-  std::size_t count = 0;
-  CallOptions options;
+  std::size_t count = 0;  ///< Or rows.
+  CallOptions options{};
+  Word extra = 0;  ///< The hidden size, or the root.
+  NormForm form{};
   Algorithm algorithm{};
   int grid = 0;
 

@@ -5,6 +5,7 @@
 
 #include "adapters/conformance.hpp"
 #include "bootstrap/threads.hpp"
+#include "support/norm_trial.hpp"
 
 namespace ub::test {
 namespace {
@@ -13,6 +14,9 @@ namespace {
 static_assert(UB_ERROR_ABORTED == static_cast<int>(ErrorCode::aborted) &&
               UB_BOOLEAN == static_cast<int>(DataType::boolean) &&
               UB_MAX == static_cast<int>(ReduceOp::max) &&
+              UB_BARRIER == static_cast<int>(Collective::barrier) &&
+              UB_QUANTIZATION_NVFP4 == static_cast<int>(Quantization::nvfp4) &&
+              UB_SCALES_SWIZZLED == static_cast<int>(ScaleLayout::swizzled) &&
               UB_WHEN_FULL_ORDINARY == static_cast<int>(WhenFull::ordinary) &&
               UB_BACKEND_HOST == static_cast<int>(Backend::host) + 1 &&
               UB_ALGORITHM_TWO_SHOT == static_cast<int>(Algorithm::two_shot) + 1);
@@ -138,6 +142,91 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
     ub_communicator_destroy(comm);
     ok(ub_manager_destroy(manager));
     ub_region_destroy_on_stream(region, stream);
+  });
+}
+
+ub_rms_norm_arguments in_c(const RmsNormArguments& call) {
+  const auto number = [](auto value) { return static_cast<std::int32_t>(value); };
+  return {sizeof(ub_rms_norm_arguments),
+          call.rows,
+          call.hidden,
+          number(call.type),
+          call.epsilon,
+          call.input,
+          call.bias,
+          call.residual,
+          call.residual_out,
+          call.weight,
+          call.output,
+          call.quantized,
+          call.global_scale,
+          call.scales,
+          number(call.quantization),
+          number(call.scale_layout),
+          number(call.sharded_residual),
+          number(call.weight_is_f32),
+          number(call.one_plus_weight),
+          number(call.power_of_two_scales)};
+}
+
+TEST_P(Pair, TheCInterfaceHasTheFusedCall) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator object(manager);
+    auto* comm = reinterpret_cast<ub_communicator*>(&object);
+    for (std::uint64_t variety = 0; variety < 20; ++variety) {
+      NormTrial trial(rank, manager, NormCase::mixed(5, 256, DataType::f16, variety));
+      EXPECT_TRUE(trial.learn(object));
+      const ub_rms_norm_arguments arguments = in_c(trial.arguments());
+      ok(ub_supports_rms_norm(comm, &arguments, nullptr));
+      ok(ub_all_reduce_rms_norm(comm, &arguments, rank.stream().handle(), nullptr));
+      EXPECT_TRUE(trial.verify());
+    }
+
+    auto shape = in_c({.rows = 129,
+                       .hidden = 80,
+                       .quantization = Quantization::nvfp4,
+                       .scale_layout = ScaleLayout::swizzled});
+    size_t first = 0;
+    size_t count = 0;
+    ok(ub_scales_size_in_bytes(&shape, &count));
+    EXPECT_EQ(count, 256U * 8);
+    EXPECT_TRUE(refused(ub_supports_rms_norm(comm, &shape, nullptr), UB_ERROR_INVALID_ARGUMENT,
+                        {"epsilon"}));
+    EXPECT_TRUE(refused(ub_all_reduce_rms_norm(comm, nullptr, nullptr, nullptr),
+                        UB_ERROR_INVALID_ARGUMENT, {"arguments is NULL"}));
+    ok(ub_owned_rows(comm, 5, 1, &first, &count));
+    EXPECT_EQ(std::pair(first, count), std::pair(size_t{3}, size_t{2}));
+  });
+}
+
+TEST_P(Pair, TheCInterfaceHasEveryOtherCollective) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator object(manager);
+    auto* comm = reinterpret_cast<ub_communicator*>(&object);
+    ub_stream stream = rank.stream().handle();
+    const Guarded buffer(rank, manager, 16);
+    std::byte* data = buffer.data();
+    std::byte* own = data + std::ptrdiff_t{8} * rank.index();
+    const auto floats = [](const std::vector<double>& values) {
+      return encoded(DataType::f32, values);
+    };
+
+    buffer.load(rank.index() == 0 ? floats({1, 2, 3, 4}) : floats({10, 20, 30, 40}));
+    ok(ub_reduce_scatter(comm, data, own, 2, UB_F32, stream, nullptr));
+    ok(ub_all_gather(comm, own, data, 2, UB_F32, stream, nullptr));
+    ok(ub_barrier(comm, stream, nullptr));
+    EXPECT_TRUE(buffer.holds(floats({11, 22, 33, 44})));
+
+    buffer.load(rank.index() == 0 ? floats({1, 2, 3, 4}) : floats({10, 20, 30, 40}));
+    ok(ub_all_gather_rows(comm, own, data, 3, 1, UB_F32, stream, nullptr));
+    ok(ub_broadcast(comm, data + 12, data + 12, 1, UB_F32, 1, stream, nullptr));
+    EXPECT_TRUE(buffer.holds(floats({1, 2, 30, 40})));
+
+    ok(ub_supports(comm, UB_ALL_GATHER, 8, UB_U8, nullptr));
+    EXPECT_TRUE(refused(ub_supports(comm, UB_REDUCE_SCATTER, 8, UB_U8, nullptr),
+                        UB_ERROR_INVALID_ARGUMENT, {"u8 cannot be reduced"}));
   });
 }
 

@@ -49,7 +49,7 @@ TEST_P(Peers, TheTagAndTheCollectiveAndTheAlgorithmArePartOfTheAgreement) {
   using detail::Signature;
   const std::vector<std::pair<std::string, std::function<void(Signature&)>>> changes{
       {"tag", [](Signature& call) { call.options.tag = 1ULL << 40; }},
-      {"collective", [](Signature& call) { call.collective = static_cast<detail::Collective>(1); }},
+      {"collective", [](Signature& call) { call.operation = detail::Operation::all_gather; }},
       {"algorithm", [](Signature& call) { call.algorithm = Algorithm::two_shot; }},
   };
   run([&](const Rank& rank) {
@@ -58,9 +58,10 @@ TEST_P(Peers, TheTagAndTheCollectiveAndTheAlgorithmArePartOfTheAgreement) {
       Communicator comm(manager);
       const Trial trial(rank, manager, {4});
       auto& core = *detail::Access::core(comm);
-      Call call = core.prepare_all_reduce(trial.input(), trial.output(), 4, DataType::f32,
-                                          rank.stream(), {});
-      Signature signature = Signature::decode(std::span(call.header).first<3>());
+      Call call = core.builder(rank.stream())
+                      .all_reduce(trial.input(), trial.output(), 4, DataType::f32, {});
+      Signature signature =
+          Signature::decode(std::span(call.header).first<detail::field::signature>());
       if (rank.is_last()) change(signature);
       std::ranges::copy(signature.encode(), call.header);
       call.plan.algorithm = signature.algorithm;
@@ -94,9 +95,9 @@ TEST_P(Pair, AnOffsetBeyondAPeersHeapIsNeverFollowed) {
       Communicator comm(manager);
       const Trial trial(rank, manager, {many});
       auto& core = *detail::Access::core(comm);
-      auto call = core.prepare_all_reduce(trial.input(), trial.output(), many, DataType::f32,
-                                          rank.stream(), {});
-      if (rank.is_last()) call.header[detail::field::output] = location;
+      auto call = core.builder(rank.stream())
+                      .all_reduce(trial.input(), trial.output(), many, DataType::f32, {});
+      if (rank.is_last()) call.header[detail::field::signature + detail::side::output] = location;
       const auto launch = [&] {
         core.launch(call, rank.stream());
         comm.synchronize(rank.stream());

@@ -165,7 +165,8 @@ TEST_P(GpuPeers, AGraphKeepsItsCommunicatorsShareOfTheGpu) {
     std::this_thread::sleep_for(50ms);  // Earlier tests' graphs give back their shares.
     const auto widest_grid = [](const Communicator& comm, const Trial& trial) {
       return detail::Access::core(comm)
-          ->prepare_all_reduce(trial.input(), trial.output(), 1 << 19, DataType::f64, {}, {})
+          ->builder({})
+          .all_reduce(trial.input(), trial.output(), 1 << 19, DataType::f64, {})
           .plan.grid;
     };
     const Trial trial(rank, manager, {1 << 19, DataType::f64}, {.in_place = true});

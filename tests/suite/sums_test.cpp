@@ -1,7 +1,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "collectives/signature.hpp"
+#include "collectives/shapes.hpp"
 #include "support/worlds.hpp"
 
 namespace ub::test {
@@ -18,15 +18,6 @@ Bytes reduced(const Rank& rank, UserBuffersManager& manager, Communicator& comm,
                   {.op = op});
   comm.synchronize(rank.stream());
   return rank.download(region.data(), input.size());
-}
-
-Bytes encoded(DataType type, const std::vector<double>& values) {
-  Bytes data(values.size() * width_of(type));
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::uint64_t bits = encode(type, values[i]);
-    std::memcpy(&data[i * width_of(type)], &bits, width_of(type));
-  }
-  return data;
 }
 
 TEST_P(AnyWorld, EveryTypeAndOpMatchesTheReferenceUnderEachAlgorithm) {

@@ -62,6 +62,7 @@ detail::Tuning Rank::cramped_tuning() const {
   tuning.packet_capacity = 16 << 10;
   tuning.packet_limit = 10 << 10;
   tuning.staging_bytes = 32 << 10;
+  tuning.row_sharing_gain = 0;
   tuning.host_blocks = 3;
   tuning.host_threads = size_ <= 4 ? 3 : 2;
   return tuning;

@@ -24,12 +24,6 @@ Shape shape_of(DataType type) {
   return type == DataType::f32 ? Shape{8, 23} : Shape{11, 52};
 }
 
-std::uint64_t element(const Bytes& buffer, std::size_t index, std::size_t width) {
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, &buffer[index * width], width);
-  return bits;
-}
-
 template <class Number>
 Number fold(ReduceOp op, const std::vector<Number>& terms) {
   if (std::ranges::any_of(terms, [](Number term) { return std::isnan(term); })) return NAN;
@@ -142,6 +136,27 @@ Bytes repeat(const Bytes& piece, std::size_t bytes) {
     std::memcpy(&whole[at], piece.data(), std::min(piece.size(), bytes - at));
   }
   return whole;
+}
+
+Bytes slice(const Bytes& whole, std::size_t begin, std::size_t bytes) {
+  return {whole.data() + begin, whole.data() + begin + bytes};
+}
+
+Bytes encoded(DataType type, const std::vector<double>& values) {
+  Bytes data(values.size() * width_of(type));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::uint64_t bits = encode(type, values[i]);
+    std::memcpy(&data[i * width_of(type)], &bits, width_of(type));
+  }
+  return data;
+}
+
+Bytes nans(DataType type, std::size_t bytes) { return repeat(encoded(type, {NAN}), bytes); }
+
+std::uint64_t element(const Bytes& buffer, std::size_t index, std::size_t width) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &buffer[index * width], width);
+  return bits;
 }
 
 Bytes Message::input(int rank) const { return repeat(one_period(*this, rank), bytes()); }

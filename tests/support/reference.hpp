@@ -38,5 +38,10 @@ struct Message {
 };
 
 Bytes repeat(const Bytes& piece, std::size_t bytes);
+Bytes slice(const Bytes& whole, std::size_t begin, std::size_t bytes);
+Bytes encoded(DataType type, const std::vector<double>& values);
+Bytes nans(DataType type, std::size_t bytes);
+/// The bits of an element of `width` bytes.
+std::uint64_t element(const Bytes& buffer, std::size_t index, std::size_t width);
 
 }  // namespace ub::test

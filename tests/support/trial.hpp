@@ -2,9 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include <memory>
-
-#include "support/rank.hpp"
+#include "support/guarded.hpp"
 
 namespace ub::test {
 
@@ -20,8 +18,7 @@ struct Placing {
   static Placing mixed(const Rank& rank, std::size_t variety);
 };
 
-/// One rank's side of an all-reduce: buffers between guard bytes, at an offset that differs by
-/// rank, and the check of its result.
+/// One rank's side of an all-reduce: its buffers, and the check of its result.
 class Trial {
  public:
   Trial(const Rank& rank, UserBuffersManager& manager, const Message& message,
@@ -37,14 +34,14 @@ class Trial {
   [[nodiscard]] testing::AssertionResult run(Communicator& comm) const;
   [[nodiscard]] testing::AssertionResult output_is_nan() const;
 
-  [[nodiscard]] std::byte* input() const { return input_.get(); }
-  [[nodiscard]] std::byte* output() const { return output_.get(); }
+  [[nodiscard]] std::byte* input() const { return input_.data(); }
+  [[nodiscard]] std::byte* output() const { return output_.data(); }
 
  private:
   const Rank* rank_;
   Message message_;
-  std::shared_ptr<std::byte> input_;
-  std::shared_ptr<std::byte> output_;
+  Guarded input_;
+  Guarded output_;
 };
 
 }  // namespace ub::test

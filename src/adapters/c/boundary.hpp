@@ -7,10 +7,13 @@
 #include <optional>
 #include <span>
 #include <string_view>
-#include <type_traits>
 #include <vector>
 
+// Padding in a struct would hide the members that later releases add.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wpadded"
 #include <userbuffers/userbuffers.h>
+#pragma GCC diagnostic pop
 #include <userbuffers/userbuffers.hpp>
 
 #include "base/fail.hpp"
@@ -65,7 +68,6 @@ std::size_t checked_size(const void* theirs, std::string_view name);
 /// The caller's struct, which may be null, older or newer. What it lacks is zero.
 template <class Struct>
 Struct read_struct(const Struct* theirs, std::string_view name) {
-  static_assert(std::has_unique_object_representations_v<Struct>, "padding would hide new members");
   Struct ours{};
   if (theirs == nullptr) return ours;
   const std::span bytes(reinterpret_cast<const std::byte*>(theirs), checked_size(theirs, name));

@@ -1,4 +1,8 @@
+#include <tuple>
+#include <utility>
+
 #include "adapters/c/boundary.hpp"
+#include "collectives/shapes.hpp"
 
 using namespace ub;
 using namespace ub::detail::c;
@@ -22,6 +26,29 @@ CommunicatorOptions convert(const ub_communicator_options* given) {
 CallOptions convert(const ub_call_options* given) {
   const ub_call_options options = read_struct(given, "the call's options");
   return {.op = static_cast<ReduceOp>(options.op), .tag = options.tag};
+}
+
+RmsNormArguments convert(const ub_rms_norm_arguments* given) {
+  const auto arguments = read_struct(&required(given, "arguments"), "the fused call's arguments");
+  return {.rows = arguments.rows,
+          .hidden = arguments.hidden,
+          .type = static_cast<DataType>(arguments.type),
+          .input = arguments.input,
+          .bias = arguments.bias,
+          .residual = arguments.residual,
+          .residual_out = arguments.residual_out,
+          .sharded_residual = arguments.sharded_residual != 0,
+          .weight = arguments.weight,
+          .weight_is_f32 = arguments.weight_is_f32 != 0,
+          .one_plus_weight = arguments.one_plus_weight != 0,
+          .epsilon = arguments.epsilon,
+          .output = arguments.output,
+          .quantization = static_cast<Quantization>(arguments.quantization),
+          .quantized = arguments.quantized,
+          .global_scale = arguments.global_scale,
+          .scales = arguments.scales,
+          .scale_layout = static_cast<ScaleLayout>(arguments.scale_layout),
+          .power_of_two_scales = arguments.power_of_two_scales != 0};
 }
 
 }  // namespace
@@ -56,6 +83,87 @@ ub_status ub_all_reduce(ub_communicator* communicator, const void* input, void* 
     unwrap(communicator)
         .all_reduce(input, output, count, static_cast<DataType>(type), stream, convert(options));
   });
+}
+
+ub_status ub_all_reduce_rms_norm(ub_communicator* communicator,
+                                 const ub_rms_norm_arguments* arguments, ub_stream stream,
+                                 const ub_call_options* options) {
+  return guarded([&] {
+    unwrap(communicator).all_reduce_rms_norm(convert(arguments), stream, convert(options));
+  });
+}
+
+ub_status ub_all_gather_rows(ub_communicator* communicator, const void* input, void* output,
+                             size_t rows, size_t hidden, ub_data_type type, ub_stream stream,
+                             const ub_call_options* options) {
+  return guarded([&] {
+    unwrap(communicator)
+        .all_gather_rows(input, output, rows, hidden, static_cast<DataType>(type), stream,
+                         convert(options));
+  });
+}
+
+ub_status ub_reduce_scatter(ub_communicator* communicator, const void* input, void* output,
+                            size_t count, ub_data_type type, ub_stream stream,
+                            const ub_call_options* options) {
+  return guarded([&] {
+    unwrap(communicator)
+        .reduce_scatter(input, output, count, static_cast<DataType>(type), stream,
+                        convert(options));
+  });
+}
+
+ub_status ub_all_gather(ub_communicator* communicator, const void* input, void* output,
+                        size_t count, ub_data_type type, ub_stream stream,
+                        const ub_call_options* options) {
+  return guarded([&] {
+    unwrap(communicator)
+        .all_gather(input, output, count, static_cast<DataType>(type), stream, convert(options));
+  });
+}
+
+ub_status ub_broadcast(ub_communicator* communicator, const void* input, void* output, size_t count,
+                       ub_data_type type, int root, ub_stream stream,
+                       const ub_call_options* options) {
+  return guarded([&] {
+    unwrap(communicator)
+        .broadcast(input, output, count, static_cast<DataType>(type), root, stream,
+                   convert(options));
+  });
+}
+
+ub_status ub_barrier(ub_communicator* communicator, ub_stream stream,
+                     const ub_call_options* options) {
+  return guarded([&] { unwrap(communicator).barrier(stream, convert(options)); });
+}
+
+ub_status ub_supports(const ub_communicator* communicator, ub_collective collective, size_t count,
+                      ub_data_type type, const ub_call_options* options) {
+  return guarded([&] {
+    detail::require(unwrap(communicator)
+                        .supports(static_cast<Collective>(collective), count,
+                                  static_cast<DataType>(type), convert(options)));
+  });
+}
+
+ub_status ub_supports_rms_norm(const ub_communicator* communicator,
+                               const ub_rms_norm_arguments* arguments,
+                               const ub_call_options* options) {
+  return guarded([&] {
+    detail::require(unwrap(communicator).supports(convert(arguments), convert(options)));
+  });
+}
+
+ub_status ub_owned_rows(const ub_communicator* communicator, size_t rows, int rank, size_t* first,
+                        size_t* count) {
+  return guarded([&] {
+    const RowRange own = unwrap(communicator).owned_rows(rows, rank);
+    std::tie(required(first, "first"), required(count, "count")) = std::pair(own.first, own.count);
+  });
+}
+
+ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments, size_t* bytes) {
+  return guarded([&] { required(bytes, "bytes") = scales_size_in_bytes(convert(arguments)); });
 }
 
 ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream) {

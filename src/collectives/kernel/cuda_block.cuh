@@ -1,42 +1,10 @@
 #pragma once
 
-#include "collectives/kernel/two_shot.hpp"
+#include "collectives/kernel/cuda_copy.cuh"
+#include "collectives/kernel/exchange.hpp"
+#include "collectives/kernel/reduction.hpp"
 
 namespace ub::detail {
-
-/// Gives the bytes that it copied: all whole units. Peers write to staging only before a barrier's
-/// acquire, so ordinary loads see it.
-template <int Threads, class Unit, int Depth>
-UB_KERNEL int copy_units(std::byte* to, const std::byte* from, int bytes) {
-  const int count = bytes / static_cast<int>(sizeof(Unit));
-  UB_NO_UNROLL
-  for (auto first = static_cast<int>(threadIdx.x); first < count; first += Depth * Threads) {
-    const Unit* source = reinterpret_cast<const Unit*>(from) + first;
-    Unit* target = reinterpret_cast<Unit*>(to) + first;
-    Unit units[Depth];
-    UB_UNROLL
-    for (int i = 0; i < Depth; ++i) {
-      units[i] = i * Threads < count - first ? source[std::ptrdiff_t{i} * Threads] : Unit{};
-    }
-    UB_UNROLL
-    for (int i = 0; i < Depth; ++i) {
-      if (i * Threads < count - first) target[std::ptrdiff_t{i} * Threads] = units[i];
-    }
-  }
-  return count * static_cast<int>(sizeof(Unit));
-}
-
-/// Out of line, so that its addresses take no registers from the reduction.
-template <int Threads>
-UB_KERNEL_OUT_OF_LINE void copy_bytes(std::byte* to, const std::byte* from, int bytes) {
-  int done = 0;
-  if (is_aligned<uint4>(to) && is_aligned<uint4>(from)) {
-    done = copy_units<Threads, uint4, 16>(to, from, bytes);
-  } else if (is_aligned<std::uint16_t>(to) && is_aligned<std::uint16_t>(from)) {
-    done = copy_units<Threads, std::uint16_t, 16>(to, from, bytes);
-  }
-  copy_units<Threads, std::uint8_t, 4>(to + done, from + done, bytes - done);
-}
 
 /// A CUDA thread block. Its inner loops are unrolled for up to `Batch` ranks.
 template <int Threads, int Batch>
@@ -65,8 +33,13 @@ class CudaBlock {
     copy_bytes<Threads>(to, from, static_cast<int>(bytes));
   }
 
+  UB_KERNEL void fan_out(int source, Range range, unsigned targets) const {
+    fan_out_bytes<Threads>(scratch_.buffers[side::output], targets, first_output_,
+                           scratch_.buffers[side::input][source], range);
+  }
+
   template <class Format>
-  UB_KERNEL void reduce(const Reduction<Format>& reduction, Range range) const {
+  UB_KERNEL void reduce(const Reduction<Format>& reduction, Range range, int targets) const {
     const int task = thread() % 32;
     const bool is_odd =
         task < 2 * reduction.ranks && !is_aligned<Vector>(scratch_.buffers[task % 2][task / 2]);
@@ -74,13 +47,13 @@ class CudaBlock {
       const std::size_t end = range.begin + range.size() / sizeof(Vector) * sizeof(Vector);
       // Sixteen loads are in flight for each thread, unless one from each rank does it all.
       if (Batch == 16 || range.size() > stride) {
-        reduce_vectors<16 / Batch>(reduction, {range.begin, end});
+        reduce_vectors<16 / Batch>(reduction, {range.begin, end}, targets);
       } else {
-        reduce_vectors<1>(reduction, {range.begin, end});
+        reduce_vectors<1>(reduction, {range.begin, end}, targets);
       }
       range.begin = end;
     }
-    reduce_elements(reduction, range);
+    reduce_elements(reduction, range, targets);
   }
 
  private:
@@ -88,7 +61,8 @@ class CudaBlock {
   static constexpr std::size_t stride = Threads * sizeof(Vector);
 
   template <int Depth, class Format>
-  UB_KERNEL void reduce_vectors(const Reduction<Format>& reduction, Range range) const {
+  UB_KERNEL void reduce_vectors(const Reduction<Format>& reduction, Range range,
+                                int targets) const {
     const int ranks = reduction.ranks;
     UB_NO_UNROLL
     for (std::size_t at = range.begin + thread() * sizeof(Vector); at < range.end;
@@ -97,7 +71,7 @@ class CudaBlock {
       Vector loaded[Depth][Batch];
       UB_UNROLL
       for (int rank = 0; rank < Batch; ++rank) {
-        const std::byte* from = scratch_.buffers[inputs][rank] + at;
+        const std::byte* from = scratch_.buffers[side::input][rank] + at;
         UB_UNROLL
         for (int d = 0; d < Depth; ++d) {
           loaded[d][rank] = rank < ranks && d * stride < left
@@ -119,11 +93,12 @@ class CudaBlock {
         results[d] = {reduction.finish(low), reduction.finish(high)};
       }
       UB_NO_UNROLL
-      for (int step = 0, rank = first_output_; step < ranks; ++step) {
-        std::byte* to = scratch_.buffers[outputs][rank] + at;
+      for (int step = 0, rank = first_output_; step < targets; ++step) {
+        std::byte* to = scratch_.buffers[side::output][rank] + at;
         UB_UNROLL
         for (int d = 0; d < Depth; ++d) {
-          if (d * stride < left) store_vector(to + d * stride, results[d]);
+          if (d * stride < left)
+            store_global(reinterpret_cast<Vector*>(to + d * stride), results[d]);
         }
         if (++rank == ranks) rank = 0;
       }
@@ -132,7 +107,8 @@ class CudaBlock {
 
   /// For a tail, and where any rank's buffer is not aligned to 16 bytes.
   template <class Format>
-  UB_KERNEL void reduce_elements(const Reduction<Format>& reduction, Range range) const {
+  UB_KERNEL void reduce_elements(const Reduction<Format>& reduction, Range range,
+                                 int targets) const {
     using Bits = typename Format::Bits;
     UB_NO_UNROLL
     for (std::size_t at = range.begin + thread() * sizeof(Bits); at < range.end;
@@ -141,7 +117,7 @@ class CudaBlock {
       UB_UNROLL
       for (int rank = 0; rank < Batch; ++rank) {
         loaded[rank] = rank < reduction.ranks
-                           ? load_any<Bits>(scratch_.buffers[inputs][rank] + at, sizeof(Bits))
+                           ? load_any<Bits>(scratch_.buffers[side::input][rank] + at, sizeof(Bits))
                            : 0;
       }
       auto total = Format::decode(loaded[0]);
@@ -151,8 +127,9 @@ class CudaBlock {
       }
       const Bits result = reduction.finish(total);
       UB_NO_UNROLL
-      for (int rank = 0; rank < reduction.ranks; ++rank) {
-        store_any(scratch_.buffers[outputs][rank] + at, sizeof(Bits), result);
+      for (int step = 0, rank = first_output_; step < targets; ++step) {
+        store_any(scratch_.buffers[side::output][rank] + at, sizeof(Bits), result);
+        if (++rank == reduction.ranks) rank = 0;
       }
     }
   }

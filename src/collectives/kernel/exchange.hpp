@@ -1,7 +1,7 @@
 #pragma once
 
+#include "collectives/kernel/call.hpp"
 #include "collectives/kernel/faults.hpp"
-#include "collectives/kernel/layout.hpp"
 #include "collectives/kernel/primitives.hpp"
 
 namespace ub::detail {
@@ -9,9 +9,10 @@ namespace ub::detail {
 /// What the threads of a block share.
 struct BlockScratch {
   Word sequence;
-  /// Each rank's input and output, and whether they are staged.
-  std::byte* buffers[2][max_ranks];
-  bool is_staged[2][max_ranks];
+  /// Where the present round starts in each rank's buffers, and whether they are staged.
+  std::byte* buffers[side::total][max_ranks];
+  bool is_staged[side::total][max_ranks];
+  Word partials[2][max_strips];  ///< What the epilogue has found in each strip of the block's rows.
 };
 
 /// One thread's part in the protocol of one call, which is the same under every algorithm.
@@ -37,22 +38,26 @@ class Exchange {
     await_previous_kernel();
   }
 
-  /// Sends the header (rule 2), unless an earlier call has failed (rule 7). `cells_used` is how
-  /// many packet cells each peer fills in this call.
-  UB_KERNEL void open(std::uint32_t cells_used) {
+  /// Sends the header (rule 2), unless an earlier call has failed (rule 7). `cells_from(rank)` is
+  /// how many of this rank's packet cells that rank fills in this call.
+  template <class CellsFrom>
+  UB_KERNEL void open(int sides, CellsFrom cells_from) {
     if (load_relaxed(&own().error) != 0) return fail(known_fault, 0, Awaited::nothing);
     if (block_.index() != 0) return;
+    // Rule 4 holds for the words that few calls use: two calls in 32 send them all.
+    const int words = (stamp_ & 30) == 0 ? field::total : field::signature + sides;
     block_.spread(0, team().size * field::total, [&](int task) {
       const int peer = task / field::total;
       const int word = task % field::total;
-      if (peer == team().rank) return;
+      if (peer == team().rank || word >= words) return;
       store_cell(&team().controls[peer]->headers[parity()][team().rank][word],
                  pack(call_.header[word], stamp_));
     });
     // Rule 4. No peer writes an unused cell of this parity before it has this rank's next header.
     const std::uint32_t idle = (stamp_ >> 1) & (team().cells_per_sender - 1);
-    if (idle < cells_used) return;
-    for_each_peer(3, [&](int peer) { store_cell(inbox(peer) + idle, pack(0, stamp_)); });
+    block_.spread(5, team().size, [&](int sender) {
+      if (idle >= cells_from(sender)) store_cell(inbox(sender) + idle, pack(0, stamp_));
+    });
   }
 
   /// Compares every peer's signature with this rank's. Nothing but packets may leave the block

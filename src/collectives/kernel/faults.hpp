@@ -2,7 +2,7 @@
 
 // The slow side of the protocol: deciding that a wait is hopeless, and telling everybody.
 
-#include "collectives/kernel/layout.hpp"
+#include "collectives/kernel/call.hpp"
 #include "collectives/kernel/primitives.hpp"
 
 namespace ub::detail {
@@ -42,7 +42,9 @@ UB_KERNEL_OUT_OF_LINE ErrorCode judge_wait(const Team& team, unsigned missing, W
   if (waited > 500'000) {
     relay_mailbox(team, now);
     if ((load_acquire(&team.own->gone) & missing) != 0) return ErrorCode::peer_lost;
-    if (waited > team.timeout_nanoseconds) return ErrorCode::timeout;
+    // A block of this rank is late because it waits for a peer, and it knows for which.
+    const Word counted = missing == 1U << team.rank ? waited / 2 : waited;
+    if (counted > team.timeout_nanoseconds) return ErrorCode::timeout;
   }
   if (load_relaxed(&team.own->error) != 0) return known_fault;
   back_off(waited);

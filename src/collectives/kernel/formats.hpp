@@ -4,6 +4,7 @@
 // `encode` rounds to nearest even, and gives every NaN the same bits, which are those that a GPU's
 // conversions give.
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -19,12 +20,27 @@
 namespace ub::detail {
 
 template <class To, class From>
-UB_KERNEL To bits_as(From from) {
+UB_KERNEL To bits_as(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
   return to;
 }
+
+/// Without a branch, so that the host's loops vectorise.
+UB_KERNEL std::uint32_t select_bits(bool condition, std::uint32_t yes, std::uint32_t no) {
+  const std::uint32_t mask = condition ? ~0U : 0U;
+  return (yes & mask) | (no & ~mask);
+}
+
+// These round alike wherever they are inlined. A compiler may fuse `a * b + c` here and not there.
+#ifdef __CUDACC__
+UB_KERNEL float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+UB_KERNEL float inverse_root(float value) { return __frsqrt_rn(value); }
+#else
+inline float multiply_add(float a, float b, float c) { return a * b + c; }  // Built not to fuse.
+inline float inverse_root(float value) { return static_cast<float>(1 / std::sqrt(double{value})); }
+#endif
 
 template <class StoredBits, class Accumulated>
 struct FormatBase {
@@ -61,6 +77,15 @@ struct BF16 : FormatBase<std::uint16_t, float> {
   UB_KERNEL static std::uint32_t encode_pair(float low, float high) {
     return bits_as<std::uint32_t>(__floats2bfloat162_rn(low, high));
   }
+  UB_KERNEL static void decode_pair(std::uint32_t pair, float& low, float& high) {
+    low = bits_as<float>(pair << 16);
+    high = bits_as<float>(pair & 0xffff0000);
+  }
+#if __CUDA_ARCH__ >= 800
+  UB_KERNEL static std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
+    return bits_as<std::uint32_t>(__hadd2(bits_as<__nv_bfloat162>(a), bits_as<__nv_bfloat162>(b)));
+  }
+#endif
 #else
   static Bits encode(float value) {
     const auto bits = bits_as<std::uint32_t>(value);
@@ -77,20 +102,22 @@ struct F16 : FormatBase<std::uint16_t, float> {
   UB_KERNEL static std::uint32_t encode_pair(float low, float high) {
     return bits_as<std::uint32_t>(__floats2half2_rn(low, high));
   }
-#else
-  // Without branches, so that loops over these vectorise.
-  static std::uint32_t select(bool condition, std::uint32_t yes, std::uint32_t no) {
-    const std::uint32_t mask = condition ? ~0U : 0U;
-    return (yes & mask) | (no & ~mask);
+  UB_KERNEL static void decode_pair(std::uint32_t pair, float& low, float& high) {
+    low = __low2float(bits_as<__half2>(pair));
+    high = __high2float(bits_as<__half2>(pair));
   }
-
+  UB_KERNEL static std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
+    return bits_as<std::uint32_t>(__hadd2(bits_as<__half2>(a), bits_as<__half2>(b)));
+  }
+#else
   static float decode(Bits bits) {
     const std::uint32_t magnitude = bits & 0x7fffU;
     // Exponents are biased by 15 and by 127. The highest one stays the highest.
     const std::uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224U : 112U) << 23);
     const float subnormal = static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F;
-    return bits_as<float>((bits & 0x8000U) << 16 |
-                          select(magnitude < 0x400, bits_as<std::uint32_t>(subnormal), normal));
+    return bits_as<float>(
+        (bits & 0x8000U) << 16 |
+        select_bits(magnitude < 0x400, bits_as<std::uint32_t>(subnormal), normal));
   }
 
   static Bits encode(float value) {
@@ -100,8 +127,10 @@ struct F16 : FormatBase<std::uint16_t, float> {
     // Floats from 0.5 to 1 lie 2^-24 apart, as subnormal halves do, so the addition rounds.
     const std::uint32_t subnormal =
         bits_as<std::uint32_t>(bits_as<float>(magnitude) + 0.5F) - (126U << 23);
-    const std::uint32_t rounded = select(magnitude < 113U << 23, subnormal, least(normal, 0x7c00U));
-    return static_cast<Bits>(select(magnitude > 0x7f800000, nan, (bits >> 16 & 0x8000) | rounded));
+    const std::uint32_t rounded =
+        select_bits(magnitude < 113U << 23, subnormal, least(normal, 0x7c00U));
+    return static_cast<Bits>(
+        select_bits(magnitude > 0x7f800000, nan, (bits >> 16 & 0x8000) | rounded));
   }
 #endif
 };
@@ -123,6 +152,13 @@ auto with_format(DataType type, Visit visit) {
     default:
       return visit(F32{});
   }
+}
+
+/// The same for a type that the fused call takes.
+template <class Visit>
+auto with_norm_format(DataType type, Visit visit) {
+  if (type == DataType::f16) return visit(F16{});
+  return type == DataType::bf16 ? visit(BF16{}) : visit(F32{});
 }
 
 }  // namespace ub::detail

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <thread>
 
-#include "collectives/kernel/two_shot.hpp"
+#include "collectives/kernel/exchange.hpp"
+#include "collectives/kernel/reduction.hpp"
+#include "collectives/kernel/unaligned.hpp"
 
 namespace ub::detail {
 
@@ -18,8 +21,8 @@ struct HostBlockState {
 /// A block of CPU threads. Users get one block of one thread, and tests run more of both.
 class HostBlock {
  public:
-  HostBlock(HostBlockState& state, int index, int thread, int threads)
-      : state_(state), index_(index), thread_(thread), threads_(threads) {}
+  HostBlock(HostBlockState& state, int index, int thread, int threads, int rank)
+      : state_(state), index_(index), thread_(thread), threads_(threads), rank_(rank) {}
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] int thread() const { return thread_; }
@@ -39,8 +42,21 @@ class HostBlock {
     if (mine.size() != 0) std::memcpy(to + mine.begin, from + mine.begin, mine.size());
   }
 
+  void fan_out(int source, Range range, unsigned targets) const {
+    constexpr std::size_t tile_bytes = 128 << 10;  // It stays in the cache for the next target.
+    const auto& buffers = scratch().buffers;
+    const Range mine = share_of(range);
+    const std::size_t step = std::has_single_bit(targets) ? mine.size() : tile_bytes;
+    for (std::size_t at = mine.begin; at < mine.end; at += step) {
+      for (unsigned left = targets; left != 0; left &= left - 1) {
+        std::memcpy(buffers[side::output][std::countr_zero(left)] + at,
+                    buffers[side::input][source] + at, least(step, mine.end - at));
+      }
+    }
+  }
+
   template <class Format>
-  void reduce(const Reduction<Format>& reduction, Range range) const {
+  void reduce(const Reduction<Format>& reduction, Range range, int targets) const {
     constexpr std::size_t tile_bytes = tile_elements * sizeof(typename Format::Bits);
     const Range mine = share_of(range);
     for (std::size_t at = mine.begin; at < mine.end; at += tile_bytes) {
@@ -48,16 +64,16 @@ class HostBlock {
       // A constant op, so that each loop vectorises.
       switch (reduction.op) {
         case ReduceOp::sum:
-          reduce_tile<Format, ReduceOp::sum>(reduction.ranks, at, count);
+          reduce_tile<Format, ReduceOp::sum>(reduction.ranks, targets, at, count);
           break;
         case ReduceOp::avg:
-          reduce_tile<Format, ReduceOp::avg>(reduction.ranks, at, count);
+          reduce_tile<Format, ReduceOp::avg>(reduction.ranks, targets, at, count);
           break;
         case ReduceOp::min:
-          reduce_tile<Format, ReduceOp::min>(reduction.ranks, at, count);
+          reduce_tile<Format, ReduceOp::min>(reduction.ranks, targets, at, count);
           break;
         case ReduceOp::max:
-          reduce_tile<Format, ReduceOp::max>(reduction.ranks, at, count);
+          reduce_tile<Format, ReduceOp::max>(reduction.ranks, targets, at, count);
       }
     }
   }
@@ -85,7 +101,7 @@ class HostBlock {
   }
 
   template <class Format, ReduceOp Op>
-  void reduce_tile(int ranks, std::size_t at, std::size_t count) const {
+  void reduce_tile(int ranks, int targets, std::size_t at, std::size_t count) const {
     using Bits = typename Format::Bits;
     const Reduction<Format> reduction{{}, Op, ranks};
     const auto& buffers = scratch().buffers;
@@ -95,8 +111,8 @@ class HostBlock {
     alignas(64) typename Format::Number totals[tile_elements];
     alignas(64) Bits results[tile_elements];
 
-    const std::byte* first = buffers[inputs][0] + at;
-    const std::byte* last = buffers[inputs][ranks - 1] + at;
+    const std::byte* first = buffers[side::input][0] + at;
+    const std::byte* last = buffers[side::input][ranks - 1] + at;
     if (ranks == 1) {
       for (std::size_t i = 0; i < count; ++i) results[i] = Format::encode(value(first, i));
     } else if (ranks == 2) {
@@ -106,15 +122,16 @@ class HostBlock {
     } else {
       for (std::size_t i = 0; i < count; ++i) totals[i] = value(first, i);
       for (int rank = 1; rank < ranks; ++rank) {
-        const std::byte* next = buffers[inputs][rank] + at;
+        const std::byte* next = buffers[side::input][rank] + at;
         for (std::size_t i = 0; i < count; ++i) {
           totals[i] = reduction.combine(totals[i], value(next, i));
         }
       }
       for (std::size_t i = 0; i < count; ++i) results[i] = reduction.finish(totals[i]);
     }
-    for (int rank = 0; rank < ranks; ++rank) {
-      std::memcpy(buffers[outputs][rank] + at, results, count * sizeof(Bits));
+    for (int step = 0, rank = rank_; step < targets; ++step) {
+      std::memcpy(buffers[side::output][rank] + at, results, count * sizeof(Bits));
+      if (++rank == ranks) rank = 0;
     }
   }
 
@@ -122,6 +139,7 @@ class HostBlock {
   int index_;
   int thread_;
   int threads_;
+  int rank_;
 };
 
 }  // namespace ub::detail

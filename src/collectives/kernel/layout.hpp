@@ -1,14 +1,11 @@
 #pragma once
 
-// What a communicator keeps in shared memory, and what a kernel is told. The folder's code is
-// compiled for both backends.
+// What a communicator keeps in shared memory. The folder's code is compiled for both backends.
 
 #include <cstddef>
 #include <cstdint>
 
 #include <userbuffers/error.hpp>
-#include <userbuffers/options.hpp>
-#include <userbuffers/types.hpp>
 
 #include "base/arithmetic.hpp"
 #include "base/limits.hpp"
@@ -25,13 +22,20 @@ struct alignas(16) Cell {
   Word high;
 };
 
-/// The words of a call's header. Ranks must agree on those before `input`.
+/// The buffers of a call that peers may reach. Only the fused call has the last three.
+namespace side {
+enum : int { input, output, residual_out, quantized, scales, total };
+inline constexpr int plain = residual_out;
+}  // namespace side
+
+/// The words of a call's header: a signature that ranks must agree on, then one for each side.
 namespace field {
-enum : int { kind, count, tag, input, output, total };
-inline constexpr int signature = input;
+enum : int { kind, count, tag, extra };
+inline constexpr int signature = extra + 1;
+inline constexpr int total = signature + side::total;
 }  // namespace field
 
-/// A header's `input` and `output` are a segment and an offset, or `staged`.
+/// A side's word is a segment and an offset, or `staged`.
 inline constexpr int offset_bits = 56;
 inline constexpr Word staged = ~Word{0};
 
@@ -80,23 +84,22 @@ struct Control {
   Word gone;                  ///< ...and what it found.
   Word barriers[max_grid];    ///< How many barriers each block has passed, over all calls.
 
-  alignas(128) Cell headers[2][max_ranks][8];  ///< By parity and sender.
-  Word arrivals[max_grid][max_ranks];          ///< Each peer's count of barriers, by block.
-  Fault faults[max_ranks];                     ///< By sender, and written once.
+  alignas(128) Cell headers[2][max_ranks][16];  ///< By parity and sender.
+  Word arrivals[max_grid][max_ranks];           ///< Each peer's count of barriers, by block.
+  Fault faults[max_ranks];                      ///< By sender, and written once.
 };
 
 inline constexpr int sequence_shift = 10;
 static_assert(max_grid < (1 << sequence_shift));
-static_assert(field::total <= 8);
+static_assert(field::total <= 16);
 
 /// A communicator as its kernels see it. Each workspace is a Control, then the packet cells by
-/// parity and sender, then the staging area.
+/// parity and sender, then the staging area. A rank's blocks use its own cells among themselves.
 struct Team {
   int rank;
   int size;
   std::uint32_t stamp_mask;
   std::uint32_t cells_per_sender;  ///< A power of two.
-  std::size_t staging_bytes;
   Word timeout_nanoseconds;
   const SegmentTable* segments;
   Mailbox* mailbox;
@@ -115,44 +118,6 @@ struct Team {
   }
   [[nodiscard]] UB_HOST_DEVICE std::byte* staging(int owner) const {
     return reinterpret_cast<std::byte*>(controls[owner]) + staging_offset();
-  }
-};
-
-struct Range {
-  std::size_t begin;
-  std::size_t end;
-
-  [[nodiscard]] UB_HOST_DEVICE std::size_t size() const { return end - begin; }
-  /// Piece `index`, where each has `piece_bytes`. The last ones may be short or empty.
-  [[nodiscard]] UB_HOST_DEVICE Range piece(std::size_t index, std::size_t piece_bytes) const {
-    const std::size_t first = least(begin + index * piece_bytes, end);
-    return {first, least(first + piece_bytes, end)};
-  }
-};
-
-/// How a call is cut up. It follows only from what all ranks share.
-struct Plan {
-  Algorithm algorithm;
-  int grid;
-  std::size_t block_bytes;  ///< Each block has this much of the message, on every rank.
-  std::size_t round_bytes;  ///< And this much of the staging area.
-};
-
-/// Blocks, rounds and slices start at multiples of this.
-inline constexpr std::size_t cut_bytes = 128;
-
-struct Call {
-  const std::byte* input;
-  std::byte* output;
-  std::size_t bytes;
-  DataType type;
-  ReduceOp op;
-  Plan plan;
-  Word header[field::total];
-  Team team;
-
-  [[nodiscard]] UB_HOST_DEVICE Range range_of_block(int block) const {
-    return Range{0, bytes}.piece(block, plan.block_bytes);
   }
 };
 

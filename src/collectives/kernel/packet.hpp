@@ -1,11 +1,12 @@
 #pragma once
 
-// The packet algorithm: each rank pushes its whole input to every peer as stamped cells, and
-// reduces what it receives. One exchange, and no rank touches another's buffers.
+// The packet all-reduce: each rank pushes its whole input to every peer as stamped cells, and
+// reduces what it receives. One exchange, and no rank touches another's buffers. In a
+// reduce-scatter, each peer gets only its own part.
 
-#include "collectives/kernel/exchange.hpp"
+#include "collectives/kernel/cells.hpp"
 #include "collectives/kernel/reduction.hpp"
-#include "collectives/kernel/unaligned.hpp"
+#include "collectives/kernel/spoil.hpp"
 
 namespace ub::detail {
 
@@ -18,23 +19,7 @@ UB_KERNEL Word reduce_cell(Exchange<Block>& exchange, const Reduction<Format>& r
   UB_NO_UNROLL
   for (int first = 0; first < team.size; first += Batch) {
     Word words[Batch];
-    exchange.await(Awaited::packets, [&] {
-      // All loads come first, so that they are in flight together.
-      Cell cells[Batch];
-      UB_UNROLL
-      for (int i = 0; i < Batch; ++i) {
-        const int peer = first + i;
-        cells[i] = peer < team.size && peer != team.rank ? load_cell(exchange.inbox(peer) + index)
-                                                         : pack(own, exchange.stamp());
-      }
-      unsigned missing = 0;
-      UB_UNROLL
-      for (int i = 0; i < Batch; ++i) {
-        missing |= has_stamp(cells[i], exchange.stamp()) ? 0 : 1U << i;
-        words[i] = payload_of(cells[i]);
-      }
-      return missing << first;
-    });
+    receive_words(exchange, index, first, own, [](int /*peer*/) { return true; }, words);
     if (!exchange.ok()) break;
     UB_UNROLL
     for (int i = 0; i < Batch; ++i) {
@@ -44,40 +29,59 @@ UB_KERNEL Word reduce_cell(Exchange<Block>& exchange, const Reduction<Format>& r
   return reduction.finish(totals);
 }
 
+/// Sends each peer word `index` of its part.
+template <int Batch, class Block>
+UB_KERNEL void scatter_cell(Exchange<Block>& exchange, const Call& call, std::uint32_t index) {
+  const Team& team = call.team;
+  UB_NO_UNROLL
+  for (int first = 1; first < team.size; first += Batch) {
+    Word words[Batch]{};
+    UB_UNROLL
+    for (int i = 0; i < Batch; ++i) {
+      if (first + i >= team.size) continue;
+      const std::byte* part = call.input() + peer_of_step(team, first + i) * call.bytes;
+      words[i] = read_word(part, call.bytes, index);
+    }
+    UB_UNROLL
+    for (int i = 0; i < Batch; ++i) {
+      if (first + i >= team.size) continue;
+      store_cell(exchange.outbox(peer_of_step(team, first + i)) + index,
+                 pack(words[i], exchange.stamp()));
+    }
+  }
+}
+
 /// `Batch` is how many ranks' cells are polled at once.
 template <int Batch, class Format, class Block>
-UB_KERNEL void all_reduce_by_packets(Block& block, const Call& call,
-                                     const Reduction<Format>& reduction) {
-  const Team& team = call.team;
-  const auto cells_in = [](std::size_t bytes) {
-    return static_cast<std::uint32_t>(divide_up(bytes, sizeof(Word)));
-  };
+UB_KERNEL void reduce_by_packets(Block& block, const Call& call,
+                                 const Reduction<Format>& reduction) {
+  const bool scatters = call.operation == Operation::reduce_scatter;
+  const std::byte* input = call.input() + (scatters ? call.team.rank * call.bytes : 0);
   const Range range = call.range_of_block(block.index());
   const std::uint32_t first = cells_in(range.begin) + block.thread();
   const std::uint32_t end = cells_in(range.end);
   const auto read = [&](std::uint32_t index) {
-    const std::size_t at = index * sizeof(Word);
-    return index < end ? load_any<Word>(call.input + at, call.bytes - at) : 0;
+    return index < end ? read_word(input, call.bytes, index) : 0;
   };
 
   Exchange exchange(block, call);
   const Word first_word = read(first);
-  exchange.open(cells_in(call.bytes));
+  exchange.open(0, [&](int sender) { return sender == call.team.rank ? 0 : cells_in(call.bytes); });
 
   Word word = first_word;
   UB_NO_UNROLL
   for (std::uint32_t index = first; index < end && exchange.ok(); index += block.threads()) {
-    const Cell cell = pack(word, exchange.stamp());
-    word = read(index + block.threads());
-    UB_NO_UNROLL
-    for (int step = 1; step < team.size; ++step) {  // Each rank starts with another peer.
-      const int peer = team.rank + step - (team.rank + step < team.size ? 0 : team.size);
-      store_cell(exchange.outbox(peer) + index, cell);
+    if (scatters) {
+      scatter_cell<Batch - 1>(exchange, call, index);
+    } else {
+      const Word own = word;
+      word = read(index + block.threads());
+      send_to_all(exchange, index, own);
     }
   }
 
   // Headers and the first packets are awaited side by side. A thread reads back only what it has
-  // sent and not yet overwritten, so input and output may be the same.
+  // not yet overwritten, so input and output may be the same.
   exchange.check_signatures();
   word = first_word;
   UB_NO_UNROLL
@@ -85,15 +89,11 @@ UB_KERNEL void all_reduce_by_packets(Block& block, const Call& call,
     const Word own = word;
     word = read(index + block.threads());
     const Word result = index < end ? reduce_cell<Batch>(exchange, reduction, index, own) : 0;
-    if (index == first) {
-      exchange.all_ok();
-      let_next_kernel_start();  // Only now is it sure not to take a place that a peer's block
-                                // needs.
-    }
+    if (index == first) confirm_peers(exchange);
     if (!exchange.ok() || index >= end) break;
-    store_any(call.output + index * sizeof(Word), call.bytes - index * sizeof(Word), result);
+    write_word(call.output(), call.bytes, index, result);
   }
-  if (!exchange.all_ok()) fill_with_nan<Format>(block, call);
+  if (!exchange.all_ok()) spoil_reduction(block, call);
 }
 
 }  // namespace ub::detail

@@ -65,8 +65,14 @@ UB_KERNEL void store_cell(Cell* cell, Cell value) {
                : "memory");
 }
 
-/// An ordinary store of 16 bytes of data.
-UB_KERNEL void store_vector(void* to, Cell value) {
+/// An ordinary store of data, to memory that is known to be global.
+template <class T>
+UB_KERNEL void store_global(T* to, T value) {
+  __builtin_assume(__isGlobal(to));
+  *to = value;
+}
+
+UB_KERNEL void store_global(Cell* to, Cell value) {
   asm volatile("st.global.v2.u64 [%0], {%1, %2};"
                :
                : "l"(to), "l"(value.low), "l"(value.high)
@@ -78,6 +84,8 @@ template <class T>
 UB_KERNEL T load_uncached(const T* data) {
   return *static_cast<const volatile T*>(data);
 }
+
+UB_KERNEL Cell load_uncached(const Cell* data) { return load_cell(data); }
 
 // Only on this rank's own memory, among its own threads.
 UB_KERNEL Word add_locally(Word* word, Word value) {

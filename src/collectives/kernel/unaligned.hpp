@@ -54,17 +54,14 @@ UB_KERNEL void store_any(std::byte* to, std::size_t available, Unit value) {
   }
 }
 
-/// Marks a block's part of the output as unfinished.
-template <class Format, class Block>
-UB_KERNEL void fill_with_nan(Block& block, const Call& call) {
-  if constexpr (Format::is_floating) {
-    using Bits = typename Format::Bits;
-    const Range range = call.range_of_block(block.index());
-    UB_NO_UNROLL
-    for (std::size_t at = range.begin + block.thread() * sizeof(Bits); at < range.end;
-         at += block.threads() * sizeof(Bits)) {
-      store_any<Bits>(call.output + at, sizeof(Bits), Format::nan);
-    }
+/// Marks output as unfinished, if its type has a NaN. `nan` is a word of them, or 0. This is thread
+/// `thread` of `threads`.
+UB_KERNEL_OUT_OF_LINE void fill_with_nan(std::byte* to, std::size_t bytes, Word nan, int thread,
+                                         int threads) {
+  if (nan == 0) return;
+  UB_NO_UNROLL
+  for (std::size_t at = thread * sizeof(Word); at < bytes; at += threads * sizeof(Word)) {
+    store_any(to + at, bytes - at, nan);
   }
 }
 

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+
+#include <userbuffers/export.hpp>
+#include <userbuffers/types.hpp>
+
+namespace ub {
+
+/// How the normed values `y` are narrowed. The arithmetic is fp32, and conversions round to nearest
+/// even and saturate. `amax` is the largest magnitude in a row or group, or NaN if it has one. The
+/// values are fixed.
+enum class Quantization {
+  none = 0,
+  /// `e4m3(y * (1 / global_scale))`. It writes no scales.
+  fp8_static = 1,
+  /// `e4m3(y / scale)`, with a float `scale = max(amax / 448, 1 / (512 * 448))` for each row.
+  fp8_per_token = 2,
+  /// `e4m3(y / scale)`, with a float `scale = max(amax / 448, 1e-10)` for each 128 elements.
+  fp8_per_group = 3,
+  /// `e2m1(y * global_scale / scale)`, with `scale = e4m3(global_scale * amax / 6)` for each 16
+  /// elements, and 0 unless that is positive. The even element is the low half of a byte.
+  nvfp4 = 4,
+};
+
+/// Where the scale of a row's group lies. The values are fixed.
+enum class ScaleLayout {
+  /// At `row * groups + group`.
+  row_major = 0,
+  /// At `group * rows + row`. For `fp8_per_group`.
+  column_major = 1,
+  /// In tiles of 128 rows by 4 groups, as block-scaled GEMMs read them. For `nvfp4`. Tiles are in
+  /// row-major order and padded with zeros, and within one a scale is at
+  /// `row % 32 * 16 + row / 32 * 4 + group`.
+  swizzled = 2,
+};
+
+/// The arguments of `Communicator::all_reduce_rms_norm`. Later releases add members at the end.
+///
+/// With round() to `type`, the call computes
+///
+///     a = round(sum of `input` over the ranks), and then round(a + bias)
+///     r = round(a + residual)
+///     y = round(r * weight / sqrt(mean(r * r) + epsilon)), in fp32, with the mean over a row
+///
+/// Matrices are `rows` by `hidden`, row-major and dense. Every pointer is to the backend's memory,
+/// and is read when the kernel runs. Ranks must agree on everything but the addresses, and their
+/// bias, weight, global scale and unsharded residual must hold the same values: any rank's may be
+/// used for any row.
+///
+/// `output` and `residual_out` may each be `input` or `residual`, if they have its size. Nothing
+/// else that is written may overlap another buffer.
+struct RmsNormArguments {
+  std::size_t rows = 0;
+  std::size_t hidden = 0;         ///< 1 to 32,768, and a multiple of the quantisation's group.
+  DataType type = DataType::f32;  ///< f32, f16 or bf16.
+
+  const void* input = nullptr;
+  const void* bias = nullptr;      ///< Optional. One row, which is added once.
+  const void* residual = nullptr;  ///< Optional.
+  void* residual_out = nullptr;    ///< Optional. Takes `r`.
+  /// `residual` and `residual_out` hold only this rank's `owned_rows`, starting with its first.
+  bool sharded_residual = false;
+
+  const void* weight = nullptr;  ///< One row.
+  bool weight_is_f32 = false;    ///< Otherwise it has `type`.
+  bool one_plus_weight = false;  ///< Multiplies by `1 + weight`, as Gemma does.
+  float epsilon = 0;             ///< The model's. It must be set, to a positive normal number.
+
+  void* output = nullptr;  ///< Takes `y`. Optional where there is a quantisation.
+
+  Quantization quantization = Quantization::none;
+  void* quantized = nullptr;
+  const float* global_scale = nullptr;  ///< One value, for `fp8_static` and `nvfp4`.
+  void* scales = nullptr;               ///< Written. It has `scales_size_in_bytes`.
+  ScaleLayout scale_layout = ScaleLayout::row_major;
+  bool power_of_two_scales = false;  ///< Rounds the scales of `fp8_per_group` up.
+};
+
+/// The bytes of `arguments.scales`, padding included. It looks at no pointer, and throws for a
+/// shape that is not supported.
+[[nodiscard]] USERBUFFERS_API std::size_t scales_size_in_bytes(const RmsNormArguments& arguments);
+
+}  // namespace ub

@@ -1,0 +1,36 @@
+#include "collectives/cuda_kernels.hpp"
+#include "collectives/kernel/cuda_block.cuh"
+#include "collectives/kernel/gather_packet.hpp"
+#include "collectives/kernel/gather_two_shot.hpp"
+#include "collectives/launcher.hpp"
+
+namespace ub::detail {
+namespace {
+
+template <int Batch>
+__global__ void __launch_bounds__(cuda_packet_threads, cuda_blocks_per_multiprocessor)
+    packet_gather(const __grid_constant__ Call call) {
+  __shared__ BlockScratch scratch;
+  CudaBlock<cuda_packet_threads, Batch> block(scratch, call.team.rank);
+  gather_by_packets<Batch>(block, call);
+}
+
+__global__ void __launch_bounds__(cuda_wide_threads, cuda_blocks_per_multiprocessor)
+    two_shot_gather(const __grid_constant__ Call call) {
+  __shared__ BlockScratch scratch;
+  CudaBlock<cuda_wide_threads, 1> block(scratch, call.team.rank);
+  gather_in_two_shots(block, call);
+}
+
+}  // namespace
+
+CudaKernel gather_kernel(Algorithm algorithm, int world_size) {
+  if (algorithm == Algorithm::two_shot) {
+    return {reinterpret_cast<const void*>(two_shot_gather), cuda_wide_threads};
+  }
+  auto* kernel = world_size <= 4 ? packet_gather<4> : packet_gather<8>;
+  if (world_size <= 2) kernel = packet_gather<2>;
+  return {reinterpret_cast<const void*>(kernel), cuda_packet_threads};
+}
+
+}  // namespace ub::detail

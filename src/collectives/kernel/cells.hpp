@@ -1,0 +1,72 @@
+#pragma once
+
+// Sending and receiving packets of one word.
+
+#include "collectives/kernel/exchange.hpp"
+#include "collectives/kernel/unaligned.hpp"
+
+namespace ub::detail {
+
+UB_KERNEL std::uint32_t cells_in(std::size_t bytes) {
+  return static_cast<std::uint32_t>(divide_up(bytes, sizeof(Word)));
+}
+
+/// Word `index` of a buffer of `bytes`, which may end within it.
+UB_KERNEL Word read_word(const std::byte* buffer, std::size_t bytes, std::uint32_t index) {
+  const std::size_t at = index * sizeof(Word);
+  return load_any<Word>(buffer + at, bytes - at);
+}
+
+UB_KERNEL void write_word(std::byte* buffer, std::size_t bytes, std::uint32_t index, Word word) {
+  const std::size_t at = index * sizeof(Word);
+  store_any(buffer + at, bytes - at, word);
+}
+
+/// The peer of a step from 1 on. Each rank starts with another, to spread the load over the links.
+UB_KERNEL int peer_of_step(const Team& team, int step) {
+  return team.rank + step - (team.rank + step < team.size ? 0 : team.size);
+}
+
+template <class Block>
+UB_KERNEL void send_to_all(Exchange<Block>& exchange, std::uint32_t index, Word word) {
+  const Cell cell = pack(word, exchange.stamp());
+  UB_NO_UNROLL
+  for (int step = 1; step < exchange.team().size; ++step) {
+    store_cell(exchange.outbox(peer_of_step(exchange.team(), step)) + index, cell);
+  }
+}
+
+/// Waits for cell `index` of those ranks from `first` on for which `sends(rank)` holds. The other
+/// words are `own`.
+template <int Batch, class Block, class Sends>
+UB_KERNEL void receive_words(Exchange<Block>& exchange, std::uint32_t index, int first, Word own,
+                             Sends sends, Word (&words)[Batch]) {
+  const Team& team = exchange.team();
+  exchange.await(Awaited::packets, [&] {
+    // All loads come first, so that they are in flight together.
+    Cell cells[Batch];
+    UB_UNROLL
+    for (int i = 0; i < Batch; ++i) {
+      const int peer = first + i;
+      cells[i] = peer < team.size && peer != team.rank && sends(peer)
+                     ? load_cell(exchange.inbox(peer) + index)
+                     : pack(own, exchange.stamp());
+    }
+    unsigned missing = 0;
+    UB_UNROLL
+    for (int i = 0; i < Batch; ++i) {
+      missing |= has_stamp(cells[i], exchange.stamp()) ? 0 : 1U << i;
+      words[i] = payload_of(cells[i]);
+    }
+    return missing << first;
+  });
+}
+
+/// Every thread calls this once, after its first packets and before its first output (rule 3).
+template <class Block>
+UB_KERNEL void confirm_peers(Exchange<Block>& exchange) {
+  exchange.all_ok();
+  let_next_kernel_start();  // Only now is it sure not to take a place that a peer's block needs.
+}
+
+}  // namespace ub::detail

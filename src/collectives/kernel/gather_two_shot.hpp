@@ -1,0 +1,111 @@
+#pragma once
+
+// All-gather and broadcast, straight between the ranks' buffers.
+//
+// Beyond what ByteSteps needs, a Block has the inner loop `fan_out(source, range, targets)`. It
+// goes from one input in its scratch to the outputs of the ranks that have a bit in `targets`.
+
+#include "collectives/kernel/byte_steps.hpp"
+
+namespace ub::detail {
+
+/// Each rank writes its part to every rank's output.
+template <class Block>
+class GatherSteps : public ByteSteps<Block> {
+ public:
+  using ByteSteps<Block>::ByteSteps;
+
+  [[nodiscard]] UB_KERNEL bool reaches(int which, int /*rank*/) const {
+    return call_.extents[which] != 0;
+  }
+
+  [[nodiscard]] UB_KERNEL std::size_t start(int which, bool is_staged) const {
+    if (is_staged) return this->slot_of(call_.team.rank);
+    return this->whole().begin + (which == side::output ? own_part().begin : 0);
+  }
+
+  UB_KERNEL void stage_in(Range /*round*/) const {}
+
+  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range round) const {
+    unsigned targets = (1U << call_.team.size) - 1;
+    if (call_.input() == call_.output() + own_part().begin) targets ^= 1U << call_.team.rank;
+    block_.fan_out(call_.team.rank, {0, round.below(own_part().size()).size()}, targets);
+  }
+
+  UB_KERNEL void stage_out(Range round) const {
+    if (!call_.stages(side::output)) return;
+    UB_NO_UNROLL
+    for (int peer = 0; peer < call_.team.size; ++peer) {
+      if (peer == call_.team.rank) continue;
+      const Range part = call_.part_of(peer);
+      const Range range = round.below(part.size());
+      block_.copy(call_.output() + part.begin + range.begin, this->staging() + this->slot_of(peer),
+                  range.size());
+    }
+  }
+
+  UB_KERNEL void spoil() const { spoil_gather(block_, call_); }
+
+ private:
+  using ByteSteps<Block>::block_;
+  using ByteSteps<Block>::call_;
+
+  [[nodiscard]] UB_KERNEL Range own_part() const { return call_.part_of(call_.team.rank); }
+};
+
+/// Each of the other ranks reads one slice from the root and writes it to all of them, so that the
+/// message crosses each link once. The root only fills its own output.
+template <class Block>
+class BroadcastSteps : public ByteSteps<Block> {
+ public:
+  using ByteSteps<Block>::ByteSteps;
+
+  /// The root looks too, since it has to know whether there are rounds.
+  [[nodiscard]] UB_KERNEL bool reaches(int which, int rank) const {
+    return call_.extents[which] != 0 && (which == side::input) == (rank == call_.root);
+  }
+
+  [[nodiscard]] UB_KERNEL std::size_t start(int /*which*/, bool is_staged) const {
+    return is_staged ? this->only_slot() : this->whole().begin;
+  }
+
+  UB_KERNEL void stage_in(Range round) const {
+    block_.copy(this->staging() + this->only_slot(), call_.input() + round.begin, round.size());
+  }
+
+  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range round) const {
+    const unsigned root = 1U << call_.root;
+    const bool is_root = call_.team.rank == call_.root;
+    if (is_root && call_.input() == call_.output()) return;
+    block_.fan_out(call_.root, is_root ? Range{0, round.size()} : slice_of(round),
+                   is_root ? root : (1U << call_.team.size) - 1 - root);
+  }
+
+  UB_KERNEL void stage_out(Range round) const {
+    if (!call_.stages(side::output)) return;
+    this->copy_around(call_.output() + round.begin, this->staging() + this->only_slot(), round,
+                      slice_of(round));
+  }
+
+  UB_KERNEL void spoil() const { spoil_gather(block_, call_); }
+
+ private:
+  using ByteSteps<Block>::block_;
+  using ByteSteps<Block>::call_;
+
+  [[nodiscard]] UB_KERNEL Range slice_of(Range round) const {
+    const int rank = call_.team.rank;
+    return this->slice(round, rank < call_.root ? rank : rank - 1, call_.team.size - 1);
+  }
+};
+
+template <class Block>
+UB_KERNEL void gather_in_two_shots(Block& block, const Call& call) {
+  if (call.operation == Operation::broadcast) {
+    run_in_rounds(block, call, BroadcastSteps<Block>(block, call));
+  } else {
+    run_in_rounds(block, call, GatherSteps<Block>(block, call));
+  }
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,115 @@
+#pragma once
+
+// What every two-shot algorithm does around its own work: learn where the peers' buffers are, work
+// straight on them, and close with a barrier. A block deals only with its counterparts on the other
+// ranks. If any rank's buffer is outside the heap, all go in rounds, and that rank copies each
+// round's part through its staging area.
+//
+// An algorithm is a Steps, which has:
+// - `sides`, and `reaches(side, rank)`: the buffers of its peers that this rank works on
+// - `own_cells()`: how many cells this rank's blocks pass to each other
+// - `whole()` and `round_size()`: what the block does, and how much of it in a round, in any unit
+// - `start(side, is_staged)`: where the first round is in a buffer, or in the staging area
+// - `stride(side, is_staged)`: and how far that moves with each round
+// - `while_waiting()`, `stage_in(round)`, `work(exchange, round)` and `stage_out(round)`
+// - `spoil()`, which marks the block's output as unfinished
+
+#include "collectives/kernel/exchange.hpp"
+
+namespace ub::detail {
+
+/// Fills in the block's pointers to every rank's buffers, and checks the signatures meanwhile.
+/// Gives a bit for each side that this thread has found staged.
+template <class Block, class Steps>
+UB_KERNEL unsigned find_buffers(Block& block, const Call& call, Exchange<Block>& exchange,
+                                const Steps& steps) {
+  const Team& team = call.team;
+  BlockScratch& scratch = block.scratch();
+  unsigned staged_sides = 0;
+  unsigned out_of_bounds = 0;
+  exchange.check_signatures();
+  UB_NO_UNROLL
+  for (int which = 0; which < Steps::sides; ++which) {
+    block.spread(1 + which, team.size, [&](int rank) {
+      std::byte*& buffer = scratch.buffers[which][rank];
+      scratch.is_staged[which][rank] = false;
+      buffer = nullptr;
+      if (rank == team.rank) {  // It reaches its own buffers wherever they are.
+        if (call.stages(which)) staged_sides |= 1U << which;
+        if (call.buffers[which] != nullptr)
+          buffer = call.buffers[which] + steps.start(which, false);
+        return;
+      }
+      if (!steps.reaches(which, rank)) return;
+      // The likely segment is looked up while the header is on its way.
+      Word base = load_relaxed(&team.segments->entries[0][rank].base);
+      Word size = load_relaxed(&team.segments->entries[0][rank].size);
+      Word location[1];
+      if (!exchange.await_header(rank, field::signature + which, location)) return;
+      if (location[0] == staged) {
+        staged_sides |= 1U << which;
+        scratch.is_staged[which][rank] = true;
+        buffer = team.staging(rank) + steps.start(which, true);
+        return;
+      }
+      const Word segment = location[0] >> offset_bits;
+      const Word offset = location[0] - (segment << offset_bits);
+      if (segment != 0 && segment < max_segments) {
+        base = load_relaxed(&team.segments->entries[segment][rank].base);
+        size = load_relaxed(&team.segments->entries[segment][rank].size);
+      }
+      if (segment >= max_segments || offset + call.extents[which] > size)
+        out_of_bounds = 1U << rank;
+      buffer = reinterpret_cast<std::byte*>(base + offset + steps.start(which, false));
+    });
+  }
+  // A differing count explains a range that is out of bounds, so that verdict comes first.
+  if (exchange.all_ok() && out_of_bounds != 0) {
+    exchange.fail(ErrorCode::system, out_of_bounds, Awaited::header);
+  }
+  return staged_sides;
+}
+
+template <class Block, class Steps>
+UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Steps& steps) {
+  const Team& team = call.team;
+  BlockScratch& scratch = block.scratch();
+  const Range whole = steps.whole();
+
+  Exchange exchange(block, call);
+  exchange.prepare_barriers();
+  exchange.open(Steps::sides,
+                [&](int sender) { return sender == team.rank ? steps.own_cells() : 0; });
+  steps.while_waiting();
+  const unsigned staged_sides = find_buffers(block, call, exchange, steps);
+  const bool in_rounds = block.any(staged_sides != 0);
+  // A rank's header says that its staging area is free, so outputs need no first barrier.
+  bool must_meet = in_rounds && block.any((staged_sides >> side::input & 1) != 0);
+
+  // Even an empty range has one round, so that a call always ends with a barrier.
+  bool ok = exchange.all_ok();
+  for (Range round{whole.begin, whole.end}; ok; round = {round.end, whole.end}) {
+    if (in_rounds) round = round.piece(0, steps.round_size());
+    if (must_meet) {
+      if (call.stages(side::input)) steps.stage_in(round);
+      // After this, every staged input is in place, and every staged output has been taken out.
+      if (ok = exchange.barrier(); !ok) break;
+    }
+    steps.work(exchange, round);
+    // After this, no peer touches this round's part of this rank's buffers.
+    if (ok = exchange.barrier(); !ok || !in_rounds) break;
+    steps.stage_out(round);
+    if (round.end == whole.end) break;
+    block.spread(0, Steps::sides * team.size, [&](int task) {
+      const int which = task % Steps::sides;
+      const int rank = task / Steps::sides;
+      std::byte*& buffer = scratch.buffers[which][rank];
+      if (buffer != nullptr) buffer += steps.stride(which, scratch.is_staged[which][rank]);
+    });
+    block.sync();  // The next round's input replaces this round's output.
+    must_meet = true;
+  }
+  if (!ok) steps.spoil();
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,173 @@
+// The part of CallBuilder that builds the fused call.
+
+#include <algorithm>
+#include <array>
+
+#include "base/fail.hpp"
+#include "base/names.hpp"
+#include "collectives/call_builder.hpp"
+#include "collectives/shapes.hpp"
+
+namespace ub::detail {
+namespace {
+
+/// One that the call does without has no bytes, and so has every one in a call of no rows.
+struct NormBuffers {
+  Buffer input;
+  Buffer residual;
+  Buffer bias;
+  Buffer weight;
+  Buffer global_scale;
+  Buffer output;
+  Buffer residual_out;
+  Buffer quantized;
+  Buffer scales;
+
+  [[nodiscard]] auto read() const {
+    return std::array{&input, &residual, &bias, &weight, &global_scale};
+  }
+  [[nodiscard]] auto written() const {
+    return std::array{&output, &residual_out, &quantized, &scales};
+  }
+};
+
+Epilogue epilogue_of(const RmsNormArguments& arguments) {
+  const auto hidden = static_cast<std::uint32_t>(arguments.hidden);
+  const auto pitch = static_cast<std::uint32_t>(size_in_bytes(arguments.type, hidden));
+  const bool is_fp4 = arguments.quantization == Quantization::nvfp4;
+  Epilogue epilogue{};
+  epilogue.rows = arguments.rows;
+  epilogue.hidden = hidden;
+  epilogue.group = static_cast<std::uint32_t>(group_size(arguments));
+  epilogue.groups = epilogue.group == 0 ? 0 : hidden / epilogue.group;
+  std::ranges::fill_n(epilogue.pitches, side::quantized, pitch);
+  epilogue.pitches[side::quantized] = is_fp4 ? hidden / 2 : hidden;
+  epilogue.pitches[side::scales] = epilogue.groups * (is_fp4 ? 1 : sizeof(float));
+  epilogue.epsilon = arguments.epsilon;
+  epilogue.inverse_hidden = 1 / static_cast<float>(hidden);
+  epilogue.weight_offset = arguments.one_plus_weight ? 1 : -0.0F;  // It keeps a zero's sign.
+  epilogue.quantization = arguments.quantization;
+  epilogue.scale_layout = arguments.scale_layout;
+  epilogue.weight_is_f32 = arguments.weight_is_f32 && arguments.type != DataType::f32;
+  epilogue.is_sharded = arguments.sharded_residual;
+  epilogue.has_power_of_two_scales = arguments.power_of_two_scales;
+  return epilogue;
+}
+
+NormBuffers buffers_of(const RmsNormArguments& arguments, const Epilogue& epilogue,
+                       std::size_t owned_rows) {
+  const Quantization quantization = arguments.quantization;
+  const std::size_t rows = arguments.rows;
+  const std::size_t pitch = epilogue.pitches[side::input];
+  const std::size_t residual_bytes = (arguments.sharded_residual ? owned_rows : rows) * pitch;
+  const auto required = [&](std::string_view name, const void* data, std::size_t bytes) {
+    return Buffer{name, data, rows == 0 ? 0 : bytes};
+  };
+  const auto optional = [&](std::string_view name, const void* data, std::size_t bytes) {
+    return required(name, data, data == nullptr ? 0 : bytes);
+  };
+  const auto required_if = [&](bool is_used, std::string_view name, const void* data,
+                               std::size_t bytes) {
+    if (!is_used && data != nullptr) {
+      fail(ErrorCode::invalid_argument, "{} is given, but the quantization {} has no use for it",
+           name, name_of(quantization));
+    }
+    return required(name, data, is_used ? bytes : 0);
+  };
+  const bool quantizes = quantization != Quantization::none;
+  return {
+      required("the input", arguments.input, rows * pitch),
+      optional("the residual", arguments.residual, residual_bytes),
+      optional("the bias", arguments.bias, pitch),
+      required("the weight", arguments.weight, epilogue.weight_is_f32 ? 2 * pitch : pitch),
+      required_if(quantization == Quantization::fp8_static || quantization == Quantization::nvfp4,
+                  "the global_scale", arguments.global_scale, sizeof(float)),
+      required("the output", arguments.output,
+               quantizes && arguments.output == nullptr ? 0 : rows * pitch),
+      optional("the residual_out", arguments.residual_out, residual_bytes),
+      required_if(quantizes, "the quantized output", arguments.quantized,
+                  rows * epilogue.pitches[side::quantized]),
+      required_if(epilogue.groups != 0, "the buffer of scales", arguments.scales,
+                  scales_size_in_bytes(arguments)),
+  };
+}
+
+void check(const NormBuffers& buffers) {
+  for (const Buffer* buffer : buffers.read()) check_address(*buffer);
+  const auto written = buffers.written();
+  for (const auto* one = written.begin(); one != written.end(); ++one) {
+    const Buffer& to = **one;
+    check_address(to);
+    std::for_each(written.begin(), one,
+                  [&](const Buffer* other) { check_overlap(*other, to, std::nullopt); });
+    for (const Buffer* from : buffers.read()) {
+      const bool may_replace = (&to == &buffers.output || &to == &buffers.residual_out) &&
+                               (from == &buffers.input || from == &buffers.residual) &&
+                               to.bytes == from->bytes;
+      check_overlap(*from, to, may_replace ? std::optional<std::size_t>(0) : std::nullopt);
+    }
+  }
+}
+
+bool is_aligned(const NormBuffers& buffers, const Epilogue& epilogue) {
+  std::uintptr_t bits = epilogue.pitches[side::input];
+  for (const Buffer* buffer : {&buffers.input, &buffers.residual, &buffers.bias, &buffers.weight,
+                               &buffers.output, &buffers.residual_out, &buffers.quantized}) {
+    bits |= reinterpret_cast<std::uintptr_t>(buffer->pointer());
+  }
+  return bits % sizeof(Cell) == 0;
+}
+
+NormForm form_of(const NormBuffers& buffers, const Call& call) {
+  const Epilogue& epilogue = call.epilogue;
+  // A rank with an empty shard cannot say whether there is a residual.
+  const bool all_can_tell = !epilogue.is_sharded || call.shares.each != 0;
+  return {.has_bias = buffers.bias.bytes != 0,
+          .has_residual = all_can_tell && buffers.residual.bytes != 0,
+          .has_residual_out = all_can_tell && buffers.residual_out.bytes != 0,
+          .has_output = buffers.output.bytes != 0,
+          .sharded_residual = epilogue.is_sharded,
+          .weight_is_f32 = epilogue.weight_is_f32,
+          .one_plus_weight = epilogue.weight_offset != 0,
+          .power_of_two_scales = epilogue.has_power_of_two_scales,
+          .quantization = epilogue.quantization,
+          .scale_layout = epilogue.scale_layout,
+          .epsilon = epilogue.epsilon};
+}
+
+}  // namespace
+
+Call CallBuilder::all_reduce_rms_norm(const RmsNormArguments& arguments,
+                                      const CallOptions& options) const {
+  require(judge(arguments, options));
+  Signature signature{Operation::all_reduce_rms_norm, arguments.type, arguments.rows, options,
+                      arguments.hidden};
+  Call call = begin(signature);
+  call.shares = Shares::among(team_.size, arguments.rows);
+  Epilogue& epilogue = call.epilogue = epilogue_of(arguments);
+  const NormBuffers buffers = buffers_of(arguments, epilogue, call.shares.of(team_.rank).size());
+  check(buffers);
+
+  attach(call, side::input, buffers.input, Reach::peers);
+  attach(call, side::output, buffers.output, Reach::peers);
+  attach(call, side::residual_out, buffers.residual_out,
+         epilogue.is_sharded ? Reach::own : Reach::peers);
+  attach(call, side::quantized, buffers.quantized, Reach::peers);
+  attach(call, side::scales, buffers.scales, Reach::peers);
+  const auto checked = [&](const Buffer& buffer) {
+    (void)locate(buffer);
+    return buffer.pointer();
+  };
+  epilogue.residual = checked(buffers.residual);
+  epilogue.bias = checked(buffers.bias);
+  epilogue.weight = checked(buffers.weight);
+  epilogue.global_scale = checked(buffers.global_scale);
+  epilogue.is_aligned = is_aligned(buffers, epilogue);
+
+  call.plan = planner_.plan_rows(call);
+  signature.form = form_of(buffers, call);
+  sign(call, signature);
+  return call;
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,97 @@
+#include "collectives/plan.hpp"
+
+#include <gtest/gtest.h>
+
+namespace ub::test {
+namespace {
+
+using detail::Operation;
+using detail::Planner;
+
+Planner planner_for(int ranks, Algorithm preference, int budget, Backend backend = Backend::cuda) {
+  return {detail::default_tuning(backend, ranks), ranks, preference, budget};
+}
+
+TEST(Plan, CoversEveryMessageWithinItsBudgetAndScratch) {
+  for (int ranks = 1; ranks <= 16; ++ranks) {
+    for (const int budget : {1, 7, 64, 256}) {
+      const Planner planner = planner_for(ranks, Algorithm::packet, budget);
+      for (const Operation operation : {Operation::all_reduce, Operation::all_gather}) {
+        const std::size_t slots = operation == Operation::all_gather ? ranks : 1;
+        for (std::size_t bytes = 0; bytes < std::size_t{1} << 47; bytes = bytes * 3 / 2 + 2) {
+          const detail::Plan plan = planner.plan_bytes(operation, bytes);
+          ASSERT_TRUE(plan.grid >= 1 && plan.grid <= budget);
+          ASSERT_GE(plan.grid * plan.block_bytes, bytes);
+          ASSERT_GT(plan.round_bytes, 0U);
+          ASSERT_LE(plan.grid * slots * plan.round_bytes, planner.staging_capacity());
+          ASSERT_EQ(plan.algorithm == Algorithm::packet, bytes <= planner.tuning.packet_capacity);
+        }
+      }
+    }
+  }
+}
+
+TEST(Plan, LeavesPacketsWhereSeparateGpusWould) {
+  for (const auto& [ranks, last] : {std::pair{2, 1024}, {4, 128}, {8, 64}}) {
+    const Planner planner = planner_for(ranks, Algorithm::automatic, 64);
+    const auto choice = [&](std::size_t kibibytes) {
+      return planner.plan_bytes(Operation::all_reduce, kibibytes << 10).algorithm;
+    };
+    EXPECT_EQ(choice(last), Algorithm::packet) << ranks;
+    EXPECT_EQ(choice(2UL * last), Algorithm::two_shot) << ranks;
+  }
+}
+
+/// An fp32 call that sends every output, which takes the most room.
+void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hidden) {
+  namespace side = detail::side;
+  detail::Call call{};
+  call.shares = detail::Shares::among(planner.world_size, rows);
+  call.epilogue.rows = rows;
+  std::ranges::copy(std::array{4 * hidden, 4 * hidden, 4 * hidden, hidden, hidden / 16 + 4},
+                    call.epilogue.pitches);
+  std::ranges::fill(call.extents, 1);
+  const auto [algorithm, grid, block_bytes, round_bytes, plan] = planner.plan_rows(call);
+
+  ASSERT_TRUE(grid >= 1 && grid <= planner.max_blocks);
+  ASSERT_EQ(grid * plan.rows_per_block, plan.slots * plan.blocks_per_row);
+  ASSERT_GE(plan.blocks_per_row * plan.strips_per_block * detail::strip_bytes, 4 * hidden);
+  ASSERT_LT((plan.blocks_per_row - 1) * plan.strips_per_block, plan.strips);
+  ASSERT_LE(plan.rows_per_block * plan.strips, detail::max_strips);
+  const std::size_t own_rows = algorithm == Algorithm::packet ? rows : call.shares.largest();
+  if (plan.blocks_per_row > 1) {
+    ASSERT_LE(own_rows, plan.slots);  // Or cells would be used twice.
+    ASSERT_LE(own_rows * plan.strips * 8, planner.tuning.packet_capacity);
+  }
+  if (algorithm == Algorithm::packet) {
+    ASSERT_LE(rows * 4 * hidden, planner.tuning.packet_capacity);
+    return;
+  }
+  ASSERT_TRUE(plan.round_rows > 0 && plan.round_rows % plan.slots == 0);
+  std::size_t end = 0;
+  for (const int which : {side::input, side::output, side::quantized, side::scales}) {
+    ASSERT_GE(plan.sections[which], end);
+    end = plan.sections[which] +
+          std::size_t{plan.round_rows} * planner.world_size * call.epilogue.pitches[which];
+  }
+  ASSERT_LE(end, planner.staging_capacity());
+}
+
+TEST(Plan, CoversEveryRowWithinItsBudgetAndScratch) {
+  for (const Backend backend : {Backend::cuda, Backend::host}) {
+    for (int ranks = 1; ranks <= 16; ++ranks) {
+      for (const int budget : {1, 7, 64, 256}) {
+        for (const std::uint32_t hidden : {1, 128, 769, 4096, 20000, 32768}) {
+          for (std::size_t rows = 0; rows < std::size_t{1} << 30; rows = rows * 3 / 2 + 1) {
+            expect_rows_fit(planner_for(ranks, Algorithm::automatic, budget, backend), rows,
+                            hidden);
+            ASSERT_FALSE(HasFailure()) << ranks << ' ' << budget << ' ' << hidden << ' ' << rows;
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ub::test

@@ -1,0 +1,226 @@
+// Reduce-scatter, the gathers, broadcast and barrier.
+
+#include <thread>
+
+#include "collectives/shapes.hpp"
+#include "support/transfer.hpp"
+#include "support/worlds.hpp"
+
+namespace ub::test {
+namespace {
+
+TEST_P(AnyWorld, TransfersOfAnyCountWorkAtAnyAlignmentFromAnyMemory) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::size_t variety = 0;
+    for (const Algorithm algorithm : algorithms) {
+      auto comm = tuned_communicator(manager, rank.cramped_tuning(), {.algorithm = algorithm});
+      for (const Operation operation : transfer_operations) {
+        for (const std::size_t count : {0, 1, 7, 127, 129, 769, 2880, 3584, 16384}) {
+          const DataType type = ++variety % 7 < 5 ? DataType::bf16 : DataType::f64;
+          const std::size_t shift =
+              std::array<std::size_t, 5>{0, 0, width_of(type), 4, 1}[variety % 5];
+          Placing placing = Placing::mixed(rank, variety);
+          placing.input_shift = shift * (rank.index() % 3);
+          placing.output_shift = rank.is_last() ? shift : 0;
+          const Message message{count, type, ReduceOp::sum, variety};
+          EXPECT_TRUE(Transfer(rank, manager, operation, message, placing).run(comm));
+        }
+      }
+    }
+  });
+}
+
+TEST_P(Peers, TransfersLargerThanTheScratchAreRight) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager(80 << 20);
+    Communicator comm(manager);
+    for (const Operation operation : transfer_operations) {
+      const std::size_t bytes = rank.on_gpu() ? 18 << 20 : 600 << 10;
+      const std::size_t count = bytes / 4 / (operation == Operation::broadcast ? 1 : rank.size());
+      for (const std::size_t variety : {0, 1, 2}) {
+        const Message message{count + variety / 2, DataType::f32, ReduceOp::sum,
+                              variety + rank.size()};
+        EXPECT_TRUE(
+            Transfer(rank, manager, operation, message, Placing::mixed(rank, variety)).run(comm));
+      }
+    }
+  });
+}
+
+TEST_P(Peers, ReduceScatterHasEveryTypeAndOpOfAllReduce) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::size_t variety = 0;
+    for (const Algorithm algorithm : algorithms) {
+      Communicator comm(manager, {.algorithm = algorithm});
+      for (const DataType type : detail::reducible_types) {
+        for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg, ReduceOp::min, ReduceOp::max}) {
+          const Message message{1504, type, op, ++variety};
+          const Placing placing = Placing::mixed(rank, variety / 3);
+          EXPECT_TRUE(
+              Transfer(rank, manager, Operation::reduce_scatter, message, placing).run(comm));
+        }
+      }
+    }
+  });
+}
+
+TEST_P(Peers, TransfersWithinTheHeapAreNotStaged) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.algorithm = Algorithm::two_shot});
+    for (const Operation operation : transfer_operations) {
+      // No peer touches what a rank gives to a gather, or gets from a scatter.
+      const Placing placing{.input_outside = operation == Operation::all_gather,
+                            .output_outside = operation == Operation::reduce_scatter};
+      EXPECT_TRUE(Transfer(rank, manager, operation, {few}, placing).run(comm));
+    }
+    EXPECT_EQ(manager.usage().staged_calls, 0U);
+    EXPECT_TRUE(
+        Transfer(rank, manager, Operation::all_gather, {few}, {.output_outside = true}).run(comm));
+    EXPECT_EQ(manager.usage().staged_calls, 1U);
+  });
+}
+
+TEST_P(Pair, TypesThatDoNotReduceAreGatheredAndBroadcast) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Guarded buffer(rank, manager, 6);
+    const auto bytes = [](std::initializer_list<int> values) {
+      Bytes data;
+      for (const int value : values) data.push_back(static_cast<std::byte>(value));
+      return data;
+    };
+    for (const auto& [type, count] : {std::pair{DataType::f8_e4m3, 3}, {DataType::f4_e2m1, 6}}) {
+      buffer.load(rank.index() == 0 ? bytes({1, 2, 3, 0, 0, 0}) : bytes({0, 0, 0, 4, 5, 6}));
+      comm.all_gather(buffer.data() + std::ptrdiff_t{3} * rank.index(), buffer.data(), count, type,
+                      rank.stream());
+      EXPECT_TRUE(buffer.holds(bytes({1, 2, 3, 4, 5, 6})));
+      comm.broadcast(buffer.data() + 3, buffer.data(), count, type, 1, rank.stream());
+      EXPECT_TRUE(buffer.holds(bytes({4, 5, 6, 4, 5, 6})));
+    }
+  });
+}
+
+TEST_P(Peers, ABarrierHoldsEveryRankUntilTheLastHasArrived) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Guarded source(rank, manager, 8);
+    const Region flag = manager.allocate(8, rank.stream());
+    const Bytes news = encoded(DataType::f64, {42});
+    source.load(news);
+    rank.upload(flag.data(), Bytes(8));
+    SharedRegion shared = manager.share(flag.data());
+    if (rank.is_last()) {
+      rank.delay(100ms);
+      if (rank.on_gpu()) gpu::copy(flag.data(), source.data(), 8, rank.stream());
+      if (!rank.on_gpu()) rank.upload(flag.data(), news);
+    }
+    comm.barrier(rank.stream());
+    EXPECT_EQ(rank.download(shared.peers().data[rank.size() - 1], 8), news);
+    manager.unshare(shared, rank.stream());
+  });
+}
+
+TEST_P(Peers, ARootThatRunsAheadDoesNotOverrunASlowPeer) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    std::vector<Transfer> calls;
+    for (std::uint64_t seed = 0; seed < 8; ++seed) {
+      calls.emplace_back(rank, manager, Operation::broadcast, Message{4}).load(seed);
+    }
+    for (const Transfer& call : calls) {
+      if (rank.is_last()) rank.delay(5ms);
+      call.enqueue(comm);
+    }
+    for (const Transfer& call : calls) EXPECT_TRUE(call.verify());
+  });
+}
+
+TEST_P(Peers, RanksInDifferentCollectivesAllGetBothNames) {
+  run([](const Rank& rank) {
+    const std::array names{"reduce_scatter", "all_gather", "broadcast", "all_gather_rows"};
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      auto manager = rank.manager();
+      auto comm =
+          tuned_communicator(manager, rank.cramped_tuning(), {.algorithm = algorithms[i % 2]});
+      const Transfer transfer(rank, manager, transfer_operations[i], {few, DataType::f16});
+      const auto call = [&] {
+        rank.is_last() ? comm.barrier(rank.stream()) : transfer.enqueue(comm);
+        comm.synchronize(rank.stream());
+      };
+      EXPECT_TRUE(fails(call, ErrorCode::mismatch, {"the collective", names[i], "has barrier"}));
+      EXPECT_TRUE(rank.is_last() || transfer.output_is_nan());
+    }
+  });
+}
+
+TEST_P(Pair, RanksThatEachTakeThemselvesForTheRootGetAnError) {
+  run([](const Rank& rank) {
+    for (const Algorithm algorithm : algorithms) {
+      auto manager = rank.manager();
+      Communicator comm(manager, {.algorithm = algorithm});
+      const Guarded buffer(rank, manager, 4 * few);
+      const Bytes own = Message{few}.input(rank.index());
+      buffer.load(own);
+      const auto call = [&] {
+        comm.broadcast(buffer.data(), buffer.data(), few, DataType::f32, rank.index(),
+                       rank.stream());
+        comm.synchronize(rank.stream());
+      };
+      EXPECT_TRUE(fails(call, ErrorCode::mismatch, {"the root", "rank 0 has 0", "rank 1 has 1"}));
+      EXPECT_TRUE(buffer.holds(own));
+    }
+  });
+}
+
+TEST_P(Pair, BadArgumentsOfTransfersAreRefusedAndChangeNothing) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Region region = manager.allocate(400, rank.stream());
+    const Bytes contents = Message{100}.input(0);
+    rank.upload(region.data(), contents);
+    auto* data = static_cast<float*>(region.data());
+    const Stream stream = rank.stream();
+    constexpr DataType f32 = DataType::f32;
+    const auto refused = [](const std::function<void()>& call,
+                            std::initializer_list<std::string> words) {
+      return fails(call, ErrorCode::invalid_argument, words);
+    };
+    if (rank.index() == 1) {
+      EXPECT_TRUE(refused([&] { comm.reduce_scatter(data, data, 10, f32, stream); },
+                          {"overlap", "byte 40"}));
+      EXPECT_TRUE(refused([&] { comm.reduce_scatter(data, data + 51, 51, f32, stream); },
+                          {"input", "past its region"}));
+      EXPECT_TRUE(
+          refused([&] { comm.all_gather(data, data, 10, f32, stream); }, {"overlap", "byte 40"}));
+      EXPECT_TRUE(refused([&] { comm.all_gather(data, data + 81, 10, f32, stream); },
+                          {"output", "past its region"}));
+      EXPECT_TRUE(
+          refused([&] { comm.all_gather(nullptr, data, 10, f32, stream); }, {"input", "null"}));
+      EXPECT_TRUE(refused([&] { comm.all_gather(data, data, 3, DataType::f4_e2m1, stream); },
+                          {"share bytes"}));
+      EXPECT_TRUE(
+          refused([&] { comm.all_gather_rows(data, data, 1ULL << 40, 1ULL << 40, f32, stream); },
+                  {"2^48"}));
+      EXPECT_TRUE(refused([&] { comm.broadcast(data, data, 10, f32, 2, stream); }, {"root 2"}));
+      EXPECT_TRUE(refused([&] { comm.broadcast(data, data, 10, f32, -1, stream); }, {"root -1"}));
+      EXPECT_TRUE(
+          refused([&] { comm.broadcast(nullptr, data, 10, f32, 1, stream); }, {"input", "null"}));
+      EXPECT_TRUE(
+          refused([&] { comm.broadcast(data, data + 1, 10, f32, 1, stream); }, {"overlap"}));
+      EXPECT_TRUE(refused([&] { comm.barrier(stream, {.op = ReduceOp::max}); }, {"op max"}));
+      EXPECT_TRUE(refused([&] { (void)comm.owned_rows(5, 2); }, {"rank 2"}));
+    }
+    EXPECT_TRUE(Transfer(rank, manager, Operation::all_gather, {few}).run(comm));
+    EXPECT_TRUE(same_bytes(rank.download(data, contents.size()), contents));
+  });
+}
+
+}  // namespace
+}  // namespace ub::test

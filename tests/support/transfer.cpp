@@ -1,0 +1,111 @@
+#include "support/transfer.hpp"
+
+#include <algorithm>
+
+#include "base/names.hpp"
+
+namespace ub::test {
+namespace {
+
+Bytes patched(Bytes whole, std::size_t at, const Bytes& part) {
+  std::ranges::copy(part, whole.data() + at);
+  return whole;
+}
+
+}  // namespace
+
+Transfer::Transfer(const Rank& rank, UserBuffersManager& manager, Operation operation,
+                   const Message& message, const Placing& placing)
+    : rank_(&rank),
+      operation_(operation),
+      message_(message),
+      root_(static_cast<int>(message.seed % rank.size())),
+      rows_(operation == Operation::all_gather_rows ? 1 + message.seed % (2 * rank.size() + 1)
+                                                    : rank.size()),
+      in_place_(placing.in_place),
+      input_(rank, manager, scatters() ? bytes_before(rank.size()) : part_bytes(rank.index()),
+             placing.input_outside, placing.input_shift),
+      output_(rank, manager, scatters() ? message.bytes() : bytes_before(rank.size()),
+              placing.output_outside, placing.output_shift) {
+  load(message.seed);
+}
+
+std::size_t Transfer::part_bytes(int rank) const {
+  if (operation_ == Operation::broadcast) return rank == root_ ? message_.bytes() : 0;
+  std::size_t rows = 0;
+  for (std::size_t row = rank; row < rows_; row += rank_->size()) ++rows;
+  return rows * message_.bytes();
+}
+
+std::size_t Transfer::bytes_before(int rank) const {
+  std::size_t bytes = 0;
+  for (int other = 0; other < rank; ++other) bytes += part_bytes(other);
+  return bytes;
+}
+
+Bytes Transfer::input_of(int rank) const {
+  Message whole = message_;
+  whole.count = (scatters() ? input_.size() : part_bytes(rank)) / width_of(whole.type);
+  return whole.input(rank);
+}
+
+Bytes Transfer::expected() const {
+  if (scatters()) {
+    Message whole = message_;
+    whole.count *= rank_->size();
+    return slice(whole.expected(rank_->size()), bytes_before(rank_->index()), message_.bytes());
+  }
+  Bytes all(output_.size());
+  for (int rank = 0; rank < rank_->size(); ++rank) {
+    all = patched(std::move(all), bytes_before(rank), input_of(rank));
+  }
+  return all;
+}
+
+void Transfer::load(std::uint64_t data_seed) {
+  message_.seed = data_seed;
+  const Bytes input = input_of(rank_->index());
+  input_.load(input);
+  output_.clear();
+  if (in_place_ && !scatters()) rank_->upload(output_.data() + bytes_before(rank_->index()), input);
+}
+
+void Transfer::enqueue(Communicator& comm, int stream_number) const {
+  const std::size_t own = bytes_before(rank_->index());
+  const void* input = in_place_ && !scatters() ? output_.data() + own : input_.data();
+  void* output = in_place_ && scatters() ? input_.data() + own : output_.data();
+  const Stream stream = rank_->stream(stream_number);
+  const auto [count, type, op, seed] = message_;
+  if (scatters()) {
+    comm.reduce_scatter(input, output, count, type, stream, {.op = op});
+  } else if (operation_ == Operation::broadcast) {
+    comm.broadcast(rank_->index() == root_ ? input : nullptr, output, count, type, root_, stream);
+  } else if (operation_ == Operation::all_gather) {
+    comm.all_gather(input, output, count, type, stream);
+  } else {
+    comm.all_gather_rows(input, output, rows_, count, type, stream);
+  }
+}
+
+testing::AssertionResult Transfer::verify() const {
+  const Bytes input = input_of(rank_->index());
+  testing::AssertionResult result =
+      in_place_ && scatters()
+          ? input_.holds(patched(input, bytes_before(rank_->index()), expected()))
+          : output_.holds(expected());
+  if (result && !in_place_) result = input_.holds(input) << " in the input";
+  return result << "; operation " << static_cast<int>(operation_) << ", " << message_.count << ' '
+                << detail::name_of(message_.type) << ", seed " << message_.seed;
+}
+
+testing::AssertionResult Transfer::run(Communicator& comm) const {
+  enqueue(comm);
+  comm.synchronize(rank_->stream());
+  return verify();
+}
+
+testing::AssertionResult Transfer::output_is_nan() const {
+  return output_.holds(nans(message_.type, output_.size()));
+}
+
+}  // namespace ub::test
