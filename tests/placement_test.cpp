@@ -4,7 +4,6 @@
 
 #include "bootstrap/threads.hpp"
 #include "collectives/block_budget.hpp"
-#include "collectives/plan.hpp"
 #include "support/expectations.hpp"
 
 namespace ub::test {
@@ -69,6 +68,17 @@ TEST(Placement, LocalRankWrapsAroundAndSharersAreCounted) {
   EXPECT_EQ(placements[1].sharers, 1);
   EXPECT_EQ(placements[2].ordinal, 0);
   EXPECT_EQ(placements[2].sharers, 2);
+}
+
+TEST(Placement, AGroupOfASplitJobTakesItsLaunchersLocalRanks) {
+  const ScopedVariable from_mpirun("OMPI_COMM_WORLD_LOCAL_RANK", "2");
+  EXPECT_EQ(place({seeing({0, 1, 2, 3})})[0].ordinal, 2);
+  // Threads all have their process's number.
+  EXPECT_EQ(place(std::vector(2, seeing({0, 1, 2, 3})))[1].ordinal, 1);
+  for (const auto& [text, ordinal] : {std::pair{"7", 3}, {"3x", 0}, {"-2", 0}, {"", 0}}) {
+    const ScopedVariable from_torchrun("LOCAL_RANK", text);
+    EXPECT_EQ(place({seeing({0, 1, 2, 3})})[0].ordinal, ordinal) << text;
+  }
 }
 
 TEST(Placement, SharingAGpuWhileOthersStandIdleGetsAWarning) {

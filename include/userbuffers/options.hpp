@@ -29,7 +29,8 @@ class Device {
  public:
   /// The calling thread's current device.
   [[nodiscard]] static Device current() { return Device("current"); }
-  /// The rank's place within its node, modulo the number of GPUs that it sees.
+  /// The rank's place within its node, modulo the number of GPUs that it sees. It is the launcher's
+  /// number where that differs on all ranks, so the groups of a split job get different GPUs.
   [[nodiscard]] static Device local_rank() { return Device("local-rank"); }
   [[nodiscard]] static Device ordinal(int ordinal) { return Device(std::to_string(ordinal)); }
   /// As `nvidia-smi -L` prints it.

@@ -1,6 +1,8 @@
 #include "device/placement.hpp"
 
 #include <algorithm>
+#include <charconv>
+#include <cstdlib>
 #include <set>
 
 #include "base/fail.hpp"
@@ -15,12 +17,38 @@ struct Wish {
   FixedText<max_node_id_length> node;
   Backend backend{};
   bool sees_gpu = false;
+  int launchers_rank = -1;
 };
 
 struct Seat {
   FixedText<48> uuid;
   std::uint64_t process = 0;
 };
+
+/// This process's place on its node, as its launcher tells it, or -1. Launchers that others start
+/// come first.
+int launchers_rank() {
+  for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                           "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
+    const char* value = std::getenv(name);
+    if (value == nullptr) continue;
+    const std::string_view text = value;
+    int rank = -1;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), rank);
+    return end == text.end() ? rank : -1;
+  }
+  return -1;
+}
+
+/// A group may be one of several on its node, and only the launcher knows of the others. Ranks that
+/// it cannot tell apart, such as threads, count within their group.
+int local_rank(const std::vector<Wish>& wishes, int rank) {
+  std::set<int> seen;
+  for (const Wish& wish : wishes) {
+    if (wish.launchers_rank < 0 || !seen.insert(wish.launchers_rank).second) return rank;
+  }
+  return wishes[static_cast<std::size_t>(rank)].launchers_rank;
+}
 
 void check_one_node(const std::vector<Wish>& wishes) {
   for (std::size_t rank = 1; rank < wishes.size(); ++rank) {
@@ -129,7 +157,7 @@ Placement place_rank(Group& group, const Settings& settings, const Log& log,
            survey.absence);
     }
     return Wish{FixedText<max_node_id_length>(placement.node), settings.backend,
-                !survey.gpus.empty()};
+                !survey.gpus.empty(), launchers_rank()};
   });
   check_one_node(wishes);
   placement.backend = agree_on_backend(wishes);
@@ -144,7 +172,7 @@ Placement place_rank(Group& group, const Settings& settings, const Log& log,
   if (placement.backend == Backend::host) return placement;
 
   const auto seats = group.gather("choosing its GPU", [&] {
-    choose_gpu(settings.device, survey, group.rank(), placement);
+    choose_gpu(settings.device, survey, local_rank(wishes, group.rank()), placement);
     return Seat{FixedText<48>(placement.gpu.uuid), process_identity()};
   });
   count_sharers(seats, group.rank(), survey, log, placement);
