@@ -27,3 +27,15 @@ if with_cuda
     link_language: 'cpp',
   )
 endif
+
+# cuBLAS is a separate part of some CUDA installations.
+if with_cuda and mpi.found() and cpp.has_header('cublasLt.h', dependencies: cuda_runtime)
+  cublas = cpp.find_library('cublasLt', dirs: cuda_library_dirs, required: false)
+  if cublas.found()
+    examples += executable(
+      'mlp_block',
+      'mlp_block.cpp',
+      dependencies: [userbuffers_dep, mpi, cuda_runtime, cublas],
+    )
+  endif
+endif

@@ -27,6 +27,7 @@ endif
 if with_cuda
   nvcc_path = run_command('realpath', nvcc.full_path(), check: true).stdout().strip()
   cuda_root = fs.parent(fs.parent(nvcc_path))
+  cuda_library_dirs = [cuda_root / 'lib64', cuda_root / 'lib']
   cuda_includes = []
   foreach folder : [cuda_root / 'include', cuda_root / 'include/cccl']
     if folder != '/usr/include' and fs.is_dir(folder)
@@ -37,7 +38,7 @@ if with_cuda
     compile_args: cuda_includes,
     dependencies: [
       # Static, so that the library needs nothing of CUDA but the driver, and that only if present.
-      cpp.find_library('cudart_static', dirs: [cuda_root / 'lib64', cuda_root / 'lib']),
+      cpp.find_library('cudart_static', dirs: cuda_library_dirs),
       system_libraries,
     ],
   )
