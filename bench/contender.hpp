@@ -1,26 +1,28 @@
 #pragma once
 
-#include <cstddef>
 #include <functional>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "platform.hpp"
-#include "workload.hpp"
+#include <userbuffers/communicator.hpp>
+
+#include "buffers.hpp"
 
 namespace ub::bench {
 
 /// Something that is timed, with the buffers on which it does best.
 struct Contender {
-  enum class Role { ours, peer, floor };
+  enum class Role { ours, peer, unfused, floor };
 
   std::string name;
   Role role{};
-  std::shared_ptr<void> input;
-  std::shared_ptr<void> output;
-  std::function<void(const void* input, void* output, const Workload&)> enqueue;
+  Buffers buffers{};
+  std::function<void(const Buffers&, const Workload&)> enqueue;
   std::function<bool(const Workload&)> supports = [](const Workload&) { return true; };
+  /// Ends its waits, from another thread. For one that has no time-out of its own.
+  std::function<void()> abort{};
+  /// In place, its reduce-scatter leaves each rank's part at the start of the input.
+  bool scatters_to_front = false;
 };
 
 /// The contenders, and a line for each thing that a reader should know of them.
@@ -30,8 +32,12 @@ struct Field {
   std::string nccl;  ///< The version and file of the NCCL that was loaded.
 };
 
-/// Each is collective, and adds a contender on all ranks or on none. Buffers have `bytes`.
-void add_mpi(Field& field, Platform& platform, std::size_t bytes);
-void add_nccl(Field& field, Platform& platform, std::size_t bytes);
+/// Collective. Ours comes first.
+Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& platform,
+                 const Flags& flags);
+
+/// Each is collective, and adds a contender on all ranks or on none.
+void add_mpi(Field& field, Platform& platform, const Flags& flags);
+void add_nccl(Field& field, Platform& platform, const Flags& flags);
 
 }  // namespace ub::bench

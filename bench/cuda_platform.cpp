@@ -58,8 +58,8 @@ class CudaPlatform final : public Platform {
     check(launch_copy(to, from, bytes, stream_));
   }
 
-  std::vector<double> time(const Work& batch, int samples, bool as_graph,
-                           const Work& line_up) override {
+  std::vector<double> time(const Work& batch, int samples, bool as_graph, const Work& line_up,
+                           const Work& on_progress) override {
     const Owned<cudaGraphExec_t> graph = as_graph ? capture(batch) : nullptr;
     std::vector<Owned<cudaEvent_t>> marks;
     for (int i = 0; i <= samples; ++i) {
@@ -77,8 +77,12 @@ class CudaPlatform final : public Platform {
         batch();
       }
       check(cudaEventRecord(marks[i].get(), stream_));
+      on_progress();
     }
-    check(cudaStreamSynchronize(stream_));
+    for (const Owned<cudaEvent_t>& mark : marks) {
+      check(cudaEventSynchronize(mark.get()));
+      on_progress();
+    }
 
     std::vector<double> times(samples);
     for (int i = 0; i < samples; ++i) {
@@ -88,6 +92,8 @@ class CudaPlatform final : public Platform {
     }
     return times;
   }
+
+  void drain() noexcept override { cudaStreamSynchronize(stream_); }
 
  private:
   void transfer(void* to, const void* from, std::size_t bytes) {

@@ -10,7 +10,6 @@
 #include "base/limits.hpp"
 #include "base/names.hpp"
 #include "base/quantities.hpp"
-#include "workload.hpp"
 
 namespace ub::bench {
 namespace {
@@ -61,13 +60,62 @@ std::vector<Enum> chosen(const std::string& flag, const std::string& choice, con
   return values;
 }
 
+template <class Enum>
+void add_choice(CLI::App& app, const std::string& flag, Enum& value, const std::string& help) {
+  const auto views = detail::names_of(value);
+  const std::vector<std::string> names(views.begin(), views.end());
+  const auto set = [&value, names](const std::string& name) {
+    value = static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+  };
+  app.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(names));
+}
+
+std::vector<int> roots_from(const std::string& choice, int world_size) {
+  std::vector<std::string> ranks(world_size);
+  for (int rank = 0; rank < world_size; ++rank) ranks[rank] = std::to_string(rank);
+  return chosen<int>("-r", choice == "-1" ? "all" : choice, ranks);
+}
+
+void require(bool condition, const std::string& flag, const std::string& complaint) {
+  if (!condition) throw CLI::ValidationError(flag, complaint);
+}
+
+void check_norm(const Flags& flags) {
+  const NormOptions& norm = flags.norm;
+  require(norm.scale_layout != ScaleLayout::column_major ||
+              norm.quantization == Quantization::fp8_per_group,
+          "--scale-layout", "column-major needs --quantize fp8-per-group");
+  require(norm.scale_layout != ScaleLayout::swizzled || norm.quantization == Quantization::nvfp4,
+          "--scale-layout", "swizzled needs --quantize nvfp4");
+  require(norm.group_size() == 0 || norm.hidden % norm.group_size() == 0, "--hidden",
+          "--quantize " + detail::name_of(norm.quantization) + " needs a multiple of " +
+              std::to_string(norm.group_size()));
+  for (const DataType type : flags.types) {
+    const std::size_t row = size_in_bytes(type, norm.hidden);
+    require(flags.sizes.back() >= row, "-e",
+            "no size holds a row, which has " + std::to_string(row) + " bytes");
+  }
+}
+
+void check_combination(const CLI::App& app, const Flags& flags) {
+  const std::string stray = "does not apply to " + flags.collective();
+  require(takes_op(flags.operation) || flags.ops == std::vector{ReduceOp::sum}, "-o", stray);
+  require(flags.operation == Operation::broadcast || app.count("-r") == 0, "-r", stray);
+  if (flags.is_norm()) return check_norm(flags);
+  for (const char* flag : {"--hidden", "--quantize", "--scale-layout", "--sharded-residual"}) {
+    require(app.count(flag) == 0, flag, stray);
+  }
+}
+
 }  // namespace
 
-std::variant<Flags, int> parse_flags(int argc, char** argv, bool is_speaker) {
+std::variant<Flags, int> parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
   Flags flags;
   Sweep sweep;
+  std::string collective;
   std::string type = "float";
   std::string op = "sum";
+  std::string root = "0";
   int per_process = 1;
   const CLI::Range positive(1, 1'000'000'000);
   const CLI::Range non_negative(0, 1'000'000'000);
@@ -75,9 +123,9 @@ std::variant<Flags, int> parse_flags(int argc, char** argv, bool is_speaker) {
   CLI::App app("Times a collective under mpirun, and checks every result.", "ub-bench");
   app.footer("The USERBUFFERS_ variables that ub-info lists apply here too.");
   app.set_version_flag("--version", version());
-  app.add_option("collective", flags.collective, "What to time")
+  app.add_option("collective", collective, "What to time")
       ->required()
-      ->check(CLI::IsMember({"all_reduce"}));
+      ->check(CLI::IsMember(operation_names()));
   app.add_option("-b,--minbytes", sweep.first, "The first size (32M). K, M and G are binary");
   app.add_option("-e,--maxbytes", sweep.last, "The last size (32M)");
   app.add_option("-i,--stepbytes", sweep.step, "What is added to each size (1M)");
@@ -88,6 +136,7 @@ std::variant<Flags, int> parse_flags(int argc, char** argv, bool is_speaker) {
   app.add_option("-d,--datatype", type,
                  "float, half, bfloat16, double, int32, int64 or all (float)");
   app.add_option("-o,--op", op, "sum, avg, min, max or all (sum)");
+  app.add_option("-r,--root", root, "Of a broadcast: a rank, or all (0)");
   app.add_option("-c,--check", flags.check, "0 leaves results unchecked (1)");
   app.add_option("-G,--cudagraph", flags.replays, "Capture the batch, and replay it so often (0)")
       ->check(non_negative);
@@ -95,12 +144,28 @@ std::variant<Flags, int> parse_flags(int argc, char** argv, bool is_speaker) {
   app.add_option("-J,--json", flags.json_path, "Also write the results to this file");
   app.add_flag("--compare", flags.compare, "Also time NCCL or MPI, and a plain copy");
   app.add_flag("--outside-heap", flags.outside_heap, "Use ordinary memory, which has to be staged");
+  app.add_option("--hidden", flags.norm.hidden, "The elements of a row that is normed (4096)")
+      ->check(CLI::Range(1, 32'768));
+  add_choice(app, "--quantize", flags.norm.quantization,
+             "How the norm's output is narrowed (none)");
+  add_choice(app, "--scale-layout", flags.norm.scale_layout, "Where its scales lie (row-major)");
+  app.add_flag("--sharded-residual", flags.norm.sharded_residual,
+               "Each rank holds only its own rows of the norm's residual");
 
   try {
     app.parse(argc, argv);
+    flags.operation = chosen<Operation>("collective", collective, operation_names()).front();
     flags.sizes = sweep.sizes();
-    flags.types = chosen<DataType>("-d", type, type_names());
+    flags.types = chosen<DataType>(
+        "-d", type, std::span(type_names()).first(flags.is_norm() ? 3 : type_names().size()));
     flags.ops = chosen<ReduceOp>("-o", op, detail::names_of(ReduceOp{}));
+    check_combination(app, flags);
+    flags.roots =
+        flags.operation == Operation::broadcast ? roots_from(root, world_size) : std::vector{-1};
+    if (flags.operation == Operation::barrier) {
+      flags.sizes = {0};
+      flags.types = {DataType::f32};
+    }
   } catch (const CLI::ParseError& error) {
     if (is_speaker) app.exit(error);
     return error.get_exit_code() == 0 ? 0 : 2;

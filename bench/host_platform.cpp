@@ -30,8 +30,8 @@ class HostPlatform final : public Platform {
     std::memcpy(to, from, bytes);
   }
 
-  std::vector<double> time(const Work& batch, int samples, bool /*as_graph*/,
-                           const Work& line_up) override {
+  std::vector<double> time(const Work& batch, int samples, bool /*as_graph*/, const Work& line_up,
+                           const Work& on_progress) override {
     std::vector<double> times(samples);
     line_up();
     for (double& time : times) {
@@ -39,9 +39,12 @@ class HostPlatform final : public Platform {
       batch();
       time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
                  .count();
+      on_progress();
     }
     return times;
   }
+
+  void drain() noexcept override {}
 };
 
 }  // namespace

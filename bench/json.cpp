@@ -13,11 +13,11 @@ using Json = nlohmann::ordered_json;
 /// Rises if a member is removed or changes its meaning. New members may appear without that.
 constexpr int format_version = 1;
 
-Json describe(const Report& report, const Row& row, const std::optional<Timing>& timing) {
+Json describe(const Row& row, const std::optional<Timing>& timing) {
   if (!timing) return nullptr;
   return {{"time_us", timing->microseconds},
           {"algbw_gb_s", Report::algorithm_bandwidth(row, *timing)},
-          {"busbw_gb_s", report.bus_bandwidth(row, *timing)},
+          {"busbw_gb_s", Report::bus_bandwidth(row, *timing)},
           {"wrong", timing->wrong ? Json(*timing->wrong) : Json()}};
 }
 
@@ -26,41 +26,64 @@ Json describe(const std::optional<Report::Summary>& summary) {
   return {{"geometric_mean", summary->geometric_mean}, {"least", summary->least}};
 }
 
+Json describe(const std::optional<double>& ratio) { return ratio ? Json(*ratio) : Json(); }
+
+/// `find` takes a placement and a role.
+void add_speed_ups(Json& object, const Flags& flags, const auto& find) {
+  const auto over = [&](Contender::Role role) -> Json {
+    return {{"out_of_place", describe(find(&Result::out_of_place, role))},
+            {"in_place", describe(find(&Result::in_place, role))}};
+  };
+  object["speed_up"] = over(Contender::Role::peer);
+  if (flags.is_norm()) object["speed_up_over_unfused"] = over(Contender::Role::unfused);
+}
+
+Json describe(const Report& report, const Row& row) {
+  Json object{{"size", row.work.bytes()},
+              {"count", row.work.count},
+              {"type", row.work.type_name()},
+              {"redop", row.work.op_name()},
+              {"root", row.work.root}};
+  if (row.work.is_norm()) object["rows"] = row.work.rows();
+  for (std::size_t i = 0; i < row.results.size(); ++i) {
+    object["results"][report.field.contenders[i].name] = {
+        {"out_of_place", describe(row, row.results[i].out_of_place)},
+        {"in_place", describe(row, row.results[i].in_place)}};
+  }
+  add_speed_ups(object, report.flags, [&](Report::Placement placement, Contender::Role role) {
+    return report.speed_up(row, placement, role);
+  });
+  return object;
+}
+
 }  // namespace
 
 void write_json(const Report& report, std::ostream& out) {
-  Json rows = Json::array();
-  for (const Row& row : report.rows) {
-    Json results;
-    for (std::size_t i = 0; i < row.results.size(); ++i) {
-      results[report.field.contenders[i].name] = {
-          {"out_of_place", describe(report, row, row.results[i].out_of_place)},
-          {"in_place", describe(report, row, row.results[i].in_place)}};
-    }
-    rows.push_back({{"size", row.work.bytes()},
-                    {"count", row.work.count},
-                    {"type", type_names()[static_cast<int>(row.work.type)]},
-                    {"redop", detail::name_of(row.work.op)},
-                    {"results", results}});
-  }
   const Flags& flags = report.flags;
-  const Json document{{"format_version", format_version},
-                      {"userbuffers", version()},
-                      {"collective", flags.collective},
-                      {"ranks", report.world_size},
-                      {"backend", report.backend},
-                      {"path", report.path},
-                      {"nccl", report.field.nccl.empty() ? Json() : Json(report.field.nccl)},
-                      {"notes", report.field.notes},
-                      {"iterations", flags.iterations},
-                      {"warm_up", flags.warm_up},
-                      {"graph_replays", flags.replays},
-                      {"outside_heap", flags.outside_heap},
-                      {"wrong", flags.check ? Json(report.wrong()) : Json()},
-                      {"speed_up",
-                       {{"out_of_place", describe(report.summarize(&Result::out_of_place))},
-                        {"in_place", describe(report.summarize(&Result::in_place))}}},
-                      {"rows", rows}};
+  Json document{{"format_version", format_version},
+                {"userbuffers", version()},
+                {"collective", flags.collective()},
+                {"ranks", report.world_size},
+                {"backend", report.backend},
+                {"path", report.path},
+                {"nccl", report.field.nccl.empty() ? Json() : Json(report.field.nccl)},
+                {"notes", report.field.notes},
+                {"iterations", flags.iterations},
+                {"warm_up", flags.warm_up},
+                {"graph_replays", flags.replays},
+                {"outside_heap", flags.outside_heap},
+                {"wrong", flags.check ? Json(report.wrong()) : Json()}};
+  if (flags.is_norm()) {
+    document["hidden"] = flags.norm.hidden;
+    document["quantize"] = detail::name_of(flags.norm.quantization);
+    document["scale_layout"] = detail::name_of(flags.norm.scale_layout);
+    document["sharded_residual"] = flags.norm.sharded_residual;
+  }
+  add_speed_ups(document, flags, [&](Report::Placement placement, Contender::Role role) {
+    return report.summarize(placement, role);
+  });
+  Json& rows = document["rows"] = Json::array();
+  for (const Row& row : report.rows) rows.push_back(describe(report, row));
   out << document.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
 }
 

@@ -7,46 +7,29 @@
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
-#include "config.hpp"
 #include "report.hpp"
+#include "watchdog.hpp"
 
 namespace ub::bench {
 namespace {
 
-Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& platform,
-                 const Flags& flags) {
-  const std::size_t bytes = flags.sizes.back() + 1;
-  const Stream stream = platform.stream();
-  if (!flags.outside_heap) manager.reserve(2 * (bytes + 256));
-  const auto buffer = [&]() -> std::shared_ptr<void> {
-    if (flags.outside_heap) return platform.allocate(bytes);
-    const auto region = std::make_shared<Region>(manager.allocate(bytes, stream));
-    return {region, region->data()};
-  };
+bool is_set(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != 0;
+}
 
-  Field field;
-  field.contenders.push_back(
-      {"userbuffers", Contender::Role::ours, buffer(), buffer(),
-       [&comm, stream](const void* input, void* output, const Workload& work) {
-         comm.all_reduce(input, output, work.count, work.type, stream, {.op = work.op});
-       }});
-  if (!flags.compare) return field;
-  if (manager.backend() == Backend::host) {
-    add_mpi(field, platform, bytes);
-  } else {
-#if UB_WITH_NCCL
-    add_nccl(field, platform, bytes);
-#else
-    field.notes.emplace_back("nccl: not timed: this build found no nccl.h");
-#endif
+std::vector<Workload> workloads(const Flags& flags, int rank, int world_size) {
+  std::vector<Workload> list;
+  for (const DataType type : flags.types) {
+    for (const ReduceOp op : flags.ops) {
+      for (const int root : flags.roots) {
+        const Workload empty{flags.operation, type, op, root, rank, world_size, flags.norm};
+        for (const std::size_t size : flags.sizes) list.push_back(empty.with_size(size));
+      }
+    }
   }
-  field.contenders.push_back({"copy", Contender::Role::floor, platform.allocate(bytes),
-                              platform.allocate(bytes),
-                              [&platform](const void* input, void* output, const Workload& work) {
-                                platform.copy(output, input, work.bytes());
-                              }});
-  field.notes.emplace_back("copy: every rank copies the message once, within its own memory");
-  return field;
+  std::erase_if(list, [](const Workload& work) { return work.is_norm() && work.rows() == 0; });
+  return list;
 }
 
 int run(const Flags& flags, bool is_speaker) {
@@ -57,14 +40,16 @@ int run(const Flags& flags, bool is_speaker) {
   }
 
   ManagerOptions options{.heap_size = 0};
-  if (const char* device = std::getenv("USERBUFFERS_DEVICE"); device == nullptr || *device == 0) {
-    options.device = Device::local_rank();
-  }
+  if (!is_set("USERBUFFERS_DEVICE")) options.device = Device::local_rank();
   UserBuffersManager manager(mpi_bootstrap(MPI_COMM_WORLD), options);
   if (flags.replays > 0 && manager.backend() == Backend::host) {
     detail::fail(ErrorCode::invalid_argument, "-G needs the cuda backend, and this is the host");
   }
-  Communicator comm(manager);
+  CommunicatorOptions comm_options;
+  if (manager.backend() == Backend::cuda && !is_set("USERBUFFERS_TIMEOUT")) {
+    comm_options.timeout = patience;
+  }
+  Communicator comm(manager, comm_options);
   const std::unique_ptr<Platform> platform = make_platform(manager);
   const Field field = make_field(manager, comm, *platform, flags);
 
@@ -72,16 +57,10 @@ int run(const Flags& flags, bool is_speaker) {
       flags, field, manager.world_size(), detail::name_of(manager.backend()), manager.describe(),
       {}};
   if (is_speaker) print_head(report);
-  for (const DataType type : flags.types) {
-    for (const ReduceOp op : flags.ops) {
-      const Pattern pattern(type, op, manager.rank(), manager.world_size());
-      for (const std::size_t size : flags.sizes) {
-        const Workload work{type, op, size / size_in_bytes(type)};
-        report.rows.push_back(measure(work, pattern, field, *platform, flags));
-        comm.check();
-        if (is_speaker) print_row(report, report.rows.back());
-      }
-    }
+  for (const Workload& work : workloads(flags, manager.rank(), manager.world_size())) {
+    report.rows.push_back(measure(work, field, *platform, flags));
+    comm.check();
+    if (is_speaker) print_row(report.rows.back());
   }
   if (is_speaker) print_foot(report);
   if (writes_json) {
@@ -96,12 +75,16 @@ int run(const Flags& flags, bool is_speaker) {
 }  // namespace ub::bench
 
 int main(int argc, char** argv) {
+  // NCCL can stall when it connects within its first calls. This is set before threads start.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
   MPI_Init(&argc, &argv);
   int rank = 0;
+  int world_size = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &world_size);
   int status = 1;
   try {
-    const auto parsed = ub::bench::parse_flags(argc, argv, rank == 0);
+    const auto parsed = ub::bench::parse_flags(argc, argv, world_size, rank == 0);
     const auto* flags = std::get_if<ub::bench::Flags>(&parsed);
     status = flags != nullptr ? ub::bench::run(*flags, rank == 0) : std::get<int>(parsed);
   } catch (const std::exception& error) {

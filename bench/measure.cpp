@@ -3,8 +3,10 @@
 #include <mpi.h>
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
+#include <thread>
+
+#include "trial.hpp"
+#include "watchdog.hpp"
 
 namespace ub::bench {
 namespace {
@@ -13,79 +15,114 @@ void line_up() { MPI_Barrier(MPI_COMM_WORLD); }
 
 class Measurement {
  public:
-  Measurement(const Workload& work, const Pattern& pattern, Platform& platform, const Flags& flags)
+  Measurement(const Workload& work, const Contender& contender, bool in_place, Trial& trial,
+              Platform& platform, const Flags& flags)
       : work_(work),
-        pattern_(pattern),
+        contender_(contender),
+        buffers_(in_place ? trial.in_place(contender) : contender.buffers),
+        trial_(trial),
         platform_(platform),
-        flags_(flags),
-        // One more, so that an empty message still has an address.
-        storage_(2 * work.bytes() + 1),
-        input_(storage_.data(), work.bytes()),
-        seen_(storage_.data() + work.bytes(), work.bytes()) {
-    pattern.fill(input_);
-  }
+        flags_(flags) {}
 
-  Timing run(const Contender& contender, bool in_place) {
-    void* input = contender.input.get();
-    void* output = in_place ? input : contender.output.get();
-    const auto calls = [&](int count) {
-      return [&, count] {
-        for (int i = 0; i < count; ++i) contender.enqueue(input, output, work_);
-      };
-    };
-    const bool as_graph = flags_.replays > 0;
-
-    platform_.upload(input, input_);
-    platform_.time(calls(flags_.warm_up), 1, false, line_up);
-    if (!in_place) platform_.poison(output, work_.bytes());
-    std::vector<double> times =
-        platform_.time(calls(flags_.iterations), flags_.samples(), as_graph, line_up);
+  Timing run() {
+    trial_.fill(contender_, buffers_);
+    time(flags_.warm_up, 1, false);
+    if (!buffers_.in_place) trial_.poison(contender_, buffers_);
+    std::vector<double> times = time(flags_.iterations, flags_.samples(), as_graph());
     std::ranges::sort(times);
     Timing timing{times[times.size() / 2] / flags_.iterations, std::nullopt};
     MPI_Allreduce(MPI_IN_PLACE, &timing.microseconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     if (!flags_.check) return timing;
 
-    if (in_place) {  // The timed calls have reduced each other's results.
-      platform_.upload(input, input_);
-      platform_.time(calls(1), 1, as_graph, line_up);
+    if (buffers_.in_place) {  // The timed calls have reduced each other's results.
+      trial_.poison(contender_, buffers_);
+      trial_.fill(contender_, buffers_);
+      time(1, 1, as_graph());
     }
-    platform_.download(seen_, output);
-    std::uint64_t wrong = count_wrong(contender.role);
+    std::uint64_t wrong = work_.operation == Operation::barrier
+                              ? count_early_leavers()
+                              : trial_.count_wrong(contender_, buffers_);
     MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
     timing.wrong = wrong;
     return timing;
   }
 
  private:
-  [[nodiscard]] std::uint64_t count_wrong(Contender::Role role) const {
-    if (role != Contender::Role::floor) {
-      return pattern_.count_wrong(seen_, role == Contender::Role::peer);
+  [[nodiscard]] bool as_graph() const { return flags_.replays > 0; }
+
+  /// `before` runs just before the first call, and `after` when the last has finished.
+  std::vector<double> time(
+      int calls, int samples, bool in_graph, const Platform::Work& before = line_up,
+      const Platform::Work& after = [] {}) {
+    const auto batch = [&] {
+      for (int i = 0; i < calls; ++i) contender_.enqueue(buffers_, work_);
+    };
+    std::vector<double> times;
+    const auto run_batches = [&](const Platform::Work& on_progress) {
+      times = platform_.time(batch, samples, in_graph, before, on_progress);
+      after();
+    };
+    if (contender_.abort) {
+      // Progress shows after each batch. A call may take some time slices, and move only 1 GB/s.
+      const std::chrono::duration<double> call(0.1 + static_cast<double>(work_.bytes()) * 1e-9);
+      watch(contender_.name, patience + duration_cast<std::chrono::seconds>(call * calls),
+            contender_.abort, platform_, run_batches);
+    } else {
+      run_batches([] {});
     }
-    return std::transform_reduce(seen_.begin(), seen_.end(), input_.begin(), std::uint64_t{0},
-                                 std::plus(), std::not_equal_to());
+    return times;
+  }
+
+  /// Each rank in turn comes late to a barrier. The others tell it when they have left, and it
+  /// counts those that do so before it enters.
+  std::uint64_t count_early_leavers() {
+    std::uint64_t early = 0;
+    for (int late = 0; late < work_.world_size; ++late) {
+      if (late != work_.rank) {
+        time(1, 1, as_graph(), line_up,
+             [&] { MPI_Send(nullptr, 0, MPI_BYTE, late, 0, MPI_COMM_WORLD); });
+        continue;
+      }
+      std::vector<MPI_Request> words(work_.world_size - 1);
+      const auto listen = [&] {
+        for (MPI_Request& word : words) {
+          MPI_Irecv(nullptr, 0, MPI_BYTE, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &word);
+        }
+        line_up();
+        for (int poll = 0; poll < 10; ++poll) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+          int done = 0;
+          for (MPI_Request& word : words) MPI_Test(&word, &done, MPI_STATUS_IGNORE);
+        }
+        early = std::ranges::count(words, MPI_REQUEST_NULL);
+      };
+      time(1, 1, as_graph(), listen);
+      MPI_Waitall(static_cast<int>(words.size()), words.data(), MPI_STATUSES_IGNORE);
+    }
+    return early;
   }
 
   const Workload& work_;
-  const Pattern& pattern_;
+  const Contender& contender_;
+  Buffers buffers_;
+  Trial& trial_;
   Platform& platform_;
   const Flags& flags_;
-  std::vector<std::byte> storage_;
-  std::span<std::byte> input_;
-  std::span<std::byte> seen_;
 };
 
 }  // namespace
 
-Row measure(const Workload& work, const Pattern& pattern, const Field& field, Platform& platform,
-            const Flags& flags) {
-  Measurement measurement(work, pattern, platform, flags);
+Row measure(const Workload& work, const Field& field, Platform& platform, const Flags& flags) {
+  const std::unique_ptr<Trial> trial =
+      work.is_norm() ? norm_trial(work, platform) : plain_trial(work, platform);
   Row row{work, {}};
   for (const Contender& contender : field.contenders) {
     Result& result = row.results.emplace_back();
     if (!contender.supports(work)) continue;
-    result.out_of_place = measurement.run(contender, false);
-    if (contender.role != Contender::Role::floor)
-      result.in_place = measurement.run(contender, true);
+    result.out_of_place = Measurement(work, contender, false, *trial, platform, flags).run();
+    if (contender.role != Contender::Role::floor && work.operation != Operation::barrier) {
+      result.in_place = Measurement(work, contender, true, *trial, platform, flags).run();
+    }
   }
   return row;
 }

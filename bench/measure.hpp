@@ -26,7 +26,6 @@ struct Row {
 };
 
 /// Collective over MPI_COMM_WORLD.
-Row measure(const Workload& work, const Pattern& pattern, const Field& field, Platform& platform,
-            const Flags& flags);
+Row measure(const Workload& work, const Field& field, Platform& platform, const Flags& flags);
 
 }  // namespace ub::bench

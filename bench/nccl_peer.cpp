@@ -2,11 +2,13 @@
 #include <nccl.h>
 
 #include <array>
+#include <atomic>
 #include <filesystem>
 
 #include "base/dynamic_library.hpp"
 #include "base/fail.hpp"
 #include "contender.hpp"
+#include "watchdog.hpp"
 
 namespace ub::bench {
 namespace {
@@ -48,10 +50,24 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
     ncclUniqueId id{};
     together([&] {
       all_reduce_ = UB_REQUIRE(library_, ncclAllReduce);
+      reduce_scatter_ = UB_REQUIRE(library_, ncclReduceScatter);
+      all_gather_ = UB_REQUIRE(library_, ncclAllGather);
+      broadcast_ = UB_REQUIRE(library_, ncclBroadcast);
       if (rank == 0) check(UB_REQUIRE(library_, ncclGetUniqueId)(&id));
     });
     MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
-    together([&] { check(UB_REQUIRE(library_, ncclCommInitRank)(&comm_, size, id, rank)); });
+    together([&] {
+      ncclComm_t comm = nullptr;
+      check(UB_REQUIRE(library_, ncclCommInitRank)(&comm, size, id, rank));
+      comm_ = comm;
+    });
+  }
+
+  /// From any thread. Kernels and calls that wait then return, and later calls throw.
+  void abort() {
+    if (ncclComm_t comm = comm_.exchange(nullptr)) {
+      library_.find<decltype(ncclCommAbort)>("ncclCommAbort")(comm);
+    }
   }
 
   /// Collective.
@@ -65,27 +81,48 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
     });
     ncclWindow_t window = nullptr;
     together([&] {
-      check(UB_REQUIRE(library_, ncclCommWindowRegister)(comm_, memory.get(), bytes, &window,
+      check(UB_REQUIRE(library_, ncclCommWindowRegister)(comm(), memory.get(), bytes, &window,
                                                          NCCL_WIN_COLL_SYMMETRIC));
       if (window == nullptr) detail::fail(ErrorCode::unsupported, "NCCL gave a null window");
     });
     return {memory.get(),
             [self = shared_from_this(), memory, window,
              deregister = UB_REQUIRE(library_, ncclCommWindowDeregister)](void* /*data*/) mutable {
-              deregister(self->comm_, window);
+              if (ncclComm_t comm = self->comm_) deregister(comm, window);
               memory.reset();
             }};
   }
 
-  void all_reduce(const void* input, void* output, const Workload& work, Stream stream) const {
+  /// Of the fused norm, it does the all-reduce.
+  void enqueue(const Buffers& buffers, const Workload& work, cudaStream_t stream) const {
     constexpr std::array types{ncclFloat32, ncclFloat16, ncclBfloat16,
                                ncclFloat64, ncclInt32,   ncclInt64};
     constexpr std::array ops{ncclSum, ncclAvg, ncclMin, ncclMax};
-    check(all_reduce_(input, output, work.count, types[static_cast<int>(work.type)],
-                      ops[static_cast<int>(work.op)], comm_, stream.handle()));
+    const ncclDataType_t type = types[static_cast<int>(work.type)];
+    const ncclRedOp_t op = ops[static_cast<int>(work.op)];
+    const void* input = buffers.input;
+    void* output = buffers.output;
+    switch (work.operation) {
+      case Operation::reduce_scatter:
+        return check(reduce_scatter_(input, output, work.count, type, op, comm(), stream));
+      case Operation::all_gather:
+        return check(all_gather_(input, output, work.count, type, comm(), stream));
+      case Operation::broadcast:
+        return check(broadcast_(input, output, work.count, type, work.root, comm(), stream));
+      case Operation::barrier:
+        return check(all_reduce_(input, output, 1, type, op, comm(), stream));
+      default:
+        return check(all_reduce_(input, output, work.count, type, op, comm(), stream));
+    }
   }
 
  private:
+  [[nodiscard]] ncclComm_t comm() const {
+    ncclComm_t live = comm_;
+    if (live == nullptr) detail::fail(ErrorCode::system, "NCCL was aborted");
+    return live;
+  }
+
   void check(ncclResult_t result) const {
     if (result == ncclSuccess) return;
     detail::fail(ErrorCode::system, "NCCL: {}. {}",
@@ -95,29 +132,43 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
 
   detail::DynamicLibrary library_{"libnccl.so.2"};
   decltype(ncclAllReduce)* all_reduce_ = nullptr;
-  ncclComm_t comm_ = nullptr;
+  decltype(ncclReduceScatter)* reduce_scatter_ = nullptr;
+  decltype(ncclAllGather)* all_gather_ = nullptr;
+  decltype(ncclBroadcast)* broadcast_ = nullptr;
+  std::atomic<ncclComm_t> comm_ = nullptr;
 };
 
 }  // namespace
 
-void add_nccl(Field& field, Platform& platform, std::size_t bytes) {
+void add_nccl(Field& field, Platform& platform, const Flags& flags) {
   const auto nccl = std::make_shared<Nccl>();
-  const auto enqueue = [nccl, stream = platform.stream()](const void* input, void* output,
-                                                          const Workload& work) {
-    nccl->all_reduce(input, output, work, stream);
-  };
-  std::string name = "nccl";
-  try {
-    together([&] { field.nccl = nccl->describe(); });
-    field.notes.push_back("nccl: " + field.nccl);
-    nccl->connect();
-    field.contenders.push_back(
-        {name, Contender::Role::peer, platform.allocate(bytes), platform.allocate(bytes), enqueue});
-    name = "nccl-window";
-    field.contenders.push_back({name, Contender::Role::peer, nccl->symmetric_window(bytes),
-                                nccl->symmetric_window(bytes), enqueue});
-  } catch (const Error& error) {
-    field.notes.push_back(fmt::format("{}: not timed: {}", name, error.what()));
+  const Allocate ordinary = ordinary_memory(platform);
+  const Allocate window = [&](std::size_t bytes) { return nccl->symmetric_window(bytes); };
+  Contender contender{
+      .name = "nccl",
+      .role = Contender::Role::peer,
+      .enqueue = [nccl, stream = platform.stream()](
+                     const Buffers& buffers,
+                     const Workload& work) { nccl->enqueue(buffers, work, stream.handle()); },
+      .abort = [nccl] { nccl->abort(); }};
+  // Connecting every pair of GPUs can take far longer than a call.
+  watch("NCCL's start-up", 3 * patience, contender.abort, platform,
+        [&](const auto& /*on_progress*/) {
+          try {
+            together([&] { field.nccl = nccl->describe(); });
+            field.notes.push_back("nccl: " + field.nccl);
+            nccl->connect();
+            contender.buffers = allocate_buffers(flags, ordinary);
+            field.contenders.push_back(contender);
+            contender.name = "nccl-window";
+            contender.buffers = allocate_buffers(flags, window, ordinary);
+            field.contenders.push_back(contender);
+          } catch (const Error& error) {
+            field.notes.push_back(fmt::format("{}: not timed: {}", contender.name, error.what()));
+          }
+        });
+  if (flags.operation == Operation::barrier) {
+    field.notes.emplace_back("nccl: its barrier is an all-reduce of one element");
   }
 }
 

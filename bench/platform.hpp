@@ -33,9 +33,11 @@ class Platform {
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
 
   /// The microseconds of each of `samples` runs of `batch`, as replays of a graph if `as_graph`.
-  /// `line_up` is called just before the first.
+  /// `line_up` is called just before the first, and `on_progress` as runs are queued and finish.
   virtual std::vector<double> time(const Work& batch, int samples, bool as_graph,
-                                   const Work& line_up) = 0;
+                                   const Work& line_up, const Work& on_progress) = 0;
+  /// Waits for the stream, whatever has failed.
+  virtual void drain() noexcept = 0;
 };
 
 std::unique_ptr<Platform> host_platform();

@@ -22,28 +22,30 @@ double Report::algorithm_bandwidth(const Row& row, const Timing& timing) {
   return static_cast<double>(row.work.bytes()) / timing.microseconds / 1000;
 }
 
-double Report::bus_bandwidth(const Row& row, const Timing& timing) const {
-  return algorithm_bandwidth(row, timing) * 2 * (world_size - 1) / world_size;
+double Report::bus_bandwidth(const Row& row, const Timing& timing) {
+  return algorithm_bandwidth(row, timing) * row.work.bus_factor();
 }
 
-std::optional<double> Report::speed_up(const Row& row, Placement placement) const {
+std::optional<double> Report::speed_up(const Row& row, Placement placement,
+                                       Contender::Role over) const {
+  if (row.work.count == 0 && row.work.operation != Operation::barrier) return std::nullopt;
   const std::optional<Timing>& ours = row.results.front().*placement;
   std::optional<double> least;
   for (std::size_t i = 0; i < row.results.size(); ++i) {
     const std::optional<Timing>& theirs = row.results[i].*placement;
-    if (field.contenders[i].role != Contender::Role::peer || !ours || !theirs) continue;
+    if (field.contenders[i].role != over || !ours || !theirs) continue;
     const double ratio = theirs->microseconds / ours->microseconds;
     least = std::min(least.value_or(ratio), ratio);
   }
   return least;
 }
 
-std::optional<Report::Summary> Report::summarize(Placement placement) const {
+std::optional<Report::Summary> Report::summarize(Placement placement, Contender::Role over) const {
   double logarithms = 0;
   double least = INFINITY;
   int count = 0;
   for (const Row& row : rows) {
-    if (const auto ratio = speed_up(row, placement)) {
+    if (const auto ratio = speed_up(row, placement, over)) {
       logarithms += std::log(*ratio);
       least = std::min(least, *ratio);
       ++count;

@@ -22,22 +22,23 @@ struct Report {
   [[nodiscard]] std::uint64_t wrong() const;
   /// In GB/s.
   [[nodiscard]] static double algorithm_bandwidth(const Row& row, const Timing& timing);
-  [[nodiscard]] double bus_bandwidth(const Row& row, const Timing& timing) const;
+  [[nodiscard]] static double bus_bandwidth(const Row& row, const Timing& timing);
 
   using Placement = std::optional<Timing> Result::*;
-  /// The faster peer's time over ours, where a peer ran.
-  [[nodiscard]] std::optional<double> speed_up(const Row& row, Placement placement) const;
+  /// The time of the fastest in a role over ours, where one ran and had something to do.
+  [[nodiscard]] std::optional<double> speed_up(const Row& row, Placement placement,
+                                               Contender::Role over) const;
 
   struct Summary {
     double geometric_mean = 0;
     double least = 0;
   };
-  [[nodiscard]] std::optional<Summary> summarize(Placement placement) const;
+  [[nodiscard]] std::optional<Summary> summarize(Placement placement, Contender::Role over) const;
 };
 
 // nccl-tests' table. Every other line starts with '#'.
 void print_head(const Report& report);
-void print_row(const Report& report, const Row& row);
+void print_row(const Row& row);
 void print_foot(const Report& report);
 
 void write_json(const Report& report, std::ostream& out);

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <iostream>
 #include <sstream>
 
@@ -18,30 +19,55 @@ void print_comment(const std::string& text) {
   for (std::string line; std::getline(lines, line);) print("# " + line);
 }
 
-std::string type_of(const Row& row) { return type_names()[static_cast<int>(row.work.type)]; }
+// The norm has no root, and its rows take that column.
+std::string_view fifth_name(const Flags& flags) { return flags.is_norm() ? "rows" : "root"; }
+std::string fifth_value(const Workload& work) {
+  return work.is_norm() ? std::to_string(work.rows()) : std::to_string(work.root);
+}
+
+bool compares_fifth(const Flags& flags) {
+  return flags.is_norm() || flags.operation == Operation::broadcast;
+}
+
+std::size_t width_of(const Contender& contender) {
+  return std::max<std::size_t>(contender.name.size(), 12);
+}
+
+void print_compared_row(const Report& report, const Row& row, Report::Placement placement) {
+  std::string line = fmt::format("# {:>10} {:>9} {:>6}", row.work.bytes(), row.work.type_name(),
+                                 row.work.op_name());
+  if (compares_fifth(report.flags)) line += fmt::format(" {:>6}", fifth_value(row.work));
+  for (std::size_t i = 0; i < row.results.size(); ++i) {
+    const std::optional<Timing>& timing = row.results[i].*placement;
+    const std::string_view flag = timing && timing->wrong.value_or(0) > 0 ? "WRONG " : "";
+    line +=
+        fmt::format(" {:>{}}", timing ? fmt::format("{}{:.2f}", flag, timing->microseconds) : "-",
+                    width_of(report.field.contenders[i]));
+  }
+  const auto over = [&](Contender::Role role) {
+    const auto ratio = report.speed_up(row, placement, role);
+    return ratio ? fmt::format("{:.2f}", *ratio) : "-";
+  };
+  line += fmt::format(" {:>9}", over(Contender::Role::peer));
+  if (report.flags.is_norm()) line += fmt::format(" {:>13}", over(Contender::Role::unfused));
+  print(line);
+}
 
 void print_comparison(const Report& report, Report::Placement placement, std::string_view title) {
   print(fmt::format("#\n# {}: microseconds a call, and the faster peer's time over ours", title));
   std::string line = fmt::format("# {:>10} {:>9} {:>6}", "size", "type", "redop");
+  if (compares_fifth(report.flags)) line += fmt::format(" {:>6}", fifth_name(report.flags));
   for (const Contender& contender : report.field.contenders) {
-    line += fmt::format(" {:>12}", contender.name);
+    line += fmt::format(" {:>{}}", contender.name, width_of(contender));
   }
-  print(line + "  speed-up");
-  for (const Row& row : report.rows) {
-    line = fmt::format("# {:>10} {:>9} {:>6}", row.work.bytes(), type_of(row),
-                       detail::name_of(row.work.op));
-    for (const Result& result : row.results) {
-      const std::optional<Timing>& timing = result.*placement;
-      const std::string_view flag = timing && timing->wrong.value_or(0) > 0 ? "WRONG " : "";
-      line += fmt::format(" {:>12}",
-                          timing ? fmt::format("{}{:.2f}", flag, timing->microseconds) : "-");
+  print(line + "  speed-up" + (report.flags.is_norm() ? "  over-unfused" : ""));
+  for (const Row& row : report.rows) print_compared_row(report, row, placement);
+  for (const Contender::Role role : {Contender::Role::peer, Contender::Role::unfused}) {
+    if (const auto summary = report.summarize(placement, role)) {
+      print(fmt::format("# {} speed-up{}: geometric mean {:.2f}, least {:.2f}", title,
+                        role == Contender::Role::unfused ? " over unfused" : "",
+                        summary->geometric_mean, summary->least));
     }
-    const auto ratio = report.speed_up(row, placement);
-    print(line + fmt::format(" {:>9}", ratio ? fmt::format("{:.2f}", *ratio) : "-"));
-  }
-  if (const auto summary = report.summarize(placement)) {
-    print(fmt::format("# {} speed-up: geometric mean {:.2f}, least {:.2f}", title,
-                      summary->geometric_mean, summary->least));
   }
 }
 
@@ -50,7 +76,13 @@ void print_comparison(const Report& report, Report::Placement placement, std::st
 void print_head(const Report& report) {
   const Flags& flags = report.flags;
   print(fmt::format("# ub-bench {}: {} on {} ranks, buffers {} the heap", version(),
-                    flags.collective, report.world_size, flags.outside_heap ? "outside" : "in"));
+                    flags.collective(), report.world_size, flags.outside_heap ? "outside" : "in"));
+  if (flags.is_norm()) {
+    print(fmt::format("# norm: hidden {}, quantize {}, scale layout {}, {} residual",
+                      flags.norm.hidden, detail::name_of(flags.norm.quantization),
+                      detail::name_of(flags.norm.scale_layout),
+                      flags.norm.sharded_residual ? "sharded" : "whole"));
+  }
   print(fmt::format("# time: the slowest rank's median of {} {} of {} calls, after {} to warm up",
                     flags.samples(), flags.replays > 0 ? "graph replays" : "batches",
                     flags.iterations, flags.warm_up));
@@ -61,18 +93,22 @@ void print_head(const Report& report) {
       fmt::format(" {:>9} {:>7} {:>7} {:>7}", "time", "algbw", "busbw", "#wrong");
   const std::string units = fmt::format(" {:>9} {:>7} {:>7} {:>7}", "(us)", "(GB/s)", "(GB/s)", "");
   print(fmt::format("#{:>11} {:>13} {:>9} {:>7} {:>7}{}{}", "size", "count", "type", "redop",
-                    "root", names, names));
+                    fifth_name(flags), names, names));
   print(fmt::format("#{:>11} {:>13} {:25}{}{}", "(B)", "(elements)", "", units, units));
 }
 
-void print_row(const Report& report, const Row& row) {
-  std::string line = fmt::format("{:>12} {:>13} {:>9} {:>7} {:>7}", row.work.bytes(),
-                                 row.work.count, type_of(row), detail::name_of(row.work.op), -1);
+void print_row(const Row& row) {
+  std::string line =
+      fmt::format("{:>12} {:>13} {:>9} {:>7} {:>7}", row.work.bytes(), row.work.count,
+                  row.work.type_name(), row.work.op_name(), fifth_value(row.work));
   for (const auto& timing : {row.results.front().out_of_place, row.results.front().in_place}) {
-    if (!timing) continue;
+    if (!timing) {
+      line += fmt::format(" {0:>9} {0:>7} {0:>7} {0:>7}", "N/A");
+      continue;
+    }
     line +=
         fmt::format(" {:>9.2f} {:>7.2f} {:>7.2f} {:>7}", timing->microseconds,
-                    Report::algorithm_bandwidth(row, *timing), report.bus_bandwidth(row, *timing),
+                    Report::algorithm_bandwidth(row, *timing), Report::bus_bandwidth(row, *timing),
                     timing->wrong ? std::to_string(*timing->wrong) : "N/A");
   }
   print(line);
@@ -82,7 +118,7 @@ void print_foot(const Report& report) {
   double bandwidths = 0;
   for (const Row& row : report.rows) {
     for (const auto& timing : {row.results.front().out_of_place, row.results.front().in_place}) {
-      if (timing) bandwidths += report.bus_bandwidth(row, *timing);
+      if (timing) bandwidths += Report::bus_bandwidth(row, *timing);
     }
   }
   if (report.flags.check) {
@@ -92,6 +128,9 @@ void print_foot(const Report& report) {
   print(fmt::format("# Avg bus bandwidth    : {:.4g}",
                     bandwidths / 2 / static_cast<double>(report.rows.size())));
   if (!report.flags.compare) return;
+  if (report.flags.operation == Operation::barrier) {
+    return print_comparison(report, &Result::out_of_place, "barrier");
+  }
   print_comparison(report, &Result::out_of_place, "out-of-place");
   print_comparison(report, &Result::in_place, "in-place");
 }

@@ -5,18 +5,30 @@
 #include <string>
 #include <vector>
 
+#include <userbuffers/rms_norm.hpp>
 #include <userbuffers/types.hpp>
 
 namespace ub::bench {
 
-/// One row of the table.
-struct Workload {
-  DataType type{};
-  ReduceOp op{};
-  std::size_t count = 0;
-
-  [[nodiscard]] std::size_t bytes() const { return size_in_bytes(type, count); }
+enum class Operation {
+  all_reduce,
+  reduce_scatter,
+  all_gather,
+  broadcast,
+  barrier,
+  all_reduce_rms_norm
 };
+
+constexpr bool takes_op(Operation operation) {
+  return operation == Operation::all_reduce || operation == Operation::reduce_scatter;
+}
+
+/// Indexed by Operation.
+inline const std::vector<std::string>& operation_names() {
+  static const std::vector<std::string> names{
+      "all_reduce", "reduce_scatter", "all_gather", "broadcast", "barrier", "all_reduce_rms_norm"};
+  return names;
+}
 
 /// nccl-tests' names, indexed by DataType.
 inline const std::vector<std::string>& type_names() {
@@ -25,17 +37,67 @@ inline const std::vector<std::string>& type_names() {
   return names;
 }
 
+struct NormOptions {
+  std::size_t hidden = 4096;
+  Quantization quantization = Quantization::none;
+  ScaleLayout scale_layout = ScaleLayout::row_major;
+  bool sharded_residual = false;
+
+  /// The elements that share a scale. 0 where no scales are written.
+  [[nodiscard]] std::size_t group_size() const;
+};
+
+/// One row of the table, as one rank sees it.
+struct Workload {
+  Operation operation{};
+  DataType type{};
+  ReduceOp op{};
+  int root = -1;
+  int rank = 0;
+  int world_size = 1;
+  NormOptions norm{};
+  std::size_t count = 0;  ///< The call's argument: one part, where each rank has a part.
+
+  /// With the largest count that fits in `size` bytes. Parts are multiples of 16 bytes, as they are
+  /// in nccl-tests.
+  [[nodiscard]] Workload with_size(std::size_t size) const;
+
+  [[nodiscard]] bool is_norm() const { return operation == Operation::all_reduce_rms_norm; }
+  [[nodiscard]] bool has_parts() const {
+    return operation == Operation::reduce_scatter || operation == Operation::all_gather;
+  }
+  [[nodiscard]] std::size_t part_bytes() const { return size_in_bytes(type, count); }
+  /// Of the larger buffer.
+  [[nodiscard]] std::size_t bytes() const { return part_bytes() * (has_parts() ? world_size : 1); }
+  [[nodiscard]] std::size_t rows() const { return count / norm.hidden; }
+  /// Of a copy that reads and writes as much as the call's input and output have together.
+  [[nodiscard]] std::size_t copy_bytes() const { return (bytes() + part_bytes()) / 2; }
+  /// busbw over algbw.
+  [[nodiscard]] double bus_factor() const;
+
+  /// "none" where the operation has none.
+  [[nodiscard]] std::string type_name() const;
+  [[nodiscard]] std::string op_name() const;
+};
+
+/// From -7 to 7, and unrelated to its neighbours in `index` and in `rank`, which is below 16.
+int small_integer(int rank, std::size_t index);
+
 /// A rank's input, and the right output. The values are small integers, whose sum is exact in every
 /// type and order, so one answer holds for every library.
 class Pattern {
  public:
   Pattern(DataType type, ReduceOp op, int rank, int world_size);
 
+  /// One whose right output is the input of `rank`.
+  static Pattern copy_of(DataType type, int rank);
+
   void fill(std::span<std::byte> input) const;
 
   /// `may_round_early` admits the error of a library that scales each term of an average.
-  [[nodiscard]] std::size_t count_wrong(std::span<const std::byte> output,
-                                        bool may_round_early) const;
+  /// `output` starts `offset` bytes into the whole.
+  [[nodiscard]] std::size_t count_wrong(std::span<const std::byte> output, bool may_round_early,
+                                        std::size_t offset = 0) const;
 
  private:
   DataType type_;

@@ -83,6 +83,104 @@ test_bench_replays_graphs() {
   printed '2 graph replays of 2 calls' 'values : 0 OK'
 }
 
+# The times and bandwidths of both placements, with nothing wrong.
+all_right='( +[0-9.]+){3} +0( +[0-9.]+){3} +0$'
+
+# compared_on_host BUS_FACTOR COLLECTIVE FLAGS...: on 3 ranks, with every contender right.
+compared_on_host() {
+  USERBUFFERS_BACKEND=host exits_with 0 ranks 3 "$bench" "${@:2}" -n 1 -w 0 --compare -J out.json
+  printed 'userbuffers +mpi +copy +speed-up' 'values : 0 OK'
+  python3 - "$1" <<'PYTHON'
+import json, sys
+row = json.load(open("out.json"))["rows"][-1]
+for name in "userbuffers", "mpi":
+    timing = row["results"][name]["in_place"]
+    assert timing["wrong"] == 0, row
+    assert abs(timing["busbw_gb_s"] / timing["algbw_gb_s"] - float(sys.argv[1])) < 1e-3, row
+assert row["speed_up"]["in_place"] > 0, row
+PYTHON
+}
+
+test_bench_scatters_parts_that_are_multiples_of_16_bytes() {
+  compared_on_host 0.667 reduce_scatter -b 4 -e 400000 -f 100 -d all -o max
+  printed "^ +0 +0 +half +max +-1$all_right" "^ +384 +32 +float +max +-1$all_right"
+  compared_on_host 0.667 reduce_scatter -b 1M -e 1M
+}
+
+test_bench_gathers_every_type() {
+  compared_on_host 0.667 all_gather -b 40 -e 400000 -f 100 -d all
+  printed "^ +399984 +66664 +bfloat16 +none +-1$all_right"
+}
+
+test_bench_broadcasts_from_each_root() {
+  compared_on_host 1 broadcast -b 6 -e 600000 -f 100 -d half -r all
+  printed "^ +6 +3 +half +none +0$all_right" "^ +60000 +30000 +half +none +2$all_right"
+}
+
+test_bench_times_a_barrier_in_one_row() {
+  USERBUFFERS_BACKEND=host exits_with 0 ranks 3 "$bench" barrier -n 2 --compare
+  printed '^ +0 +0 +none +none +-1( +[0-9.]+){3} +0( +N/A){4}$' MPI_Barrier 'barrier speed-up'
+  (($(grep -cv '^#' <<<"$output") == 1)) || fail "not one row:" "$output"
+}
+
+norm_variants=(
+  '--quantize none --sharded-residual'
+  '--quantize fp8-static --outside-heap'
+  '--quantize fp8-per-token'
+  '--quantize fp8-per-group --scale-layout column-major'
+  '--quantize nvfp4 --scale-layout swizzled --sharded-residual'
+)
+
+test_bench_checks_the_norm_under_each_quantisation() {
+  local flags
+  for flags in "${norm_variants[@]}"; do
+    # shellcheck disable=SC2086 # The words are meant to split.
+    USERBUFFERS_BACKEND=host exits_with 0 ranks 3 "$bench" all_reduce_rms_norm --hidden 384 \
+      -b 1000 -e 144000 -f 12 -d all -n 1 -w 0 --compare -J out.json $flags
+    printed 'redop +rows +time' "^ +143616 +71808 +bfloat16 +sum +187$all_right" 'values : 0 OK' \
+      'no norm kernel'
+  done
+  python3 - <<'PYTHON'
+import json
+report = json.load(open("out.json"))
+assert (report["hidden"], report["quantize"], report["sharded_residual"]) == (384, "nvfp4", True)
+assert [row["rows"] for row in report["rows"]] == [7, 93] + 2 * [1, 15, 187], report
+assert report["speed_up_over_unfused"] == {"out_of_place": None, "in_place": None}, report
+PYTHON
+}
+
+test_bench_replays_each_collective() {
+  need_gpu
+  local collective
+  for collective in reduce_scatter all_gather broadcast barrier; do
+    exits_with 0 ranks 2 "$bench" "$collective" -b 1K -e 4M -f 4096 -G 1 -n 2 -w 1
+    printed 'values : 0 OK'
+  done
+}
+
+test_bench_compares_the_norm_with_its_own_kernel() {
+  need_gpu
+  local flags
+  for flags in "${norm_variants[@]}"; do
+    # shellcheck disable=SC2086 # The words are meant to split.
+    exits_with 0 ranks 2 "$bench" all_reduce_rms_norm --hidden 2944 -b 12K -e 3M -f 256 -d all \
+      -G 1 -n 1 -w 1 --compare $flags
+    printed 'values : 0 OK' 'in-place speed-up over unfused: geometric mean'
+  done
+}
+
+test_bench_refuses_flags_that_do_not_fit_the_collective() {
+  export OMPI_MCA_odls_base_sigkill_timeout=0 # Else mpirun lingers for 2 s after each failure.
+  local line words
+  for line in 'all_reduce -r 0' 'all_reduce --hidden 8' 'all_gather -o max' 'broadcast -r 1' \
+    all_reduce_rms_norm\ {'-d double','-e 1K','--quantize int8','--scale-layout swizzled'} \
+    'all_reduce_rms_norm --hidden 24 --quantize nvfp4'; do
+    read -ra words <<<"$line"
+    exits_with 2 ranks 1 "$bench" "${words[@]}"
+    printed "^${words[1]}: "
+  done
+}
+
 test_bench_refuses_bad_flags_by_name() {
   exits_with 2 ranks 1 "$bench" all_of_it
   printed all_of_it

@@ -1,0 +1,60 @@
+#include "buffers.hpp"
+
+#include <algorithm>
+
+#include "norm_reference.hpp"
+
+namespace ub::bench {
+
+Allocate ordinary_memory(Platform& platform) {
+  return [&platform](std::size_t bytes) { return platform.allocate(bytes); };
+}
+
+Buffers allocate_buffers(const Flags& flags, const Allocate& for_message,
+                         const Allocate& for_norm) {
+  Buffers buffers;
+  const auto take = [&](const Allocate& allocate, std::size_t bytes) {
+    // Room for the element that stands in for a barrier, and an address for an empty message.
+    buffers.owners.push_back(allocate(std::max(bytes, sizeof(float))));
+    return static_cast<std::byte*>(buffers.owners.back().get());
+  };
+  const std::size_t bytes = flags.sizes.back();
+  buffers.input = take(for_message, bytes);
+  buffers.output = take(for_message, bytes);
+  if (!flags.is_norm()) return buffers;
+
+  const Allocate& allocate = for_norm ? for_norm : for_message;
+  const std::size_t most_rows = bytes / size_in_bytes(DataType::f16, flags.norm.hidden);
+  buffers.residual = take(allocate, bytes);
+  buffers.residual_out = take(allocate, bytes);
+  buffers.weight = take(allocate, size_in_bytes(DataType::f32, flags.norm.hidden));
+  buffers.normed = take(allocate, bytes);
+  buffers.scales = take(allocate, ScaleGrid(flags.norm, most_rows).bytes());
+  buffers.global_scale = take(allocate, sizeof(float));
+  return buffers;
+}
+
+RmsNormArguments norm_arguments(const Buffers& buffers, const Workload& work) {
+  const Quantization quantization = work.norm.quantization;
+  const bool quantizes = quantization != Quantization::none;
+  const bool has_global_scale =
+      quantization == Quantization::fp8_static || quantization == Quantization::nvfp4;
+  return {.rows = work.rows(),
+          .hidden = work.norm.hidden,
+          .type = work.type,
+          .input = buffers.input,
+          .residual = buffers.residual,
+          .residual_out = buffers.residual_out,
+          .sharded_residual = work.norm.sharded_residual,
+          .weight = buffers.weight,
+          .epsilon = NormReference::epsilon,
+          .output = quantizes ? nullptr : buffers.normed,
+          .quantization = quantization,
+          .quantized = quantizes ? buffers.normed : nullptr,
+          .global_scale =
+              has_global_scale ? reinterpret_cast<const float*>(buffers.global_scale) : nullptr,
+          .scales = work.norm.group_size() > 0 ? buffers.scales : nullptr,
+          .scale_layout = work.norm.scale_layout};
+}
+
+}  // namespace ub::bench

@@ -1,0 +1,123 @@
+#include <userbuffers/region.hpp>
+
+#include "base/fail.hpp"
+#include "config.hpp"
+#include "contender.hpp"
+
+#if UB_WITH_CUDA
+#include "norm_kernel.hpp"
+#endif
+
+namespace ub::bench {
+namespace {
+
+Buffers allocate_in_heap(UserBuffersManager& manager, Stream stream, const Flags& flags) {
+  std::size_t total = 0;
+  allocate_buffers(flags, [&](std::size_t bytes) {
+    total += bytes + 256;
+    return nullptr;
+  });
+  manager.reserve(total);
+  return allocate_buffers(flags, [&](std::size_t bytes) {
+    const auto region = std::make_shared<Region>(manager.allocate(bytes, stream));
+    return std::shared_ptr<void>(region, region->data());
+  });
+}
+
+void call(Communicator& comm, const Buffers& buffers, const Workload& work, Stream stream) {
+  const void* input = buffers.input;
+  void* output = buffers.output;
+  switch (work.operation) {
+    case Operation::all_reduce:
+      return comm.all_reduce(input, output, work.count, work.type, stream, {.op = work.op});
+    case Operation::reduce_scatter:
+      return comm.reduce_scatter(input, output, work.count, work.type, stream, {.op = work.op});
+    case Operation::all_gather:
+      return comm.all_gather(input, output, work.count, work.type, stream);
+    case Operation::broadcast:
+      return comm.broadcast(input, output, work.count, work.type, work.root, stream);
+    case Operation::barrier:
+      return comm.barrier(stream);
+    case Operation::all_reduce_rms_norm:
+      return comm.all_reduce_rms_norm(norm_arguments(buffers, work), stream);
+  }
+}
+
+void add_copy(Field& field, Platform& platform, const Flags& flags) {
+  field.contenders.push_back({"copy", Contender::Role::floor,
+                              allocate_buffers(flags, ordinary_memory(platform)),
+                              [&platform](const Buffers& buffers, const Workload& work) {
+                                platform.copy(buffers.output, buffers.input, work.copy_bytes());
+                              }});
+  field.notes.push_back(fmt::format("copy: every rank copies {}, within its own memory",
+                                    Workload{flags.operation}.has_parts()
+                                        ? "the mean of its input's and its output's size"
+                                        : "the message once"));
+}
+
+#if UB_WITH_CUDA
+void follow_with_norm(Contender& contender, Stream stream) {
+  contender.enqueue = [all_reduce = contender.enqueue, stream](const Buffers& buffers,
+                                                               const Workload& work) {
+    all_reduce(buffers, work);
+    RmsNormArguments arguments = norm_arguments(buffers, work);
+    arguments.input = buffers.output;
+    const cudaError_t result = launch_norm(arguments, stream.handle());
+    if (result != cudaSuccess) {
+      detail::fail(ErrorCode::system, "the norm kernel: {}", cudaGetErrorString(result));
+    }
+  };
+  contender.supports = [](const Workload& work) {
+    return norm_takes_rows_of(size_in_bytes(work.type, work.norm.hidden));
+  };
+}
+
+void add_unfused(Field& field, Communicator& comm, Stream stream) {
+  field.contenders.push_back({"unfused", Contender::Role::unfused, field.contenders[0].buffers,
+                              [&comm, stream](const Buffers& buffers, const Workload& work) {
+                                comm.all_reduce(buffers.input, buffers.output, work.count,
+                                                work.type, stream);
+                              }});
+  for (Contender& contender : field.contenders) {
+    if (contender.role == Contender::Role::peer) contender.name += "+norm";
+    if (contender.role != Contender::Role::ours) follow_with_norm(contender, stream);
+  }
+  field.notes.emplace_back(
+      "norm: one kernel with a whole residual, for rows of up to 64 KiB in multiples of 16 bytes");
+  field.notes.emplace_back("unfused: our own all-reduce, and then that kernel");
+}
+#endif
+
+}  // namespace
+
+Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& platform,
+                 const Flags& flags) {
+  const Stream stream = platform.stream();
+  Field field;
+  field.contenders.push_back({"userbuffers", Contender::Role::ours,
+                              flags.outside_heap
+                                  ? allocate_buffers(flags, ordinary_memory(platform))
+                                  : allocate_in_heap(manager, stream, flags),
+                              [&comm, stream](const Buffers& buffers, const Workload& work) {
+                                call(comm, buffers, work, stream);
+                              }});
+  if (!flags.compare) return field;
+  if (manager.backend() == Backend::cuda) {
+#if UB_WITH_NCCL
+    add_nccl(field, platform, flags);
+#else
+    field.notes.emplace_back("nccl: not timed: this build found no nccl.h");
+#endif
+#if UB_WITH_CUDA
+    if (flags.is_norm()) add_unfused(field, comm, stream);
+#endif
+  } else if (flags.is_norm()) {
+    field.notes.emplace_back("no peer is timed: the host has no norm kernel to compare with");
+  } else {
+    add_mpi(field, platform, flags);
+  }
+  if (!flags.is_norm() && flags.operation != Operation::barrier) add_copy(field, platform, flags);
+  return field;
+}
+
+}  // namespace ub::bench

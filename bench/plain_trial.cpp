@@ -1,0 +1,89 @@
+#include <vector>
+
+#include "trial.hpp"
+
+namespace ub::bench {
+namespace {
+
+class PlainTrial final : public Trial {
+ public:
+  PlainTrial(const Workload& work, Platform& platform)
+      : work_(work),
+        platform_(platform),
+        pattern_(work.type, work.op, work.rank, work.world_size),
+        // One more, so that an empty message still has an address.
+        storage_(2 * work.bytes() + 1),
+        input_(storage_.data(), work.bytes()),
+        seen_(storage_.data() + work.bytes(), work.bytes()) {
+    pattern_.fill(input_);
+  }
+
+  [[nodiscard]] Buffers in_place(const Contender& contender) const override {
+    Buffers buffers = contender.buffers;
+    buffers.in_place = true;
+    buffers.output = buffers.input;
+    if (is(Operation::all_gather)) buffers.input += own_offset();
+    if (is(Operation::reduce_scatter) && !contender.scatters_to_front) {
+      buffers.output += own_offset();
+    }
+    return buffers;
+  }
+
+  void poison(const Contender& contender, const Buffers& buffers) override {
+    platform_.poison(buffers.output, output_bytes(contender));
+  }
+
+  void fill(const Contender& contender, const Buffers& buffers) override {
+    platform_.upload(buffers.input, input_.first(input_bytes(contender)));
+  }
+
+  std::uint64_t count_wrong(const Contender& contender, const Buffers& buffers) override {
+    const std::span<std::byte> seen = seen_.first(output_bytes(contender));
+    platform_.download(seen, buffers.output);
+    if (contender.role == Contender::Role::floor) return count_unlike(work_.rank, seen);
+    if (is(Operation::broadcast)) return count_unlike(work_.root, seen);
+    if (is(Operation::all_gather)) {
+      std::uint64_t wrong = 0;
+      for (int rank = 0; rank < work_.world_size; ++rank) {
+        wrong += count_unlike(rank, seen.subspan(rank * work_.part_bytes(), work_.part_bytes()));
+      }
+      return wrong;
+    }
+    return pattern_.count_wrong(seen, contender.role == Contender::Role::peer,
+                                is(Operation::reduce_scatter) ? own_offset() : 0);
+  }
+
+ private:
+  [[nodiscard]] bool is(Operation operation) const { return work_.operation == operation; }
+  [[nodiscard]] std::size_t own_offset() const { return work_.rank * work_.part_bytes(); }
+
+  [[nodiscard]] std::size_t input_bytes(const Contender& contender) const {
+    if (contender.role == Contender::Role::floor) return work_.copy_bytes();
+    if (is(Operation::broadcast) && work_.rank != work_.root) return 0;
+    return is(Operation::all_gather) ? work_.part_bytes() : work_.bytes();
+  }
+
+  [[nodiscard]] std::size_t output_bytes(const Contender& contender) const {
+    if (contender.role == Contender::Role::floor) return work_.copy_bytes();
+    return is(Operation::reduce_scatter) ? work_.part_bytes() : work_.bytes();
+  }
+
+  [[nodiscard]] std::uint64_t count_unlike(int rank, std::span<const std::byte> seen) const {
+    return Pattern::copy_of(work_.type, rank).count_wrong(seen, false);
+  }
+
+  Workload work_;
+  Platform& platform_;
+  Pattern pattern_;
+  std::vector<std::byte> storage_;
+  std::span<std::byte> input_;
+  std::span<std::byte> seen_;
+};
+
+}  // namespace
+
+std::unique_ptr<Trial> plain_trial(const Workload& work, Platform& platform) {
+  return std::make_unique<PlainTrial>(work, platform);
+}
+
+}  // namespace ub::bench
