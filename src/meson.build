@@ -48,6 +48,7 @@ sources = host_launcher_source + files(
   'collectives/health.cpp',
   'collectives/norm_call.cpp',
   'collectives/plan.cpp',
+  'collectives/row_plan.cpp',
   'collectives/shapes.cpp',
   'collectives/signature.cpp',
   'device/host_driver.cpp',

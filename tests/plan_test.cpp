@@ -47,25 +47,33 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   namespace side = detail::side;
   detail::Call call{};
   call.shares = detail::Shares::among(planner.world_size, rows);
-  call.epilogue.rows = rows;
+  call.epilogue.rows = static_cast<std::uint32_t>(rows);
   std::ranges::copy(std::array{4 * hidden, 4 * hidden, 4 * hidden, hidden, hidden / 16 + 4},
                     call.epilogue.pitches);
+  call.epilogue.owned_rows = static_cast<std::uint32_t>(call.shares.largest());
   std::ranges::fill(call.extents, 1);
   const auto [algorithm, grid, block_bytes, round_bytes, plan] = planner.plan_rows(call);
 
   ASSERT_TRUE(grid >= 1 && grid <= planner.max_blocks);
-  ASSERT_EQ(grid * plan.rows_per_block, plan.slots * plan.blocks_per_row);
-  ASSERT_GE(plan.blocks_per_row * plan.strips_per_block * detail::strip_bytes, 4 * hidden);
-  ASSERT_LT((plan.blocks_per_row - 1) * plan.strips_per_block, plan.strips);
-  ASSERT_LE(plan.rows_per_block * plan.strips, detail::max_strips);
-  const std::size_t own_rows = algorithm == Algorithm::packet ? rows : call.shares.largest();
-  if (plan.blocks_per_row > 1) {
-    ASSERT_LE(own_rows, plan.slots);  // Or cells would be used twice.
-    ASSERT_LE(own_rows * plan.strips * 8, planner.tuning.packet_capacity);
-  }
+  const std::size_t strips = plan.strips.value;
+  const std::size_t blocks_per_row = plan.blocks_per_row.value;
+  const std::size_t most_owned = call.shares.largest();
   if (algorithm == Algorithm::packet) {
-    ASSERT_LE(rows * 4 * hidden, planner.tuning.packet_capacity);
+    const std::size_t workers = std::size_t{plan.crew.value} * grid;
+    ASSERT_LE(plan.crew.value, planner.workers_per_block());
+    ASSERT_GE(workers * plan.own_run, most_owned * strips);
+    ASSERT_GE(workers * plan.other_run, (rows - most_owned) * strips);
+    ASSERT_LE((2 * plan.section_cells + most_owned * strips) * 8, planner.tuning.packet_capacity);
+    ASSERT_LT(rows * strips * std::max(strips, most_owned + 1), 1U << 31);  // For SmallDivisor.
     return;
+  }
+  ASSERT_EQ(grid * plan.rows_per_block, plan.slots * blocks_per_row);
+  ASSERT_GE(blocks_per_row * plan.strips_per_block * detail::strip_bytes, 4 * hidden);
+  ASSERT_LT((blocks_per_row - 1) * plan.strips_per_block, strips);
+  ASSERT_LE(plan.rows_per_block * strips, detail::max_strips);
+  if (blocks_per_row > 1) {
+    ASSERT_LE(most_owned, plan.slots);  // Or cells would be used twice.
+    ASSERT_LE(most_owned * strips * 8, planner.tuning.packet_capacity);
   }
   ASSERT_TRUE(plan.round_rows > 0 && plan.round_rows % plan.slots == 0);
   std::size_t end = 0;

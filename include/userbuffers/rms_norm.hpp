@@ -51,7 +51,7 @@ enum class ScaleLayout {
 /// `output` and `residual_out` may each be `input` or `residual`, if they have its size. Nothing
 /// else that is written may overlap another buffer.
 struct RmsNormArguments {
-  std::size_t rows = 0;
+  std::size_t rows = 0;           ///< Up to 2^31.
   std::size_t hidden = 0;         ///< 1 to 32,768, and a multiple of the quantisation's group.
   DataType type = DataType::f32;  ///< f32, f16 or bf16.
 

@@ -76,6 +76,10 @@ void CallBuilder::sign(Call& call, Signature signature) {
 void CallBuilder::plan_and_sign(Call& call, const Signature& signature, std::size_t bytes) const {
   call.bytes = bytes;
   call.plan = planner_.plan_bytes(call.operation, bytes);
+  for (int rank = 0; rank < max_ranks && call.plan.algorithm == Algorithm::packet; ++rank) {
+    const std::size_t size = rank < team_.size ? call.part_of(rank).size() : 0;
+    call.part_starts[rank + 1] = call.part_starts[rank] + static_cast<std::uint32_t>(size);
+  }
   sign(call, signature);
 }
 

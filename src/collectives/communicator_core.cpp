@@ -116,7 +116,7 @@ void CommunicatorCore::clear_workspace() {
   }
   MemoryDriver& memory = *manager_->driver().memory;
   memory.write(team_.own, std::as_bytes(std::span(control.get(), 1)));
-  memory.fill(team_.cells(team_.own, 0, 0), stamp, team_.staging_offset() - Team::cells_offset);
+  memory.fill(Team::cells(team_.own), stamp, team_.staging_offset() - Team::cells_offset);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the handle that calls it shares this object

@@ -15,6 +15,6 @@ struct CudaKernel {
 CudaKernel reduce_kernel(Algorithm algorithm, DataType type, ReduceOp op, int world_size);
 /// For all-gather, broadcast and barrier.
 CudaKernel gather_kernel(Algorithm algorithm, int world_size);
-CudaKernel norm_kernel(Algorithm algorithm, DataType type, int world_size);
+CudaKernel norm_kernel(Algorithm algorithm, DataType type, int world_size, bool is_aligned);
 
 }  // namespace ub::detail

@@ -15,32 +15,50 @@ CudaKernel kernel_for(const Call& call) {
     case Operation::reduce_scatter:
       return reduce_kernel(algorithm, call.type, call.op, call.team.size);
     case Operation::all_reduce_rms_norm:
-      return norm_kernel(algorithm, call.type, call.team.size);
+      return norm_kernel(algorithm, call.type, call.team.size, call.epilogue.is_aligned);
     default:
       return gather_kernel(algorithm, call.team.size);
   }
 }
 
 /// A multiprocessor has to be idle to change how much of its cache is shared memory. So all kernels
-/// ask for the same, or a waiting one could keep another out. It is at least 16 KiB on every GPU.
-constexpr int shared_memory_percent = 14;
+/// ask for what the largest needs, or a waiting one could keep another out.
+int shared_memory_percent(int ordinal, int world_size) {
+  cudaFuncAttributes largest{};
+  int reserved = 0;
+  int total = 0;
+  check_cuda(
+      cudaFuncGetAttributes(
+          &largest, norm_kernel(Algorithm::two_shot, DataType::bf16, world_size, true).function),
+      "loading a kernel");
+  check_cuda(cudaDeviceGetAttribute(&reserved, cudaDevAttrReservedSharedMemoryPerBlock, ordinal),
+             "cudaDeviceGetAttribute");
+  check_cuda(cudaDeviceGetAttribute(&total, cudaDevAttrMaxSharedMemoryPerMultiprocessor, ordinal),
+             "cudaDeviceGetAttribute");
+  const int needed =
+      cuda_blocks_per_multiprocessor * (static_cast<int>(largest.sharedSizeBytes) + reserved);
+  return least(divide_up(100 * needed, total), 100);
+}
 
 class CudaLauncher final : public Launcher {
  public:
   CudaLauncher(int ordinal, int world_size) : context_(CudaContext::of(ordinal)) {
     const CudaContext::Scope scope(context_);
+    const int percent = shared_memory_percent(ordinal, world_size);
     cudaFuncAttributes attributes{};
     const auto load = [&](CudaKernel kernel) {
       check_cuda(cudaFuncGetAttributes(&attributes, kernel.function), "loading a kernel");
-      if (attributes.preferredShmemCarveout == shared_memory_percent) return;
-      check_cuda(
-          cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               shared_memory_percent),
-          "cudaFuncSetAttribute");
+      if (attributes.preferredShmemCarveout == percent) return;
+      check_cuda(cudaFuncSetAttribute(kernel.function,
+                                      cudaFuncAttributePreferredSharedMemoryCarveout, percent),
+                 "cudaFuncSetAttribute");
     };
     for (const Algorithm algorithm : {Algorithm::packet, Algorithm::two_shot}) {
       load(gather_kernel(algorithm, world_size));
-      for (const DataType type : normed_types) load(norm_kernel(algorithm, type, world_size));
+      for (const DataType type : normed_types) {
+        load(norm_kernel(algorithm, type, world_size, true));
+        load(norm_kernel(algorithm, type, world_size, false));
+      }
       for (const DataType type : reducible_types) {
         load(reduce_kernel(algorithm, type, ReduceOp::sum, world_size));
         load(reduce_kernel(algorithm, type, ReduceOp::max, world_size));

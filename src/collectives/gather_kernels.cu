@@ -7,12 +7,12 @@
 namespace ub::detail {
 namespace {
 
-template <int Batch>
+template <int MostRanks>
 __global__ void __launch_bounds__(cuda_packet_threads, cuda_blocks_per_multiprocessor)
     packet_gather(const __grid_constant__ Call call) {
   __shared__ BlockScratch scratch;
-  CudaBlock<cuda_packet_threads, Batch> block(scratch, call.team.rank);
-  gather_by_packets<Batch>(block, call);
+  CudaBlock<cuda_packet_threads, 1> block(scratch, call.team.rank);
+  gather_by_packets<least(MostRanks, 8), MostRanks>(block, call);
 }
 
 __global__ void __launch_bounds__(cuda_wide_threads, cuda_blocks_per_multiprocessor)
@@ -28,7 +28,8 @@ CudaKernel gather_kernel(Algorithm algorithm, int world_size) {
   if (algorithm == Algorithm::two_shot) {
     return {reinterpret_cast<const void*>(two_shot_gather), cuda_wide_threads};
   }
-  auto* kernel = world_size <= 4 ? packet_gather<4> : packet_gather<8>;
+  auto* kernel = world_size <= 8 ? packet_gather<8> : packet_gather<max_ranks>;
+  if (world_size <= 4) kernel = packet_gather<4>;
   if (world_size <= 2) kernel = packet_gather<2>;
   return {reinterpret_cast<const void*>(kernel), cuda_packet_threads};
 }

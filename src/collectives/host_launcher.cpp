@@ -68,12 +68,12 @@ void run_thread(HostBlock block, const Call& call) {
     case Operation::all_reduce_rms_norm:
       return with_norm_format(call.type, [&]<class Format>(Format /*format*/) {
         compute([&] {
-          if (by_packets) return norm_by_packets<Format, NoUnrolling>(block, call);
+          if (by_packets) return norm_by_packets<Format, 1, max_ranks, false>(block, call);
           norm_in_two_shots<Format, NoUnrolling>(block, call);
         });
       });
     default:
-      if (by_packets) return gather_by_packets<2>(block, call);
+      if (by_packets) return gather_by_packets<2, max_ranks>(block, call);
       gather_in_two_shots(block, call);
   }
 }

@@ -31,12 +31,17 @@ struct NormBuffers {
   }
 };
 
-Epilogue epilogue_of(const RmsNormArguments& arguments) {
+Epilogue epilogue_of(const RmsNormArguments& arguments, Range owned) {
   const auto hidden = static_cast<std::uint32_t>(arguments.hidden);
   const auto pitch = static_cast<std::uint32_t>(size_in_bytes(arguments.type, hidden));
   const bool is_fp4 = arguments.quantization == Quantization::nvfp4;
   Epilogue epilogue{};
-  epilogue.rows = arguments.rows;
+  epilogue.rows = static_cast<std::uint32_t>(arguments.rows);
+  epilogue.first_owned = static_cast<std::uint32_t>(owned.begin);
+  epilogue.owned_rows = static_cast<std::uint32_t>(owned.size());
+  epilogue.first_held = arguments.sharded_residual ? epilogue.first_owned : 0;
+  epilogue.held_rows = arguments.sharded_residual ? epilogue.owned_rows : epilogue.rows;
+  epilogue.residual_skip = std::size_t{epilogue.first_held} * pitch;
   epilogue.hidden = hidden;
   epilogue.group = static_cast<std::uint32_t>(group_size(arguments));
   epilogue.groups = epilogue.group == 0 ? 0 : hidden / epilogue.group;
@@ -54,12 +59,11 @@ Epilogue epilogue_of(const RmsNormArguments& arguments) {
   return epilogue;
 }
 
-NormBuffers buffers_of(const RmsNormArguments& arguments, const Epilogue& epilogue,
-                       std::size_t owned_rows) {
+NormBuffers buffers_of(const RmsNormArguments& arguments, const Epilogue& epilogue) {
   const Quantization quantization = arguments.quantization;
   const std::size_t rows = arguments.rows;
   const std::size_t pitch = epilogue.pitches[side::input];
-  const std::size_t residual_bytes = (arguments.sharded_residual ? owned_rows : rows) * pitch;
+  const std::size_t residual_bytes = epilogue.held_rows * pitch;
   const auto required = [&](std::string_view name, const void* data, std::size_t bytes) {
     return Buffer{name, data, rows == 0 ? 0 : bytes};
   };
@@ -94,6 +98,10 @@ NormBuffers buffers_of(const RmsNormArguments& arguments, const Epilogue& epilog
 
 void check(const NormBuffers& buffers) {
   for (const Buffer* buffer : buffers.read()) check_address(*buffer);
+  if (reinterpret_cast<std::uintptr_t>(buffers.global_scale.pointer()) % alignof(float) != 0) {
+    fail(ErrorCode::invalid_argument, "the global_scale ({}) is not aligned as a float is",
+         buffers.global_scale.data);
+  }
   const auto written = buffers.written();
   for (const auto* one = written.begin(); one != written.end(); ++one) {
     const Buffer& to = **one;
@@ -115,7 +123,8 @@ bool is_aligned(const NormBuffers& buffers, const Epilogue& epilogue) {
                                &buffers.output, &buffers.residual_out, &buffers.quantized}) {
     bits |= reinterpret_cast<std::uintptr_t>(buffer->pointer());
   }
-  return bits % sizeof(Cell) == 0;
+  return bits % sizeof(Cell) == 0 &&
+         reinterpret_cast<std::uintptr_t>(buffers.scales.data) % sizeof(float) == 0;
 }
 
 NormForm form_of(const NormBuffers& buffers, const Call& call) {
@@ -144,8 +153,8 @@ Call CallBuilder::all_reduce_rms_norm(const RmsNormArguments& arguments,
                       arguments.hidden};
   Call call = begin(signature);
   call.shares = Shares::among(team_.size, arguments.rows);
-  Epilogue& epilogue = call.epilogue = epilogue_of(arguments);
-  const NormBuffers buffers = buffers_of(arguments, epilogue, call.shares.of(team_.rank).size());
+  Epilogue& epilogue = call.epilogue = epilogue_of(arguments, call.shares.of(team_.rank));
+  const NormBuffers buffers = buffers_of(arguments, epilogue);
   check(buffers);
 
   attach(call, side::input, buffers.input, Reach::peers);
@@ -161,7 +170,7 @@ Call CallBuilder::all_reduce_rms_norm(const RmsNormArguments& arguments,
   epilogue.residual = checked(buffers.residual);
   epilogue.bias = checked(buffers.bias);
   epilogue.weight = checked(buffers.weight);
-  epilogue.global_scale = checked(buffers.global_scale);
+  epilogue.global_scale = reinterpret_cast<const float*>(checked(buffers.global_scale));
   epilogue.is_aligned = is_aligned(buffers, epilogue);
 
   call.plan = planner_.plan_rows(call);

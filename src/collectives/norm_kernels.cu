@@ -7,14 +7,14 @@
 namespace ub::detail {
 namespace {
 
-static_assert(cuda_wide_threads == least_workers * worker_lanes);
+static_assert(cuda_wide_threads == held_row_threads);
 
-template <class Format, class Unrolled>
+template <class Format, int Batch, int MostRanks, bool IsAligned = true>
 __global__ void __launch_bounds__(cuda_wide_threads, cuda_blocks_per_multiprocessor)
     packet_norm(const __grid_constant__ Call call) {
   __shared__ BlockScratch scratch;
   CudaBlock<cuda_wide_threads, 1> block(scratch, call.team.rank);
-  norm_by_packets<Format, Unrolled>(block, call);
+  norm_by_packets<Format, Batch, MostRanks, IsAligned>(block, call);
 }
 
 template <class Format, class Unrolled>
@@ -25,25 +25,31 @@ __global__ void __launch_bounds__(cuda_wide_threads, cuda_blocks_per_multiproces
   norm_in_two_shots<Format, Unrolled>(block, call);
 }
 
+template <class Format>
+auto* packet_kernel(int world_size, bool is_aligned) {
+  if (!is_aligned) return packet_norm<Format, 3, max_ranks, false>;
+  if (world_size <= 2) return packet_norm<Format, 1, 2>;
+  if (world_size <= 4) return packet_norm<Format, 3, 4>;
+  if (world_size <= 8) return packet_norm<Format, 7, 8>;
+  return packet_norm<Format, 5, max_ranks>;
+}
+
 /// Each is unrolled as far as a thread's registers go.
 template <class Format>
-auto* kernel_for(Algorithm algorithm, int world_size) {
-  if (algorithm == Algorithm::packet) {
-    if (world_size <= 2) return packet_norm<Format, Unrolling<2, 2, 2>>;
-    if (world_size <= 4) return packet_norm<Format, Unrolling<1, 4, 4>>;
-    return packet_norm<Format, Unrolling<1, 8, max_ranks>>;
-  }
+auto* two_shot_kernel(int world_size) {
   if (world_size <= 2) return two_shot_norm<Format, Unrolling<4, 2, 2>>;
   if (world_size <= 4) return two_shot_norm<Format, Unrolling<2, 4, 4>>;
+  if (world_size <= 8) return two_shot_norm<Format, Unrolling<2, 8, 8>>;
   return two_shot_norm<Format, Unrolling<1, 8, max_ranks>>;
 }
 
 }  // namespace
 
-CudaKernel norm_kernel(Algorithm algorithm, DataType type, int world_size) {
+CudaKernel norm_kernel(Algorithm algorithm, DataType type, int world_size, bool is_aligned) {
   return with_norm_format(type, [&]<class Format>(Format /*format*/) {
-    return CudaKernel{reinterpret_cast<const void*>(kernel_for<Format>(algorithm, world_size)),
-                      cuda_wide_threads};
+    auto* kernel = algorithm == Algorithm::packet ? packet_kernel<Format>(world_size, is_aligned)
+                                                  : two_shot_kernel<Format>(world_size);
+    return CudaKernel{reinterpret_cast<const void*>(kernel), cuda_wide_threads};
   });
 }
 

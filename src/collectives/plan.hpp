@@ -12,8 +12,9 @@ struct Tuning {
   Backend backend = Backend::host;
   std::size_t packet_capacity =
       0;  ///< The most that a rank sends each peer as packets. A power of two, from 8.
-  std::size_t packet_limit = 0;   ///< The most for which `automatic` takes packets.
-  std::size_t staging_bytes = 0;  ///< What a round should stage, if that can hold its least.
+  std::size_t packet_limit = 0;       ///< The most for which `automatic` takes packets.
+  std::size_t norm_packet_limit = 0;  ///< The same for the input of a fused call.
+  std::size_t staging_bytes = 0;      ///< What a round should stage, if that can hold its least.
   /// Blocks share a row if that takes this much traffic off each, since they then have to meet.
   std::size_t row_sharing_gain = 0;
   int host_blocks = 1;
@@ -35,8 +36,14 @@ struct Planner {
   /// The size of the staging area. It holds one row of the widest fused call for each rank.
   [[nodiscard]] std::size_t staging_capacity() const;
 
+  /// Warps, or CPU threads.
+  [[nodiscard]] std::size_t workers_per_block() const;
+
   /// `bytes` is that of a Call.
   [[nodiscard]] Plan plan_bytes(Operation operation, std::size_t bytes) const;
+  /// Whether to send packets, where that `pays` and a rank would send each peer `bytes`.
+  [[nodiscard]] bool takes_packets(bool pays, std::size_t bytes) const;
+
   /// For a fused call that has its extents and its epilogue.
   [[nodiscard]] Plan plan_rows(const Call& call) const;
 };

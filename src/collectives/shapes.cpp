@@ -67,8 +67,7 @@ Support judge_shape(const RmsNormArguments& arguments) {
   if (arguments.hidden == 0 || arguments.hidden > max_hidden) {
     return refuse("the hidden size {} is not from 1 to {}", arguments.hidden, max_hidden);
   }
-  if (Support size = judge_size(arguments.rows, arguments.hidden, arguments.type); !size)
-    return size;
+  if (arguments.rows > max_rows) return refuse("{} rows are more than 2^31", arguments.rows);
   return judge_quantization(arguments);
 }
 

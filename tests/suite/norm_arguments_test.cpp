@@ -52,10 +52,14 @@ TEST_P(Pair, BadArgumentsOfTheFusedCallAreRefusedAndChangeNothing) {
          call.sharded_residual = true;
          call.residual_out = writable(call.input);
        }},
+      {"not aligned",
+       [](Arguments& call) {
+         call.global_scale = reinterpret_cast<const float*>(bytes(call.bias) + 1);
+       }},
       {"hidden size 0", [](Arguments& call) { call.hidden = 0; }},
       {"hidden size 32784", [](Arguments& call) { call.hidden = 32784; }},
       {"multiple of 16", [](Arguments& call) { call.hidden = 248; }},
-      {"2^48", [](Arguments& call) { call.rows = SIZE_MAX / 256 + 2; }},
+      {"2^31", [](Arguments& call) { call.rows = SIZE_MAX / 256 + 2; }},
       {"f64 cannot be normed", [](Arguments& call) { call.type = DataType::f64; }},
       {"epsilon 0", [](Arguments& call) { call.epsilon = 0; }},
       {"epsilon -1", [](Arguments& call) { call.epsilon = -1; }},

@@ -61,6 +61,7 @@ detail::Tuning Rank::cramped_tuning() const {
   detail::Tuning tuning = detail::default_tuning(backend_, size_);
   tuning.packet_capacity = 16 << 10;
   tuning.packet_limit = 10 << 10;
+  tuning.norm_packet_limit = 10 << 10;
   tuning.staging_bytes = 32 << 10;
   tuning.row_sharing_gain = 0;
   tuning.host_blocks = 3;

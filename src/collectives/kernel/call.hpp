@@ -57,15 +57,44 @@ inline constexpr std::size_t cut_bytes = 128;
 
 /// The fused call cuts rows into strips, which a warp or a CPU thread takes whole.
 inline constexpr std::uint32_t strip_bytes = 512;
-/// Its packets carry rows in vectors of two cells.
-inline constexpr std::uint32_t packet_vector_bytes = 2 * sizeof(Word);
 inline constexpr std::uint32_t max_hidden = 32768;
+inline constexpr std::uint32_t max_rows = 1U << 31;
 inline constexpr std::uint32_t max_strips = max_hidden * sizeof(float) / strip_bytes;
+inline constexpr std::uint32_t strip_cells = strip_bytes / sizeof(Word);
 
-/// How the fused call is cut up. Either several blocks share a row, or a block has several rows.
+/// A GPU has no instruction that divides integers. This is exact while a dividend times the value
+/// is below 2^31.
+struct SmallDivisor {
+  std::uint32_t value;
+  std::uint32_t inverse;
+
+  static SmallDivisor of(std::size_t value) {
+    return {
+        static_cast<std::uint32_t>(value),
+        static_cast<std::uint32_t>(divide_up(std::size_t{1} << 31, most<std::size_t>(value, 1)))};
+  }
+  [[nodiscard]] UB_HOST_DEVICE std::uint32_t quotient(std::uint32_t dividend) const {
+    return static_cast<std::uint32_t>(Word{dividend} * inverse >> 31);
+  }
+  [[nodiscard]] UB_HOST_DEVICE std::uint32_t remainder(std::uint32_t dividend) const {
+    return dividend - quotient(dividend) * value;
+  }
+};
+
+/// How the fused call is cut up.
 struct RowPlan {
-  std::uint32_t strips;  ///< Of a row.
-  std::uint32_t blocks_per_row;
+  SmallDivisor strips;  ///< Of a row.
+  SmallDivisor crew;    ///< The workers of a block that have strips, or in two-shot one row's.
+
+  // By packets. The runs may differ by rank.
+  SmallDivisor longer_share;
+  SmallDivisor shorter_share;
+  std::uint32_t section_cells;
+  std::uint32_t own_run;
+  std::uint32_t other_run;
+
+  // In two shots. Either several blocks share a row, or a block has several rows.
+  SmallDivisor blocks_per_row;
   std::uint32_t strips_per_block;
   std::uint32_t rows_per_block;
   std::uint32_t slots;  ///< The rows that the grid has at once.
@@ -91,13 +120,18 @@ inline constexpr std::uint32_t tile_groups = 4;
 
 /// What the fused call does with the sum.
 struct Epilogue {
-  std::size_t rows;
+  std::uint32_t rows;
+  std::uint32_t first_owned;
+  std::uint32_t owned_rows;
+  std::uint32_t first_held;  ///< The rows of this rank's residual buffers: its own, or all.
+  std::uint32_t held_rows;
   std::uint32_t hidden;
   std::uint32_t pitches[side::total];  ///< The bytes of a row, with scales in row-major order.
+  std::size_t residual_skip;           ///< The bytes of the rows before `first_held`.
   const std::byte* bias;
   const std::byte* residual;
   const std::byte* weight;
-  const std::byte* global_scale;
+  const float* global_scale;
   float epsilon;
   float inverse_hidden;
   float weight_offset;
@@ -109,6 +143,10 @@ struct Epilogue {
   bool is_sharded;
   bool has_power_of_two_scales;
   bool is_aligned;  ///< The pitch of the input, and this rank's buffers, to 16 bytes.
+
+  [[nodiscard]] UB_HOST_DEVICE bool holds_residual(std::uint32_t row) const {
+    return row - first_held < held_rows;
+  }
 };
 
 struct Call {
@@ -128,6 +166,8 @@ struct Call {
   Word header[field::total];
   Team team;
   Epilogue epilogue;
+  /// For a gather or a broadcast by packets: where each `part_of` starts, and the last one ends.
+  std::uint32_t part_starts[max_ranks + 1];
 
   [[nodiscard]] UB_HOST_DEVICE const std::byte* input() const { return buffers[side::input]; }
   [[nodiscard]] UB_HOST_DEVICE std::byte* output() const { return buffers[side::output]; }

@@ -7,19 +7,24 @@
 
 namespace ub::detail {
 
+/// What goes by packets is small enough for 32 bits.
 UB_KERNEL std::uint32_t cells_in(std::size_t bytes) {
-  return static_cast<std::uint32_t>(divide_up(bytes, sizeof(Word)));
+  return divide_up<std::uint32_t>(static_cast<std::uint32_t>(bytes), sizeof(Word));
+}
+
+UB_KERNEL std::uint32_t start_of_word(std::uint32_t index) {
+  return index * static_cast<std::uint32_t>(sizeof(Word));
 }
 
 /// Word `index` of a buffer of `bytes`, which may end within it.
 UB_KERNEL Word read_word(const std::byte* buffer, std::size_t bytes, std::uint32_t index) {
-  const std::size_t at = index * sizeof(Word);
-  return load_any<Word>(buffer + at, bytes - at);
+  const std::uint32_t at = start_of_word(index);
+  return load_any<Word>(buffer + at, static_cast<std::uint32_t>(bytes) - at);
 }
 
 UB_KERNEL void write_word(std::byte* buffer, std::size_t bytes, std::uint32_t index, Word word) {
-  const std::size_t at = index * sizeof(Word);
-  store_any(buffer + at, bytes - at, word);
+  const std::uint32_t at = start_of_word(index);
+  store_any(buffer + at, static_cast<std::uint32_t>(bytes) - at, word);
 }
 
 /// The peer of a step from 1 on. Each rank starts with another, to spread the load over the links.
@@ -65,8 +70,10 @@ UB_KERNEL void receive_words(Exchange<Block>& exchange, std::uint32_t index, int
 /// Every thread calls this once, after its first packets and before its first output (rule 3).
 template <class Block>
 UB_KERNEL void confirm_peers(Exchange<Block>& exchange) {
+  // It does once every thread has had packets, and so cannot take a place that a peer's block
+  // needs.
+  let_next_kernel_start();
   exchange.all_ok();
-  let_next_kernel_start();  // Only now is it sure not to take a place that a peer's block needs.
 }
 
 }  // namespace ub::detail

@@ -1,168 +1,69 @@
 #pragma once
 
-// Bias, residual, RMSNorm and quantisation, for every algorithm.
+// The arithmetic of bias, residual, RMSNorm and quantisation, for every algorithm.
 //
-// A first pass over a row gives the new residual, and keeps its products with the weights. Their
-// largest magnitude then gives the row's, so one meeting of the row's workers is enough. The second
-// pass scales them. Squares are added up within each strip and then over the strips, always in the
-// same order, so that no bit depends on which worker or block had a strip.
-//
-// An algorithm is a Route, which has:
-// - `gather<Unrolling>(row, spots, sums, residuals)`: the rounded sums over the ranks, and the
-//   residual where it is another rank's
-// - `put<IsAligned>(side, row, spot, chunk)` and `put_scale(row, group, bits)`
+// Each strip's new residual is measured: its sum of squares, and the largest of its products with
+// the weights. A row's measures give its factor and, since rounding keeps the order, its largest
+// output too. So those who have its strips meet only once. Squares are added up within each strip
+// and then over the strips, always in the same order, so that no bit depends on who had a strip.
 
-#include <cmath>
-
-#include "collectives/kernel/exchange.hpp"
 #include "collectives/kernel/quantize.hpp"
-#include "collectives/kernel/scales.hpp"
 
 namespace ub::detail {
 
-/// A worker loads `Depth` strips of `Batch` ranks at once, in a world of at most `MostRanks`.
-template <int Depth, int Batch, int MostRanks, bool IsAligned = true>
-struct Unrolling {
-  static constexpr int depth = Depth;
-  static constexpr int batch = Batch;
-  static constexpr int most_ranks = MostRanks;
-  static constexpr bool is_aligned = IsAligned;
+/// Of a strip or a row.
+struct Measure {
+  float squares;
+  std::uint32_t amax;  ///< A float's bits, which order as it does, with NaN above all.
 };
 
-/// For any buffers, and for the host.
-using NoUnrolling = Unrolling<1, 1, max_ranks, false>;
-
-/// The workers of a block, at the least. Each keeps its share of a row between the passes.
-inline constexpr int least_workers = worker_lanes == 1 ? 1 : 8;
-
-template <class Format>
-using HeldRow = Values<Format>[max_hidden / (least_workers * worker_lanes * Values<Format>::count)];
-
-struct Row {
-  std::size_t index;     ///< In the matrix.
-  std::size_t in_round;  ///< Counted from where the block's scratch points.
+/// What is the same throughout a row.
+struct RowScales {
+  float factor;
+  float scale;  ///< The row's own under `fp8_per_token`, and else the global one.
+  Divisor by_scale;
 };
 
-/// Where a row is in this rank's residual buffers, if they have it.
-class ResidualRow {
+/// A whole worker makes each call together. `IsAligned` is that of `load_piece`.
+template <class Format, bool IsAligned>
+class Norm {
  public:
-  UB_KERNEL ResidualRow(const Call& call, std::size_t row) {
-    const Range own = call.shares.of(call.team.rank);
-    const bool is_sharded = call.epilogue.is_sharded;
-    is_here_ = !is_sharded || (row >= own.begin && row < own.end);
-    offset_ = (is_sharded ? row - own.begin : row) * call.epilogue.pitches[side::input];
+  UB_KERNEL explicit Norm(const Call& call) : call_(call), epilogue_(call.epilogue) {}
+
+  [[nodiscard]] UB_KERNEL bool is_per_token() const {
+    return epilogue_.quantization == Quantization::fp8_per_token;
   }
 
-  [[nodiscard]] UB_KERNEL bool is_here() const { return is_here_; }
-  [[nodiscard]] UB_KERNEL std::size_t offset() const { return offset_; }
-
-  template <class Format, bool IsAligned>
-  [[nodiscard]] UB_KERNEL Piece load(const Epilogue& epilogue, Spot spot) const {
-    if (!is_here_ || epilogue.residual == nullptr || spot.bytes == 0)
-      return negative_zeros<Format>();
-    return load_piece<IsAligned>(epilogue.residual + offset_, spot);
+  [[nodiscard]] UB_KERNEL float load_global_scale() const {
+    return epilogue_.global_scale != nullptr ? load_uncached(epilogue_.global_scale) : 1;
   }
 
- private:
-  bool is_here_;
-  std::size_t offset_;
-};
+  /// Of a row that this rank owns. Without a residual, it gives what adds nothing.
+  [[nodiscard]] UB_KERNEL Piece load_residual(const Spot& spot) const {
+    return load_piece<IsAligned>(epilogue_.residual, spot.at - epilogue_.residual_skip,
+                                 epilogue_.residual != nullptr ? spot.bytes : 0,
+                                 negative_zeros<Format>());
+  }
 
-/// One thread's part in the epilogue of some rows.
-template <class Format, class Unrolled, class Block, class Route>
-class RowNorm {
- public:
-  UB_KERNEL RowNorm(Block& block, const Call& call, Exchange<Block>& exchange, Route& route,
-                    HeldRow<Format>& held)
-      : block_(block),
-        call_(call),
-        exchange_(exchange),
-        route_(route),
-        held_(held),
-        seat_(block, call) {}
+  /// fp32 weights for 16-bit data come in two halves, and `products` loads the second.
+  [[nodiscard]] UB_KERNEL Piece load_weights(const Spot& spot, std::uint32_t half = 0) const {
+    const std::uint32_t ratio = has_wide_weights() ? 2 : 1;
+    const std::uint32_t skipped = least(ratio * spot.bytes, half * piece_bytes);
+    return load_constant_piece<IsAligned>(
+        epilogue_.weight, ratio * spot.offset + half * piece_bytes,
+        IsAligned ? spot.bytes : least(ratio * spot.bytes - skipped, piece_bytes));
+  }
 
-  /// Does the rows `first_row + numbers` that are in the block's slots, unless the call fails.
-  UB_KERNEL void run(std::size_t first_row, Range numbers) {
-    const std::byte* global_scale = call_.epilogue.global_scale;
-    const std::uint32_t scale =
-        global_scale != nullptr ? load_any<std::uint32_t>(global_scale, 4) : 0;
-    UB_NO_UNROLL
-    for (std::size_t slot = seat_.first_slot, turn = 0; slot < numbers.size();
-         slot += plan().slots, ++turn) {
-      const std::size_t in_round = slot + seat_.row_in_block;
-      const Row row{first_row + numbers.begin + in_round, in_round};
-      const std::uint32_t limit = in_round < numbers.size() ? seat_.end : 0;
-      // A quick worker starts on the next row while others still read these.
-      Word* partials = block_.scratch().partials[turn % 2] + seat_.row_in_block * plan().strips;
-      Cell* cells = exchange_.inbox(call_.team.rank) + in_round * plan().strips;
-
-      weigh(row, limit, partials, cells);
-      if (plan().blocks_per_row > 1) collect(cells, partials);
-      if (!exchange_.all_ok()) return;
-      if (seat_.begin < limit) finish(row, partials, bits_as<float>(scale));
+  [[nodiscard]] UB_KERNEL Piece new_residual(const Spot& spot, Piece sum, const Piece& old) const {
+    if (epilogue_.bias != nullptr) {
+      sum = add_pieces<Format>(
+          sum, load_constant_piece<IsAligned>(epilogue_.bias, spot.offset, spot.bytes));
     }
+    return add_pieces<Format>(sum, old);
   }
 
- private:
-  using Bits = typename Format::Bits;
-  static constexpr bool is_aligned = Unrolled::is_aligned;
-  static constexpr int depth = Unrolled::depth;
-  static constexpr int count = Values<Format>::count;
-
-  [[nodiscard]] UB_KERNEL const RowPlan& plan() const { return call_.plan.rows; }
-  [[nodiscard]] UB_KERNEL const Epilogue& epilogue() const { return call_.epilogue; }
-  [[nodiscard]] UB_KERNEL bool has_wide_weights() const {
-    return sizeof(Bits) == 2 && epilogue().weight_is_f32;
-  }
-
-  /// The first pass. Even a worker with nothing to do gathers once, since that can be a barrier.
-  UB_KERNEL void weigh(const Row& row, std::uint32_t limit, Word* partials, Cell* cells) {
-    const ResidualRow residual(call_, row.index);
-    Values<Format>* held = held_;
-    std::uint32_t strip = seat_.begin;
-    UB_NO_UNROLL
-    do {
-      Spot spots[depth];
-      Piece weights[depth];
-      Piece residuals[depth];
-      Piece sums[depth];
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) {
-        spots[d] = Seat::spot(strip + d * seat_.stride, limit);
-        residuals[d] = residual.load<Format, is_aligned>(epilogue(), spots[d]);
-        weights[d] = load_weights(spots[d], 0);
-      }
-      route_.template gather<Unrolled>(row, spots, sums, residuals);
-
-      Word found[depth];
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) {
-        const Piece added = add_and_put(row, residual, spots[d], sums[d], residuals[d]);
-        Values<Format> products = factors(spots[d], weights[d]);
-        found[d] = measure(decode_piece<Format>(added), products);
-        if (spots[d].bytes != 0) held[d] = products;
-      }
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d, strip += seat_.stride) {
-        if (own_lane() != 0 || strip >= limit) continue;
-        partials[strip / strip_bytes] = found[d];
-        if (plan().blocks_per_row == 1) continue;
-        store_cell(cells + strip / strip_bytes, pack(found[d], exchange_.stamp()));
-      }
-      held += depth;
-    } while (strip < limit);
-  }
-
-  /// fp32 weights for 16-bit data come in two halves.
-  [[nodiscard]] UB_KERNEL Piece load_weights(Spot spot, std::uint32_t half) const {
-    if (has_wide_weights()) {
-      const std::uint32_t skipped = least(2 * spot.bytes, half * piece_bytes);
-      spot = {2 * spot.offset + skipped, least(2 * spot.bytes - skipped, piece_bytes)};
-    }
-    return load_constant_piece<is_aligned>(epilogue().weight, spot);
-  }
-
-  [[nodiscard]] UB_KERNEL Values<Format> factors(Spot spot, const Piece& weights) const {
+  [[nodiscard]] UB_KERNEL Values<Format> products(const Spot& spot, const Values<Format>& residual,
+                                                  const Piece& weights) const {
     Values<Format> values;
     if (has_wide_weights()) {
       const Piece rest = load_weights(spot, 1);
@@ -175,38 +76,21 @@ class RowNorm {
       values = decode_piece<Format>(weights);
     }
     UB_UNROLL
-    for (float& value : values.at) value += epilogue().weight_offset;
+    for (int i = 0; i < count; ++i)
+      values.at[i] = (values.at[i] + epilogue_.weight_offset) * residual.at[i];
     return values;
   }
 
-  /// Gives the new residual.
-  UB_KERNEL Piece add_and_put(const Row& row, const ResidualRow& residual, Spot spot, Piece sum,
-                              const Piece& old) {
-    if (epilogue().bias != nullptr) {
-      sum = add_pieces<Format>(sum, load_constant_piece<is_aligned>(epilogue().bias, spot));
-    }
-    sum = add_pieces<Format>(sum, old);
-    std::byte* own = call_.buffers[side::residual_out];
-    if (own == nullptr || spot.bytes == 0) return sum;
-    if (!epilogue().is_sharded) {
-      route_.template put<is_aligned>(side::residual_out, row, spot, sum);
-    } else if (residual.is_here()) {
-      store_chunk<is_aligned>(own + residual.offset(), spot, sum);
-    }
-    return sum;
-  }
-
-  /// Multiplies `products` by `values`. Gives the strip's sum of squares, and in the upper half its
-  /// largest product.
-  UB_KERNEL Word measure(const Values<Format>& values, Values<Format>& products) const {
+  /// Of a strip. The products matter only if `is_per_token`.
+  [[nodiscard]] UB_KERNEL Measure measure(const Values<Format>& residual,
+                                          const Values<Format>& products) const {
     constexpr int chains = count > 8 ? 8 : 2;
     float squares[chains]{};
     UB_UNROLL
     for (int first = 0; first < count; first += chains) {
       UB_UNROLL
       for (int i = 0; i < chains; ++i) {
-        squares[i] = multiply_add(values.at[first + i], values.at[first + i], squares[i]);
-        products.at[first + i] *= values.at[first + i];
+        squares[i] = multiply_add(residual.at[first + i], residual.at[first + i], squares[i]);
       }
     }
     UB_UNROLL
@@ -214,89 +98,72 @@ class RowNorm {
       UB_UNROLL
       for (int i = 0; i < half; ++i) squares[i] += squares[half + i];
     }
-    std::uint32_t amax = 0;
-    if (epilogue().quantization == Quantization::fp8_per_token) {
-      UB_UNROLL
-      for (const float product : products.at) amax = most(amax, magnitude_of(product));
-      amax = max_over_lanes(amax);
-    }
-    return Word{amax} << 32 | bits_as<std::uint32_t>(sum_over_lanes(squares[0]));
+    const std::uint32_t amax =
+        is_per_token() ? max_over_lanes(largest_magnitude<count>(products.at)) : 0;
+    return {sum_over_lanes(squares[0]), amax};
   }
 
-  /// Takes in what the row's other blocks have found. They are resident, as a call's blocks are.
-  UB_KERNEL void collect(const Cell* cells, Word* partials) {
-    UB_NO_UNROLL
-    for (std::uint32_t strip = block_.thread(); strip < plan().strips; strip += block_.threads()) {
-      if (strip * strip_bytes >= seat_.block_begin && strip * strip_bytes < seat_.end) continue;
-      exchange_.await(Awaited::packets, [&] {
-        const Cell cell = load_cell(cells + strip);
-        partials[strip] = payload_of(cell);
-        return has_stamp(cell, exchange_.stamp()) ? 0U : 1U << call_.team.rank;
-      });
-    }
-  }
-
-  /// The second pass.
-  UB_KERNEL void finish(const Row& row, const Word* partials, float row_scale) {
+  /// `measure_of(strip)` gives a strip's Measure, as a word. Each lane asks for other strips.
+  template <class MeasureOf>
+  [[nodiscard]] UB_KERNEL RowScales scales(float global_scale, MeasureOf measure_of) const {
     std::conditional_t<worker_lanes == 1, double, float> squares = 0;  // A long chain needs digits.
     std::uint32_t amax = 0;
     UB_NO_UNROLL
-    for (std::uint32_t strip = own_lane(); strip < plan().strips; strip += worker_lanes) {
-      squares += bits_as<float>(static_cast<std::uint32_t>(partials[strip]));
-      amax = most(amax, static_cast<std::uint32_t>(partials[strip] >> 32));
+    for (std::uint32_t strip = own_lane(); strip < call_.plan.rows.strips.value;
+         strip += worker_lanes) {
+      const auto found = bits_as<Measure>(measure_of(strip));
+      squares += found.squares;
+      amax = most(amax, found.amax);
     }
-    const float factor = inverse_root(multiply_add(static_cast<float>(sum_over_lanes(squares)),
-                                                   epilogue().inverse_hidden, epilogue().epsilon));
-    if (epilogue().quantization == Quantization::fp8_per_token) {
-      // Rounding keeps the order, so the largest product gives the largest output.
-      const float largest = bits_as<float>(max_over_lanes(amax)) * factor;
-      row_scale = token_scale(Format::decode(Format::encode(largest)));
-    }
-    const Divisor by_row_scale(epilogue().quantization == Quantization::none ? 1 : row_scale);
+    amax = max_over_lanes(amax);
+    const float factor = inverse_root<width == 4>(multiply_add(
+        static_cast<float>(sum_over_lanes(squares)), epilogue_.inverse_hidden, epilogue_.epsilon));
+    const float largest = Format::decode(Format::encode(bits_as<float>(amax) * factor));
+    const float scale = is_per_token() ? token_scale(largest) : global_scale;
+    return {factor, scale, Divisor(scale)};
+  }
 
-    const Values<Format>* held = held_;
-    UB_NO_UNROLL
-    for (std::uint32_t strip = seat_.begin; strip < seat_.end; strip += seat_.stride, ++held) {
-      const Spot spot = Seat::spot(strip, seat_.end);
-      Values<Format> values = spot.bytes != 0 ? *held : Values<Format>{};
-      UB_UNROLL
-      for (float& value : values.at) value *= factor;
-      const Piece normed = encode_piece(values);
-      if (call_.output() != nullptr)
-        route_.template put<is_aligned>(side::output, row, spot, normed);
-      if (epilogue().quantization == Quantization::none) continue;
-      constexpr auto width = static_cast<std::uint32_t>(sizeof(Bits));
-      quantize(
-          epilogue(), decode_piece<Format>(normed), {spot.offset / width, spot.bytes / width},
-          row_scale, by_row_scale,
-          [&](Spot place, const auto& codes) {
-            route_.template put<is_aligned>(side::quantized, row, place, codes);
-          },
-          [&](std::uint32_t group, auto bits) { route_.put_scale(row, group, bits); });
+  /// Hands the normed and the quantised outputs to a sink, which has `put(side, at, bytes, chunk)`
+  /// and `put_scale(row, group, bits, member, members)`. The lanes of a group call that together.
+  template <class Sink>
+  UB_KERNEL void finish(std::uint32_t row, const Spot& spot, Values<Format> products,
+                        const RowScales& scales, const Sink& sink) const {
+    UB_UNROLL
+    for (float& value : products.at) value *= scales.factor;
+    const Piece normed = encode_piece(products);
+    if (call_.output() != nullptr) sink.put(side::output, spot.at, spot.bytes, normed);
+    if (epilogue_.quantization == Quantization::none) return;
+    const auto put_codes = [&]<std::uint32_t Bytes>(const Chunk<Bytes>& codes) {
+      constexpr std::uint32_t ratio = piece_bytes / Bytes;
+      sink.put(side::quantized, spot.at / ratio, spot.bytes / ratio, codes);
+    };
+    const auto put_scale = [&](std::uint32_t group, auto bits, std::uint32_t members) {
+      sink.put_scale(row, group, bits, own_lane() % members, members);
+    };
+    quantize(epilogue_, decode_piece<Format>(normed), spot.offset / width, spot.bytes / width,
+             scales.scale, scales.by_scale, put_codes, put_scale);
+    if (spot.offset < strip_bytes && is_per_token()) {
+      put_scale(0, bits_as<std::uint32_t>(scales.scale), worker_lanes);
     }
   }
 
-  Block& block_;
+  /// To this rank's own buffer, if it has one.
+  UB_KERNEL void store_residual(const Spot& spot, const Piece& residual) const {
+    std::byte* own = call_.buffers[side::residual_out];
+    store_chunk<IsAligned>(own, spot.at - epilogue_.residual_skip, own != nullptr ? spot.bytes : 0,
+                           residual);
+  }
+
+ private:
+  static constexpr int count = Values<Format>::count;
+  static constexpr std::uint32_t width = sizeof(typename Format::Bits);
+
+  [[nodiscard]] UB_KERNEL bool has_wide_weights() const {
+    return width == 2 && epilogue_.weight_is_f32;
+  }
+
   const Call& call_;
-  Exchange<Block>& exchange_;
-  Route& route_;
-  HeldRow<Format>& held_;
-  Seat seat_;
+  const Epilogue& epilogue_;
 };
-
-/// Takes the unrolled loops where the buffers allow it.
-template <class Format, class Unrolled, class Block, class Route>
-UB_KERNEL void norm_rows(Block& block, const Call& call, Exchange<Block>& exchange, Route& route,
-                         bool is_aligned, std::size_t first_row, Range numbers) {
-  HeldRow<Format> held;
-  if constexpr (Unrolled::is_aligned) {
-    if (is_aligned) {
-      return RowNorm<Format, Unrolled, Block, Route>(block, call, exchange, route, held)
-          .run(first_row, numbers);
-    }
-  }
-  RowNorm<Format, NoUnrolling, Block, Route>(block, call, exchange, route, held)
-      .run(first_row, numbers);
-}
 
 }  // namespace ub::detail

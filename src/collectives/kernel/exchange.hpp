@@ -12,7 +12,7 @@ struct BlockScratch {
   /// Where the present round starts in each rank's buffers, and whether they are staged.
   std::byte* buffers[side::total][max_ranks];
   bool is_staged[side::total][max_ranks];
-  Word partials[2][max_strips];  ///< What the epilogue has found in each strip of the block's rows.
+  Word measures[2][max_strips];  ///< Of the strips of the rows that the fused call has here.
 };
 
 /// One thread's part in the protocol of one call, which is the same under every algorithm.
@@ -25,24 +25,30 @@ struct BlockScratch {
 template <class Block>
 class Exchange {
  public:
-  /// Draws the call's sequence number (rule 1). No other memory may be touched before this.
+  /// Draws the call's sequence number (rule 1).
   UB_KERNEL Exchange(Block& block, const Call& call) : block_(block), call_(call) {
     // A call's blocks add up to exactly one step, and only with the last of them, so all read the
     // same number. A kernel that starts early does so after all of its predecessor's have read.
-    if (block.thread() == 0) {
+    block.spread(0, 1, [&](int /*task*/) {
       const Word share = block.index() == 0 ? (1 << sequence_shift) + 1 - call.plan.grid : 1;
       block.scratch().sequence = add_locally(&own().counter, share) >> sequence_shift;
-    }
-    block.sync();
-    stamp_ = static_cast<std::uint32_t>(block.scratch().sequence) & team().stamp_mask;
-    await_previous_kernel();
+    });
   }
 
-  /// Sends the header (rule 2), unless an earlier call has failed (rule 7). `cells_from(rank)` is
-  /// how many of this rank's packet cells that rank fills in this call.
-  template <class CellsFrom>
-  UB_KERNEL void open(int sides, CellsFrom cells_from) {
-    if (load_relaxed(&own().error) != 0) return fail(known_fault, 0, Awaited::nothing);
+  /// Waits for the kernel before. Until then a thread may compute, and touch no memory.
+  UB_KERNEL void start() {
+    block_.sync();
+    stamp_ = static_cast<std::uint32_t>(block_.scratch().sequence) & team().stamp_mask;
+    first_inbox_ = parity() * team().size * team().cells_per_sender;
+    await_previous_kernel();
+    earlier_error_ = load_relaxed(&own().error);
+  }
+
+  /// Sends the header (rule 2), unless an earlier call has failed (rule 7). `fills(sender, cell)`
+  /// is whether a rank writes one of this rank's packet cells in this call.
+  template <class Fills>
+  UB_KERNEL void open(int sides, Fills fills) {
+    if (earlier_error_ != 0) return fail(known_fault, 0, Awaited::nothing);
     if (block_.index() != 0) return;
     // Rule 4 holds for the words that few calls use: two calls in 32 send them all.
     const int words = (stamp_ & 30) == 0 ? field::total : field::signature + sides;
@@ -55,8 +61,8 @@ class Exchange {
     });
     // Rule 4. No peer writes an unused cell of this parity before it has this rank's next header.
     const std::uint32_t idle = (stamp_ >> 1) & (team().cells_per_sender - 1);
-    block_.spread(5, team().size, [&](int sender) {
-      if (idle >= cells_from(sender)) store_cell(inbox(sender) + idle, pack(0, stamp_));
+    block_.spread(3, team().size, [&](int sender) {
+      if (!fills(sender, idle)) store_cell(inbox(sender) + idle, pack(0, stamp_));
     });
   }
 
@@ -134,7 +140,7 @@ class Exchange {
       relax();
       if (spins % spins_per_check != 0) continue;
       if (since == 0) since = now_nanoseconds();
-      verdict = judge_wait(team(), ranks, since);
+      verdict = judge_wait(team(), ranks, since, awaited);
       judged = ranks;
     }
   }
@@ -158,10 +164,11 @@ class Exchange {
 
   /// The cells for packets from `peer` to this rank, and from this rank to `peer`.
   [[nodiscard]] UB_KERNEL Cell* inbox(int peer) const {
-    return team().cells(team().own, parity(), peer);
+    return Team::cells(team().own) + (first_inbox_ + peer * team().cells_per_sender);
   }
   [[nodiscard]] UB_KERNEL Cell* outbox(int peer) const {
-    return team().cells(team().controls[peer], parity(), team().rank);
+    return Team::cells(team().controls[peer]) +
+           (first_inbox_ + team().rank * team().cells_per_sender);
   }
 
   [[nodiscard]] UB_KERNEL std::uint32_t stamp() const { return stamp_; }
@@ -175,6 +182,8 @@ class Exchange {
   Block& block_;
   const Call& call_;
   std::uint32_t stamp_ = 0;
+  std::uint32_t first_inbox_ = 0;
+  Word earlier_error_ = 0;
   Word barriers_ = 0;
   bool ok_ = true;
 };

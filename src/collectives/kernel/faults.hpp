@@ -36,15 +36,16 @@ UB_KERNEL void relay_mailbox(const Team& team, Word now) {
 
 /// Whether to stop waiting for the ranks in `missing`. What a rank wrote before it left is visible
 /// after this, so the caller looks once more before it gives up.
-UB_KERNEL_OUT_OF_LINE ErrorCode judge_wait(const Team& team, unsigned missing, Word since) {
+UB_KERNEL_OUT_OF_LINE ErrorCode judge_wait(const Team& team, unsigned missing, Word since,
+                                           Awaited awaited) {
   const Word now = now_nanoseconds();
   const Word waited = now > since ? now - since : 0;
   if (waited > 500'000) {
     relay_mailbox(team, now);
     if ((load_acquire(&team.own->gone) & missing) != 0) return ErrorCode::peer_lost;
-    // A block of this rank is late because it waits for a peer, and it knows for which.
-    const Word counted = missing == 1U << team.rank ? waited / 2 : waited;
-    if (counted > team.timeout_nanoseconds) return ErrorCode::timeout;
+    // Results may be late because their sender waits too. It gets the time to say for whom.
+    const Word grace = awaited == Awaited::results ? team.timeout_nanoseconds / 8 + 10'000'000 : 0;
+    if (waited > team.timeout_nanoseconds + grace) return ErrorCode::timeout;
   }
   if (load_relaxed(&team.own->error) != 0) return known_fault;
   back_off(waited);

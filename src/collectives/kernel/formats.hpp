@@ -10,6 +10,8 @@
 #include <limits>
 #include <type_traits>
 
+#include <userbuffers/types.hpp>
+
 #include "collectives/kernel/primitives.hpp"
 
 #ifdef __CUDACC__
@@ -36,10 +38,16 @@ UB_KERNEL std::uint32_t select_bits(bool condition, std::uint32_t yes, std::uint
 // These round alike wherever they are inlined. A compiler may fuse `a * b + c` here and not there.
 #ifdef __CUDACC__
 UB_KERNEL float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
-UB_KERNEL float inverse_root(float value) { return __frsqrt_rn(value); }
+template <bool NeedsEveryDigit>
+UB_KERNEL float inverse_root(float value) {
+  return NeedsEveryDigit ? __frsqrt_rn(value) : rsqrtf(value);
+}
 #else
 inline float multiply_add(float a, float b, float c) { return a * b + c; }  // Built not to fuse.
-inline float inverse_root(float value) { return static_cast<float>(1 / std::sqrt(double{value})); }
+template <bool NeedsEveryDigit>
+float inverse_root(float value) {
+  return static_cast<float>(1 / std::sqrt(double{value}));
+}
 #endif
 
 template <class StoredBits, class Accumulated>

@@ -1,232 +1,178 @@
 #pragma once
 
-// The fused call by packets: each rank pushes its whole input to every peer, and does the epilogue
-// of every row for itself. With a sharded residual it pushes its rows of that too, behind the
-// input, so there is still one exchange.
+// The fused call by packets, in two exchanges and with no barrier:
+//
+// 1. Each rank pushes each row of its input to that row's owner.
+// 2. The owner adds them up, with the bias and its residual, and pushes the new residual and each
+//    strip's measure to every rank, itself included.
+// 3. Every rank norms and quantises every row.
+//
+// Workers take strips one by one, and a row's strips may be in any blocks. They travel whole, with
+// zeros past the end of a row. A strip of the caller's buffers is read and written by one worker
+// only, so an output may be an input.
+//
+// Outputs are written before the block has seen every header. No peer reads them, and a mismatch
+// then turns them into NaN.
 
-#include "collectives/kernel/cells.hpp"
 #include "collectives/kernel/epilogue.hpp"
 #include "collectives/kernel/spoil.hpp"
+#include "collectives/kernel/strip_packets.hpp"
 
 namespace ub::detail {
 
-template <class Format, class Block>
-class PacketRoute {
- public:
-  UB_KERNEL PacketRoute(Block& block, const Call& call, Exchange<Block>& exchange)
-      : block_(block), call_(call), exchange_(exchange) {}
+/// The sink of `Norm::finish`, for this rank's own buffers.
+template <bool IsAligned>
+struct OwnBuffers {
+  const Call& call;
 
-  [[nodiscard]] UB_KERNEL std::uint32_t cells_from(int sender) const {
-    const RowPlan& plan = call_.plan.rows;
-    if (sender == call_.team.rank) return plan.blocks_per_row > 1 ? rows() * plan.strips : 0;
-    const std::size_t residual_rows = is_sharded() ? call_.shares.of(sender).size() : 0;
-    return cell_of(rows() + static_cast<std::uint32_t>(residual_rows), 0);
-  }
-
-  /// A thread sends what it will itself overwrite, so an output may be an input.
-  template <int Depth, bool IsAligned>
-  UB_KERNEL void send() {
-    const Seat seat(block_, call_);
-    const auto first_owned = static_cast<std::uint32_t>(call_.shares.of(call_.team.rank).begin);
-    UB_NO_UNROLL
-    for (std::uint32_t row = seat.first_slot + seat.row_in_block; row < rows();
-         row += call_.plan.rows.slots) {
-      const ResidualRow residual(call_, row);
-      const bool sends_residual = is_sharded() && residual.is_here();
-      UB_NO_UNROLL
-      for (std::uint32_t strip = seat.begin; strip < seat.end; strip += Depth * seat.stride) {
-        Piece inputs[Depth];
-        Piece residuals[Depth];
-        UB_UNROLL
-        for (int d = 0; d < Depth; ++d) {
-          const Spot spot = Seat::spot(strip + d * seat.stride, seat.end);
-          inputs[d] = load_piece<IsAligned>(input_row(row), spot);
-          residuals[d] =
-              residual.load<Format, IsAligned>(call_.epilogue, sends_residual ? spot : Spot{});
-        }
-        if (!exchange_.ok()) return;
-        UB_NO_UNROLL
-        for (int step = 1; step < call_.team.size; ++step) {
-          Cell* cells = exchange_.outbox(peer_of_step(call_.team, step));
-          UB_UNROLL
-          for (int d = 0; d < Depth; ++d) {
-            const Spot spot = Seat::spot(strip + d * seat.stride, seat.end);
-            send_piece(cells, row, spot, inputs[d]);
-            if (sends_residual) send_piece(cells, rows() + row - first_owned, spot, residuals[d]);
-          }
-        }
-      }
-    }
-  }
-
-  /// After a failure the sums are NaN, and so is all that follows from them.
-  template <class Unrolled, int Depth>
-  UB_KERNEL void gather(const Row& row, const Spot (&spots)[Depth], Piece (&sums)[Depth],
-                        Piece (&residuals)[Depth]) {
-    constexpr int batch = Unrolled::batch;
-    const Team& team = call_.team;
-    const auto index = static_cast<std::uint32_t>(row.index);
-    const Source residual = residual_source(index);
-    Piece own[Depth];
-    Values<Format> totals[Depth];
-    UB_UNROLL
-    for (int d = 0; d < Depth; ++d) {
-      own[d] = load_piece<Unrolled::is_aligned>(input_row(index), spots[d]);
-      totals[d] = decode_piece<Format>(negative_zeros<Format>());
-    }
-    UB_NO_UNROLL
-    for (int first = 0; first < team.size && first < Unrolled::most_ranks; first += batch) {
-      // This rank's own place in the batch is free for the residual.
-      Source sources[batch];
-      UB_UNROLL
-      for (int i = 0; i < batch; ++i) {
-        const int rank = first + i;
-        sources[i] = rank == team.rank ? residual : Source{rank < team.size ? rank : nobody, index};
-      }
-      Piece pieces[Depth][batch];
-      receive(sources, spots, pieces);
-      UB_UNROLL
-      for (int d = 0; d < Depth; ++d) {
-        UB_UNROLL
-        for (int i = 0; i < batch; ++i) {
-          const bool is_own = first + i == team.rank;
-          if (is_own && residual.rank != nobody) residuals[d] = pieces[d][i];
-          const Piece term = is_own ? Piece(own[d]) : Piece(pieces[d][i]);
-          if (first + i < team.size) accumulate(totals[d], term);
-        }
-      }
-    }
-    if (!has_confirmed_) confirm_peers(exchange_);
-    has_confirmed_ = true;
-    UB_UNROLL
-    for (int d = 0; d < Depth; ++d) {
-      sums[d] = exchange_.ok() ? encode_piece(totals[d]) : piece_of<Format>(Format::nan);
-    }
-  }
-
-  template <bool IsAligned, std::uint32_t Bytes>
-  UB_KERNEL void put(int which, const Row& row, Spot spot, const Chunk<Bytes>& chunk) const {
-    store_chunk<IsAligned>(call_.buffers[which] + row.index * call_.epilogue.pitches[which], spot,
-                           chunk);
+  template <std::uint32_t Bytes>
+  UB_KERNEL void put(int which, std::size_t at, std::uint32_t bytes,
+                     const Chunk<Bytes>& chunk) const {
+    store_chunk<IsAligned>(call.buffers[which], at, bytes, chunk);
   }
 
   template <class Bits>
-  UB_KERNEL void put_scale(const Row& row, std::uint32_t group, Bits bits) const {
-    const std::size_t index = scale_index(call_.epilogue, row.index, group);
-    store_any(call_.buffers[side::scales] + index * sizeof bits, sizeof bits, bits);
+  UB_KERNEL void put_scale(std::uint32_t row, std::uint32_t group, Bits bits, std::uint32_t member,
+                           std::uint32_t /*members*/) const {
+    if (member != 0) return;
+    store_scale<IsAligned>(call.buffers[side::scales], scale_index(call.epilogue, row, group),
+                           bits);
   }
+};
 
- private:
-  static constexpr int nobody = -1;
-  static constexpr std::uint32_t vectors_in_piece = piece_bytes / packet_vector_bytes;
+/// One worker's part. It polls `Batch` peers at once, in a world of at most `MostRanks`.
+template <class Format, int Batch, int MostRanks, bool IsAligned, class Block>
+class PacketNorm {
+ public:
+  UB_KERNEL PacketNorm(Block& block, const Call& call, Exchange<Block>& exchange)
+      : call_(call),
+        exchange_(exchange),
+        packets_(call, exchange),
+        norm_(call),
+        runs_(block, call) {}
 
-  /// A row of packets.
-  struct Source {
-    int rank;
-    std::uint32_t row;
-  };
-
-  [[nodiscard]] UB_KERNEL bool is_sharded() const { return call_.epilogue.is_sharded; }
-  [[nodiscard]] UB_KERNEL std::uint32_t rows() const {
-    return static_cast<std::uint32_t>(call_.epilogue.rows);
-  }
-  [[nodiscard]] UB_KERNEL const std::byte* input_row(std::uint32_t row) const {
-    return call_.input() + std::size_t{row} * call_.epilogue.pitches[side::input];
-  }
-
-  /// A vector takes two cells. A row's first cells come before its second ones, so that
-  /// neighbouring lanes touch neighbouring cells.
-  [[nodiscard]] UB_KERNEL std::uint32_t vectors() const {
-    return divide_up(call_.epilogue.pitches[side::input], packet_vector_bytes);
-  }
-  [[nodiscard]] UB_KERNEL std::uint32_t cell_of(std::uint32_t row, std::uint32_t offset) const {
-    return 2 * row * vectors() + offset / packet_vector_bytes;
-  }
-
-  [[nodiscard]] UB_KERNEL Source residual_source(std::uint32_t row) const {
-    if (!is_sharded() || row >= rows()) return {nobody, 0};
-    const auto each = static_cast<std::uint32_t>(call_.shares.each);
-    const std::uint32_t extra = call_.shares.extra;
-    const std::uint32_t owner = row < extra * (each + 1) ? row / (each + 1) : (row - extra) / each;
-    if (static_cast<int>(owner) == call_.team.rank) return {nobody, 0};
-    return {static_cast<int>(owner),
-            rows() + row - static_cast<std::uint32_t>(call_.shares.of(owner).begin)};
-  }
-
-  UB_KERNEL void send_piece(Cell* cells, std::uint32_t row, Spot spot, const Piece& piece) const {
-    UB_UNROLL
-    for (std::uint32_t v = 0; v < vectors_in_piece; ++v) {
-      if (v * packet_vector_bytes >= spot.bytes) break;
+  /// Opens the call too, while the first loads are on their way.
+  UB_KERNEL void send_inputs() {
+    constexpr int depth = worker_lanes == 1 ? 1 : 4;
+    UB_NO_UNROLL
+    for (std::uint32_t first = 0; first == 0 || first < runs_.others(); first += depth) {
+      Piece pieces[depth];
       UB_UNROLL
-      for (std::uint32_t half = 0; half < 2; ++half) {
-        const std::uint32_t* units = &piece.units[4 * v + 2 * half];
-        store_cell(cells + cell_of(row, spot.offset) + v + half * vectors(),
-                   pack(Word{units[1]} << 32 | units[0], exchange_.stamp()));
+      for (int d = 0; d < depth; ++d) {
+        if (first + d >= runs_.others()) break;
+        const Spot spot = runs_.other(first + d).spot;
+        pieces[d] = load_piece<IsAligned>(call_.input(), spot.at, spot.bytes);
+      }
+      if (first == 0) {
+        exchange_.open(
+            0, [&](int sender, std::uint32_t cell) { return packets_.is_used(sender, cell); });
+      }
+      UB_UNROLL
+      for (int d = 0; d < depth; ++d) {
+        if (first + d >= runs_.others() || !exchange_.ok()) break;
+        packets_.send_input(runs_.other(first + d), pieces[d]);
       }
     }
   }
 
-  /// What nobody sends is zero.
-  template <int Depth, int Batch>
-  UB_KERNEL void receive(const Source (&sources)[Batch], const Spot (&spots)[Depth],
-                         Piece (&pieces)[Depth][Batch]) {
-    UB_UNROLL
-    for (std::uint32_t v = 0; v < vectors_in_piece; ++v) {
-      exchange_.await(Awaited::packets, [&] {
-        // All loads come first, so that they are in flight together.
-        Cell cells[Batch][2 * Depth];
-        UB_UNROLL
-        for (int i = 0; i < Batch; ++i) {
-          UB_UNROLL
-          for (int c = 0; c < 2 * Depth; ++c) {
-            const Spot spot = spots[c / 2];
-            cells[i][c] =
-                sources[i].rank != nobody && v * packet_vector_bytes < spot.bytes
-                    ? load_cell(exchange_.inbox(sources[i].rank) +
-                                (cell_of(sources[i].row, spot.offset) + v + c % 2 * vectors()))
-                    : pack(0, exchange_.stamp());
-          }
-        }
-        unsigned missing = 0;
-        UB_UNROLL
-        for (int i = 0; i < Batch; ++i) {
-          bool is_fresh = true;
-          UB_UNROLL
-          for (int c = 0; c < 2 * Depth; ++c) {
-            is_fresh &= has_stamp(cells[i][c], exchange_.stamp());
-            std::uint32_t* units = &pieces[c / 2][i].units[4 * v + c % 2 * 2];
-            units[0] = static_cast<std::uint32_t>(cells[i][c].low);
-            units[1] = static_cast<std::uint32_t>(cells[i][c].high);
-          }
-          if (!is_fresh) missing |= 1U << sources[i].rank;
-        }
-        return missing;
-      });
+  UB_KERNEL void add_up_own_rows() {
+    UB_NO_UNROLL
+    for (std::uint32_t i = 0; i < runs_.owned(); ++i) {
+      const Strip strip = runs_.own(i);
+      const Spot& spot = strip.spot;
+      const Piece own = load_piece<IsAligned>(call_.input(), spot.at, spot.bytes);
+      const Piece old = norm_.load_residual(spot);
+      const Piece weights = norm_.load_weights(spot);
+      const Piece sum = sum_of(strip, own);
+      if (!whole_worker_is_ok()) return;  // Peers must not take what follows for a result.
+      const Piece residual = norm_.new_residual(spot, sum, old);
+      packets_.template send_residual<MostRanks>(strip, residual);
+      const Values<Format> values = decode_piece<Format>(residual);
+      const Values<Format> products =
+          norm_.is_per_token() ? norm_.products(spot, values, weights) : values;
+      packets_.send_measure(strip, bits_as<Word>(norm_.measure(values, products)));
     }
   }
 
-  Block& block_;
+  UB_KERNEL void finish_rows() {
+    const float global_scale = norm_.load_global_scale();
+    RowScales scales{0, 0, Divisor(0, 0)};
+    std::uint32_t scaled_row = max_rows;
+    UB_NO_UNROLL
+    for (std::uint32_t i = 0; i < runs_.size(); ++i) {
+      const Strip strip = runs_.any(i);
+      const Piece weights = norm_.load_weights(strip.spot);
+      const bool is_new_row = strip.row != scaled_row;
+      Word first_measure = 0;
+      const Piece residual = packets_.receive_residual(strip, is_new_row, first_measure);
+      // No block of a peer is needed any more, so the next kernel cannot take its place.
+      if (i + 1 == runs_.size() && call_.plan.rows.strips.value <= worker_lanes)
+        let_next_kernel_start();
+      if (is_new_row) {
+        scales = norm_.scales(global_scale, [&](std::uint32_t number) {
+          return number < worker_lanes ? first_measure : packets_.receive_measure(strip, number);
+        });
+        scaled_row = strip.row;
+      }
+      if (!whole_worker_is_ok()) return;
+      if (call_.epilogue.holds_residual(strip.row)) norm_.store_residual(strip.spot, residual);
+      norm_.finish(strip.row, strip.spot,
+                   norm_.products(strip.spot, decode_piece<Format>(residual), weights), scales,
+                   OwnBuffers<IsAligned>{call_});
+    }
+    let_next_kernel_start();
+  }
+
+  UB_KERNEL void spoil() const {
+    UB_NO_UNROLL
+    for (std::uint32_t i = 0; i < runs_.size(); ++i) {
+      const Strip strip = runs_.any(i);
+      spoil_strip(call_, strip.row, strip.spot.offset / strip_bytes * strip_bytes);
+    }
+  }
+
+ private:
+  [[nodiscard]] UB_KERNEL bool whole_worker_is_ok() const { return all_lanes(exchange_.ok()); }
+
+  UB_KERNEL Piece sum_of(const Strip& strip, const Piece& own) {
+    const int rank = call_.team.rank;
+    const int peers = call_.team.size - 1;
+    Values<Format> totals = decode_piece<Format>(negative_zeros<Format>());
+    UB_NO_UNROLL
+    for (int first = 0; first == 0 || first < least(peers, MostRanks - 1); first += Batch) {
+      Piece pieces[Batch];
+      if (!packets_.receive_inputs(strip, first, pieces)) break;
+      UB_UNROLL
+      for (int i = 0; i < Batch; ++i) {
+        if (i != 0 && first + i >= peers) break;
+        if (MostRanks > 2 && first + i == rank) accumulate(totals, own);
+        accumulate(totals, pieces[i]);
+      }
+    }
+    // The order of two terms makes no difference.
+    if (MostRanks == 2 || rank == peers) accumulate(totals, own);
+    return encode_piece(totals);
+  }
+
   const Call& call_;
   Exchange<Block>& exchange_;
-  bool has_confirmed_ = false;
+  StripPackets<Block> packets_;
+  Norm<Format, IsAligned> norm_;
+  StripRuns runs_;
 };
 
-template <class Format, class Unrolled, class Block>
+/// `IsAligned` needs the epilogue's `is_aligned`.
+template <class Format, int Batch, int MostRanks, bool IsAligned, class Block>
 UB_KERNEL void norm_by_packets(Block& block, const Call& call) {
-  const bool is_aligned = Unrolled::is_aligned && call.epilogue.is_aligned;
-  const Range rows{0, call.epilogue.rows};
   Exchange exchange(block, call);
-  PacketRoute<Format, Block> route(block, call, exchange);
-  exchange.open(0, [&](int sender) { return route.cells_from(sender); });
-  if (is_aligned) {
-    route.template send<Unrolled::depth, true>();
-  } else {
-    route.template send<1, false>();
-  }
+  PacketNorm<Format, Batch, MostRanks, IsAligned, Block> worker(block, call, exchange);
+  exchange.start();
+  worker.send_inputs();
   clear_scale_padding(block, call);
   exchange.check_signatures();
-  norm_rows<Format, Unrolled>(block, call, exchange, route, is_aligned, 0, rows);
-  if (!exchange.all_ok()) spoil_rows(Seat(block, call), call, rows);
+  worker.add_up_own_rows();
+  worker.finish_rows();
+  if (!exchange.all_ok()) worker.spoil();
 }
 
 }  // namespace ub::detail

@@ -8,23 +8,28 @@
 
 namespace ub::detail {
 
-/// `Batch` is how many ranks' cells are polled at once.
-template <int Batch, class Block>
+/// `Batch` is how many ranks' cells are polled at once, in a world of at most `MostRanks`.
+template <int Batch, int MostRanks, class Block>
 UB_KERNEL void gather_by_packets(Block& block, const Call& call) {
   const Team& team = call.team;
-  const auto cells_from = [&](int rank) { return cells_in(call.part_of(rank).size()); };
-  const Range own_part = call.part_of(team.rank);
+  const auto bytes_from = [&](int rank) {
+    return call.part_starts[rank + 1] - call.part_starts[rank];
+  };
+  const auto cells_from = [&](int rank) { return cells_in(bytes_from(rank)); };
   const Range range = call.range_of_block(block.index());
   const std::uint32_t first = cells_in(range.begin) + block.thread();
   const std::uint32_t end = cells_in(range.end);
   const std::uint32_t own_end = least(end, cells_from(team.rank));
   const auto read = [&](std::uint32_t index) {
-    return index < own_end ? read_word(call.input(), own_part.size(), index) : 0;
+    return index < own_end ? read_word(call.input(), bytes_from(team.rank), index) : 0;
   };
 
   Exchange exchange(block, call);
+  exchange.start();
   const Word first_word = read(first);
-  exchange.open(0, [&](int sender) { return sender == team.rank ? 0 : cells_from(sender); });
+  exchange.open(0, [&](int sender, std::uint32_t cell) {
+    return sender != team.rank && cell < cells_from(sender);
+  });
 
   Word word = first_word;
   UB_NO_UNROLL
@@ -35,15 +40,17 @@ UB_KERNEL void gather_by_packets(Block& block, const Call& call) {
   }
 
   exchange.check_signatures();
-  const bool is_in_place = call.input() == call.output() + own_part.begin;
+  const bool is_in_place = call.input() == call.output() + call.part_starts[team.rank];
   word = first_word;
   UB_NO_UNROLL
   for (std::uint32_t index = first; index == first || index < end; index += block.threads()) {
     const Word own = word;
     word = read(index + block.threads());
-    const auto sends = [&](int rank) { return index < end && index < cells_from(rank); };
+    const auto sends = [&](int rank) {
+      return index < end && start_of_word(index) < bytes_from(rank);
+    };
     UB_NO_UNROLL
-    for (int lowest = 0; lowest < team.size; lowest += Batch) {
+    for (int lowest = 0; lowest == 0 || lowest < least(team.size, MostRanks); lowest += Batch) {
       Word words[Batch];
       receive_words(exchange, index, lowest, own, sends, words);
       if (index == first && lowest == 0) confirm_peers(exchange);
@@ -52,8 +59,7 @@ UB_KERNEL void gather_by_packets(Block& block, const Call& call) {
       for (int i = 0; i < Batch; ++i) {
         const int rank = lowest + i;
         if (rank >= team.size || !sends(rank) || (rank == team.rank && is_in_place)) continue;
-        const Range part = call.part_of(rank);
-        write_word(call.output() + part.begin, part.size(), index, words[i]);
+        write_word(call.output() + call.part_starts[rank], bytes_from(rank), index, words[i]);
       }
     }
   }

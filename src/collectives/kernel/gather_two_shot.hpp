@@ -102,9 +102,9 @@ class BroadcastSteps : public ByteSteps<Block> {
 template <class Block>
 UB_KERNEL void gather_in_two_shots(Block& block, const Call& call) {
   if (call.operation == Operation::broadcast) {
-    run_in_rounds(block, call, BroadcastSteps<Block>(block, call));
+    run_in_rounds<BroadcastSteps<Block>>(block, call);
   } else {
-    run_in_rounds(block, call, GatherSteps<Block>(block, call));
+    run_in_rounds<GatherSteps<Block>>(block, call);
   }
 }
 

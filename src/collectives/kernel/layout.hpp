@@ -39,7 +39,8 @@ inline constexpr int total = signature + side::total;
 inline constexpr int offset_bits = 56;
 inline constexpr Word staged = ~Word{0};
 
-enum class Awaited : Word { nothing, header, packets, barrier };
+/// `results` are packets that their sender can make only after a wait of its own.
+enum class Awaited : Word { nothing, header, packets, results, barrier };
 
 /// Why a communicator failed. It is passed on unchanged, so that all ranks can tell the same story.
 struct Fault {
@@ -112,9 +113,8 @@ struct Team {
   [[nodiscard]] UB_HOST_DEVICE std::size_t staging_offset() const {
     return cells_offset + 2 * sizeof(Cell) * size * cells_per_sender;
   }
-  [[nodiscard]] UB_HOST_DEVICE Cell* cells(Control* owner, unsigned parity, int sender) const {
-    return reinterpret_cast<Cell*>(reinterpret_cast<std::byte*>(owner) + cells_offset) +
-           static_cast<std::size_t>((parity * size + sender) * cells_per_sender);
+  UB_HOST_DEVICE static Cell* cells(Control* owner) {
+    return reinterpret_cast<Cell*>(reinterpret_cast<std::byte*>(owner) + cells_offset);
   }
   [[nodiscard]] UB_HOST_DEVICE std::byte* staging(int owner) const {
     return reinterpret_cast<std::byte*>(controls[owner]) + staging_offset();

@@ -15,6 +15,22 @@ UB_KERNEL std::uint32_t magnitude_of(float value) {
   return bits_as<std::uint32_t>(value) & 0x7fffffff;
 }
 
+/// The bits of the largest magnitude, or of a NaN if there is one.
+template <int Count>
+UB_KERNEL std::uint32_t largest_magnitude(const float* values) {
+#if __CUDA_ARCH__ >= 800
+  float largest = 0;
+  UB_UNROLL
+  for (int i = 0; i < Count; ++i) largest = max_or_nan(largest, fabsf(values[i]));
+  return bits_as<std::uint32_t>(largest);
+#else
+  std::uint32_t largest = 0;
+  UB_UNROLL
+  for (int i = 0; i < Count; ++i) largest = most(largest, magnitude_of(values[i]));
+  return largest;
+#endif
+}
+
 /// The code of a magnitude, which is cut off at `Largest`.
 template <std::uint32_t FractionBits, std::uint32_t Bias, std::uint32_t Largest>
 UB_KERNEL std::uint32_t narrow_magnitude(std::uint32_t magnitude) {

@@ -65,8 +65,11 @@ UB_KERNEL void reduce_by_packets(Block& block, const Call& call,
   };
 
   Exchange exchange(block, call);
+  exchange.start();
   const Word first_word = read(first);
-  exchange.open(0, [&](int sender) { return sender == call.team.rank ? 0 : cells_in(call.bytes); });
+  exchange.open(0, [&](int sender, std::uint32_t cell) {
+    return sender != call.team.rank && cell < cells_in(call.bytes);
+  });
 
   Word word = first_word;
   UB_NO_UNROLL

@@ -65,34 +65,37 @@ UB_KERNEL_OUT_OF_LINE void store_ragged(std::byte* to, std::uint32_t bytes, Word
   if (bytes > sizeof(Word)) store_any(to + sizeof(Word), bytes - sizeof(Word), high);
 }
 
-/// What does not exist is zero. `IsAligned` promises an aligned piece that is whole or empty.
+/// Gives `absent` if no byte exists, and pads a part with zeros. `IsAligned` promises an aligned
+/// piece that is whole or empty.
 template <bool IsAligned>
-UB_KERNEL Piece load_piece(const std::byte* row, Spot spot) {
-  if constexpr (!IsAligned) return load_ragged(row + spot.offset, spot.bytes);
-  const auto* from = reinterpret_cast<const Cell*>(row + spot.offset);
-  return bits_as<Piece>(spot.bytes != 0 ? load_cell(from) : Cell{});
+UB_KERNEL Piece load_piece(const std::byte* buffer, std::size_t at, std::uint32_t bytes,
+                           Piece absent = {}) {
+  if (bytes == 0) return absent;
+  return IsAligned ? bits_as<Piece>(load_cell(reinterpret_cast<const Cell*>(buffer + at)))
+                   : load_ragged(buffer + at, bytes);
 }
 
 /// For what every row needs, and nobody writes.
 template <bool IsAligned>
-UB_KERNEL Piece load_constant_piece(const std::byte* row, Spot spot) {
-  if constexpr (!IsAligned) return load_ragged(row + spot.offset, spot.bytes);
-  const auto* from = reinterpret_cast<const uint4*>(row + spot.offset);
-  return bits_as<Piece>(spot.bytes != 0 ? __ldca(from) : uint4{});
+UB_KERNEL Piece load_constant_piece(const std::byte* buffer, std::size_t at, std::uint32_t bytes) {
+  if (bytes == 0) return {};
+  return IsAligned ? bits_as<Piece>(__ldca(reinterpret_cast<const uint4*>(buffer + at)))
+                   : load_ragged(buffer + at, bytes);
 }
 
 template <bool IsAligned, std::uint32_t Bytes>
-UB_KERNEL void store_chunk(std::byte* row, Spot spot, const Chunk<Bytes>& chunk) {
-  std::byte* to = row + spot.offset;
-  if constexpr (!IsAligned) {
-    Cell words{};
-    memcpy(&words, &chunk, Bytes);
-    store_ragged(to, spot.bytes, words.low, words.high);
-  } else if (spot.bytes != 0) {
+UB_KERNEL void store_chunk(std::byte* buffer, std::size_t at, std::uint32_t bytes,
+                           const Chunk<Bytes>& chunk) {
+  if (bytes == 0) return;
+  if constexpr (IsAligned) {
     using Whole =
         std::conditional_t<Bytes == 16, Cell,
                            std::conditional_t<Bytes == 8, Word, typename Chunk<Bytes>::Unit>>;
-    store_global(reinterpret_cast<Whole*>(to), bits_as<Whole>(chunk));
+    store_global(reinterpret_cast<Whole*>(buffer + at), bits_as<Whole>(chunk));
+  } else {
+    Cell words{};
+    memcpy(&words, &chunk, Bytes);
+    store_ragged(buffer + at, bytes, words.low, words.high);
   }
 }
 
@@ -127,25 +130,28 @@ UB_KERNEL Piece encode_piece(const Values<Format>& values) {
 #else
 
 template <bool IsAligned>
-Piece load_piece(const std::byte* row, Spot spot) {
+Piece load_piece(const std::byte* buffer, std::size_t at, std::uint32_t bytes,
+                 const Piece& absent = {}) {
+  if (bytes == 0) return absent;
   Piece piece;
-  if (spot.bytes == piece_bytes) {
-    std::memcpy(&piece, row + spot.offset, piece_bytes);
-    return piece;
+  if (bytes == piece_bytes) {
+    std::memcpy(&piece, buffer + at, piece_bytes);
+  } else {
+    piece = {};
+    std::memcpy(&piece, buffer + at, bytes);
   }
-  piece = {};
-  if (spot.bytes != 0) std::memcpy(&piece, row + spot.offset, spot.bytes);
   return piece;
 }
 
 template <bool IsAligned>
-Piece load_constant_piece(const std::byte* row, Spot spot) {
-  return load_piece<IsAligned>(row, spot);
+Piece load_constant_piece(const std::byte* buffer, std::size_t at, std::uint32_t bytes) {
+  return load_piece<IsAligned>(buffer, at, bytes);
 }
 
 template <bool IsAligned, std::uint32_t Bytes>
-void store_chunk(std::byte* row, Spot spot, const Chunk<Bytes>& chunk) {
-  if (spot.bytes != 0) std::memcpy(row + spot.offset, &chunk, spot.bytes);
+void store_chunk(std::byte* buffer, std::size_t at, std::uint32_t bytes,
+                 const Chunk<Bytes>& chunk) {
+  if (bytes != 0) std::memcpy(buffer + at, &chunk, bytes);
 }
 
 template <class Format>

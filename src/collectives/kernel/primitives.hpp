@@ -98,6 +98,13 @@ UB_KERNEL Word exchange_locally(Word* word, Word value) {
 
 UB_KERNEL void fence() { __threadfence_system(); }
 
+#if __CUDA_ARCH__ >= 800
+UB_KERNEL float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 UB_KERNEL Word now_nanoseconds() {
   Word time = 0;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -148,6 +155,11 @@ inline Cell load_cell(const Cell* cell) {
 inline void store_cell(Cell* cell, Cell value) {
   store_release(&cell->low, value.low);
   store_release(&cell->high, value.high);
+}
+
+template <class T>
+void store_global(T* to, T value) {
+  *to = value;
 }
 
 template <class T>
@@ -208,10 +220,13 @@ UB_KERNEL Cell pack(Word payload, std::uint32_t stamp) {
   return {upper | (payload & 0xffffffff), upper | (payload >> 32)};
 }
 
-UB_KERNEL bool has_stamp(Cell cell, std::uint32_t stamp) {
-  return static_cast<std::uint32_t>(cell.low >> 32) == stamp &&
-         static_cast<std::uint32_t>(cell.high >> 32) == stamp;
+/// Zero if both halves have the stamp.
+UB_KERNEL std::uint32_t staleness(Cell cell, std::uint32_t stamp) {
+  return (static_cast<std::uint32_t>(cell.low >> 32) ^ stamp) |
+         (static_cast<std::uint32_t>(cell.high >> 32) ^ stamp);
 }
+
+UB_KERNEL bool has_stamp(Cell cell, std::uint32_t stamp) { return staleness(cell, stamp) == 0; }
 
 UB_KERNEL Word payload_of(Cell cell) { return (cell.low & 0xffffffff) | (cell.high << 32); }
 

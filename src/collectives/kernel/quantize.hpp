@@ -7,22 +7,28 @@
 
 namespace ub::detail {
 
-/// Divides many numbers by one, with the bits of `/` wherever the quotient is not tiny.
+/// Divides many numbers by one that is not negative. It gives the bits of `/`, unless the quotient
+/// is tiny, or infinite: that comes out as NaN on the GPU.
 class Divisor {
  public:
   UB_KERNEL explicit Divisor(float value) : Divisor(value, 1 / value) {}
   UB_KERNEL Divisor(float value, float reciprocal) : value_(value), reciprocal_(reciprocal) {}
 
-#ifdef __CUDACC__
-  /// One correction of the product with a correctly rounded reciprocal is correctly rounded too.
   [[nodiscard]] UB_KERNEL float divide(float number) const {
+#ifdef __CUDACC__
+    // One correction of the product with a correctly rounded reciprocal is correctly rounded too.
     const float estimate = __fmul_rn(number, reciprocal_);
-    const float quotient = __fmaf_rn(-__fmaf_rn(estimate, value_, -number), reciprocal_, estimate);
-    return isnan(quotient) ? estimate : quotient;  // An infinity spoils the correction.
-  }
+    const float excess = __fmaf_rn(estimate, reciprocal_ == 0 ? 0 : value_, -number);
+    return __fmaf_rn(-excess, reciprocal_, estimate);
 #else
-  [[nodiscard]] float divide(float number) const { return number / value_; }
+    return number / value_;
 #endif
+  }
+
+  /// The same for a divisor of at least 1, where the number may be infinite.
+  [[nodiscard]] UB_KERNEL float divide_any(float number) const {
+    return magnitude_of(number) == 0x7f800000 ? number : divide(number);
+  }
 
   [[nodiscard]] UB_KERNEL float reciprocal() const { return reciprocal_; }
 
@@ -32,7 +38,7 @@ class Divisor {
 };
 
 UB_KERNEL float fp8_scale(float amax, float floor) {
-  const float scale = Divisor(E4M3::largest, 1 / E4M3::largest).divide(amax);
+  const float scale = Divisor(E4M3::largest, 1 / E4M3::largest).divide_any(amax);
   return bits_as<float>(F32::encode(scale < floor ? floor : scale));
 }
 
@@ -45,17 +51,16 @@ UB_KERNEL float group_scale(float amax, bool as_power_of_two) {
                                              : scale;
 }
 
-/// Calls `visit(first, amax, starts_group)` for each run of a lane's values that is in one group.
+/// Calls `visit(first, amax, lanes)` for each run of a lane's values that is in one group. That
+/// many lanes share the group.
 template <int Group, class Format, class Visit>
 UB_KERNEL void for_each_group(const Values<Format>& values, Visit visit) {
   constexpr int run = least(Group, Values<Format>::count);
   UB_UNROLL
   for (int first = 0; first < Values<Format>::count; first += run) {
-    std::uint32_t amax = 0;
-    UB_UNROLL
-    for (int i = first; i < first + run; ++i) amax = most(amax, magnitude_of(values.at[i]));
-    visit(first, bits_as<float>(max_over_lanes<Group / run>(amax)),
-          own_lane() % (Group / run) == 0);
+    const std::uint32_t amax =
+        max_over_lanes<Group / run>(largest_magnitude<run>(&values.at[first]));
+    visit(first, bits_as<float>(amax), Group / run);
   }
 }
 
@@ -85,52 +90,51 @@ UB_KERNEL auto to_fp4(const Values<Format>& values) {
   return codes;
 }
 
-/// `spot` is in elements here. `row_scale` is the global scale, or this row's under
-/// `fp8_per_token`. `put(spot, codes)` and `put_scale(group, bits)` take the results. A whole
-/// worker calls this together.
+/// The values start at `column`, and `columns` of them exist. `row_scale` is the global scale, or
+/// this row's under `fp8_per_token`. `put(codes)` and `put_scale(group, bits, lanes)` take the
+/// results. A whole worker calls this together.
 template <class Format, class Put, class PutScale>
-UB_KERNEL void quantize(const Epilogue& epilogue, Values<Format> values, Spot spot, float row_scale,
-                        const Divisor& by_row_scale, Put put, PutScale put_scale) {
-  const auto exists = [&](int first) { return static_cast<std::uint32_t>(first) < spot.bytes; };
-  if (epilogue.quantization == Quantization::nvfp4) {
-    for_each_group<nvfp4_group>(values, [&](int first, float amax, bool starts_group) {
-      const Divisor by_largest(E2M1::largest, 1 / E2M1::largest);
-      const std::uint32_t code = E4M3::encode(by_largest.divide(row_scale * amax));
-      if (starts_group && exists(first)) {
-        put_scale((spot.offset + first) / nvfp4_group, static_cast<std::uint8_t>(code));
-      }
-      const bool is_positive = code != 0 && code < E4M3::nan;
-      const Divisor by_scale(is_positive ? E4M3::decode(code) : 1);
-      UB_UNROLL
-      for (int i = first; i < first + least<int>(nvfp4_group, values.count); ++i) {
-        const auto quotient = bits_as<std::uint32_t>(by_scale.divide(values.at[i] * row_scale));
-        values.at[i] = bits_as<float>(select_bits(is_positive, quotient, 0));
-      }
-    });
-    return put(Spot{spot.offset / 2, spot.bytes / 2}, to_fp4(values));
-  }
-
-  if (epilogue.quantization == Quantization::fp8_per_group) {
-    for_each_group<fp8_group>(values, [&](int first, float amax, bool starts_group) {
+UB_KERNEL void quantize(const Epilogue& epilogue, Values<Format> values, std::uint32_t column,
+                        std::uint32_t columns, float row_scale, const Divisor& by_row_scale,
+                        Put put, PutScale put_scale) {
+  const auto exists = [&](int first) { return static_cast<std::uint32_t>(first) < columns; };
+  if (epilogue.quantization == Quantization::fp8_per_token) {
+    UB_UNROLL
+    for (float& value : values.at) value = by_row_scale.divide(value);
+  } else if (epilogue.quantization == Quantization::fp8_static) {
+    UB_UNROLL
+    for (float& value : values.at) value *= by_row_scale.reciprocal();
+  } else if (epilogue.quantization == Quantization::fp8_per_group) {
+    for_each_group<fp8_group>(values, [&](int first, float amax, std::uint32_t lanes) {
       const float scale = group_scale(amax, epilogue.has_power_of_two_scales);
-      if (starts_group && exists(first)) {
-        put_scale((spot.offset + first) / fp8_group, bits_as<std::uint32_t>(scale));
-      }
+      if (exists(first))
+        put_scale((column + first) / fp8_group, bits_as<std::uint32_t>(scale), lanes);
       const Divisor by_scale(scale);
       UB_UNROLL
       for (int i = first; i < first + least<int>(fp8_group, values.count); ++i) {
         values.at[i] = by_scale.divide(values.at[i]);
       }
     });
-  } else if (epilogue.quantization == Quantization::fp8_per_token) {
-    if (spot.offset == 0) put_scale(0, bits_as<std::uint32_t>(row_scale));
-    UB_UNROLL
-    for (float& value : values.at) value = by_row_scale.divide(value);
   } else {
-    UB_UNROLL
-    for (float& value : values.at) value *= by_row_scale.reciprocal();
+    for_each_group<nvfp4_group>(values, [&](int first, float amax, std::uint32_t lanes) {
+      const Divisor by_largest(E2M1::largest, 1 / E2M1::largest);
+      const std::uint32_t code = E4M3::encode(by_largest.divide_any(row_scale * amax));
+      if (exists(first))
+        put_scale((column + first) / nvfp4_group, static_cast<std::uint8_t>(code), lanes);
+      const bool is_positive = code != 0 && code < E4M3::nan;
+      const Divisor by_scale(is_positive ? E4M3::decode(code) : 1);
+      UB_UNROLL
+      for (int i = first; i < first + least<int>(nvfp4_group, values.count); ++i) {
+        // With its sign, a NaN for an infinite quotient saturates as that would.
+        const float number = values.at[i] * row_scale;
+        const float quotient = std::copysign(by_scale.divide(number), number);
+        values.at[i] =
+            bits_as<float>(select_bits(is_positive, bits_as<std::uint32_t>(quotient), 0));
+      }
+    });
+    return put(to_fp4(values));
   }
-  put(spot, to_fp8(values));
+  put(to_fp8(values));
 }
 
 }  // namespace ub::detail

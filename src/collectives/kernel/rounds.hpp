@@ -60,7 +60,7 @@ UB_KERNEL unsigned find_buffers(Block& block, const Call& call, Exchange<Block>&
       }
       if (segment >= max_segments || offset + call.extents[which] > size)
         out_of_bounds = 1U << rank;
-      buffer = reinterpret_cast<std::byte*>(base + offset + steps.start(which, false));
+      buffer = reinterpret_cast<std::byte*>(base + offset) + steps.start(which, false);
     });
   }
   // A differing count explains a range that is out of bounds, so that verdict comes first.
@@ -70,16 +70,18 @@ UB_KERNEL unsigned find_buffers(Block& block, const Call& call, Exchange<Block>&
   return staged_sides;
 }
 
-template <class Block, class Steps>
-UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Steps& steps) {
+template <class Steps, class Block, class... Arguments>
+UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&... arguments) {
   const Team& team = call.team;
   BlockScratch& scratch = block.scratch();
-  const Range whole = steps.whole();
-
   Exchange exchange(block, call);
+  const Steps steps(block, call, arguments...);
+  const Range whole = steps.whole();
+  exchange.start();
   exchange.prepare_barriers();
-  exchange.open(Steps::sides,
-                [&](int sender) { return sender == team.rank ? steps.own_cells() : 0; });
+  exchange.open(Steps::sides, [&](int sender, std::uint32_t cell) {
+    return sender == team.rank && cell < steps.own_cells();
+  });
   steps.while_waiting();
   const unsigned staged_sides = find_buffers(block, call, exchange, steps);
   const bool in_rounds = block.any(staged_sides != 0);

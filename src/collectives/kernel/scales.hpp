@@ -10,7 +10,8 @@ namespace ub::detail {
 /// In scales, not bytes.
 UB_KERNEL std::size_t scale_index(const Epilogue& epilogue, std::size_t row, std::uint32_t group) {
   if (epilogue.scale_layout == ScaleLayout::row_major) return row * epilogue.groups + group;
-  if (epilogue.scale_layout == ScaleLayout::column_major) return group * epilogue.rows + row;
+  if (epilogue.scale_layout == ScaleLayout::column_major)
+    return std::size_t{group} * epilogue.rows + row;
   const std::size_t tile =
       row / tile_rows * divide_up(epilogue.groups, tile_groups) + group / tile_groups;
   return tile * tile_rows * tile_groups + row % 32 * 16 + row % tile_rows / 32 * tile_groups +
@@ -23,9 +24,18 @@ UB_KERNEL Range groups_in(const Epilogue& epilogue, std::uint32_t begin, std::ui
   return {divide_up(begin, epilogue.group), divide_up(end, epilogue.group)};
 }
 
+template <bool IsAligned, class Bits>
+UB_KERNEL void store_scale(std::byte* scales, std::size_t index, Bits bits) {
+  if constexpr (IsAligned) {
+    store_global(reinterpret_cast<Bits*>(scales) + index, bits);
+  } else {
+    store_any(scales + index * sizeof bits, sizeof bits, bits);
+  }
+}
+
 /// Stores this rank's own scale, of which `bits` may hold more than it needs.
-UB_KERNEL void store_scale(const Call& call, std::size_t row, std::uint32_t group,
-                           std::uint32_t bits) {
+UB_KERNEL void store_own_scale(const Call& call, std::size_t row, std::uint32_t group,
+                               std::uint32_t bits) {
   const std::size_t bytes = call.epilogue.quantization == Quantization::nvfp4 ? 1 : sizeof(float);
   store_any(call.buffers[side::scales] + scale_index(call.epilogue, row, group) * bytes, bytes,
             bits);
@@ -43,7 +53,7 @@ UB_KERNEL void clear_scale_padding(const Block& block, const Call& call) {
   const std::uint32_t padded_groups = round_up(epilogue.groups, tile_groups);
 
   if (const std::uint32_t last_rows = epilogue.rows % tile_rows; last_rows != 0) {
-    std::byte* last_tiles = scales + (epilogue.rows - last_rows) * padded_groups;
+    std::byte* last_tiles = scales + std::size_t{epilogue.rows - last_rows} * padded_groups;
     UB_NO_UNROLL
     for (std::uint32_t i = first; i < padded_groups / tile_groups * tile_rows; i += threads) {
       if (i % 4 * 32 + i / 4 % 32 < last_rows) continue;

@@ -68,7 +68,7 @@ class ReduceSteps : public ByteSteps<Block> {
 template <class Format, class Block>
 UB_KERNEL void reduce_in_two_shots(Block& block, const Call& call,
                                    const Reduction<Format>& reduction) {
-  run_in_rounds(block, call, ReduceSteps(block, call, reduction));
+  run_in_rounds<ReduceSteps<Format, Block>>(block, call, reduction);
 }
 
 }  // namespace ub::detail

@@ -15,43 +15,51 @@ UB_KERNEL bool is_aligned(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer) % sizeof(Unit) == 0;
 }
 
-/// A Unit of which only the first `available` bytes may exist. The rest is zero.
+// Out of line, to keep the common case short.
 template <class Unit>
-UB_KERNEL Unit load_any(const std::byte* from, std::size_t available) {
+UB_KERNEL_OUT_OF_LINE Unit load_bytes(const std::byte* from, unsigned count) {
   Unit value = 0;
-  if (available >= sizeof(Unit)) {
-#ifdef __CUDACC__
-    if (is_aligned<Unit>(from)) return load_uncached(reinterpret_cast<const Unit*>(from));
-#else
-    std::memcpy(&value, from, sizeof value);
-    return value;
-#endif
-  }
   UB_NO_UNROLL
-  for (unsigned i = 0; i < least(available, sizeof(Unit)); ++i) {
+  for (unsigned i = 0; i < count; ++i) {
     value |= static_cast<Unit>(
         static_cast<Unit>(load_uncached(reinterpret_cast<const std::uint8_t*>(from) + i)) << 8 * i);
   }
   return value;
 }
 
+UB_KERNEL_OUT_OF_LINE void store_bytes(std::byte* to, unsigned count, Word value) {
+  UB_NO_UNROLL
+  for (unsigned i = 0; i < count; ++i) to[i] = static_cast<std::byte>(value >> 8 * i);
+}
+
+/// A Unit of which only the first `available` bytes may exist. The rest is zero.
+template <class Unit>
+UB_KERNEL Unit load_any(const std::byte* from, std::size_t available) {
+#ifdef __CUDACC__
+  if (available >= sizeof(Unit) && is_aligned<Unit>(from)) {
+    return load_uncached(reinterpret_cast<const Unit*>(from));
+  }
+#else
+  if (Unit value; available >= sizeof value) {
+    std::memcpy(&value, from, sizeof value);
+    return value;
+  }
+#endif
+  return load_bytes<Unit>(from, static_cast<unsigned>(least(available, sizeof(Unit))));
+}
+
 template <class Unit>
 UB_KERNEL void store_any(std::byte* to, std::size_t available, Unit value) {
-  if (available >= sizeof(Unit)) {
 #ifdef __CUDACC__
-    if (is_aligned<Unit>(to)) {
-      *reinterpret_cast<Unit*>(to) = value;
-      return;
-    }
+  if (available >= sizeof(Unit) && is_aligned<Unit>(to))
+    return store_global(reinterpret_cast<Unit*>(to), value);
 #else
+  if (available >= sizeof value) {
     std::memcpy(to, &value, sizeof value);
     return;
+  }
 #endif
-  }
-  UB_NO_UNROLL
-  for (unsigned i = 0; i < least(available, sizeof(Unit)); ++i) {
-    to[i] = static_cast<std::byte>(value >> 8 * i);
-  }
+  store_bytes(to, static_cast<unsigned>(least(available, sizeof(Unit))), value);
 }
 
 /// Marks output as unfinished, if its type has a NaN. `nan` is a word of them, or 0. This is thread

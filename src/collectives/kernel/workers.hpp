@@ -20,6 +20,14 @@ inline constexpr int worker_lanes = 32;
 
 UB_KERNEL unsigned own_lane() { return threadIdx.x % worker_lanes; }
 
+/// The shuffle tells the compiler that all lanes have the same number, so that they branch alike.
+template <class Block>
+UB_KERNEL std::uint32_t own_worker(const Block& block) {
+  return __shfl_sync(~0U, block.thread() / worker_lanes, 0);
+}
+
+UB_KERNEL bool all_lanes(bool condition) { return __all_sync(~0U, condition ? 1 : 0) != 0; }
+
 /// Every lane gets the same bits.
 UB_KERNEL float sum_over_lanes(float value) {
   UB_UNROLL
@@ -56,6 +64,13 @@ inline constexpr int worker_lanes = 1;
 
 inline unsigned own_lane() { return 0; }
 
+template <class Block>
+std::uint32_t own_worker(const Block& block) {
+  return block.thread();
+}
+
+inline bool all_lanes(bool condition) { return condition; }
+
 template <class Number>
 Number sum_over_lanes(Number value) {
   return value;
@@ -74,49 +89,25 @@ inline void copy_as_worker(std::byte* to, const std::byte* from, std::uint32_t b
 
 inline constexpr std::uint32_t piece_bytes = strip_bytes / worker_lanes;
 
-/// Where a lane's piece of a strip is in its row, and how much of it exists.
+/// A lane's piece of a strip.
 struct Spot {
-  std::uint32_t offset;
-  std::uint32_t bytes;
+  std::size_t at;        ///< Where it is in the input, in bytes.
+  std::uint32_t offset;  ///< And in its row.
+  std::uint32_t bytes;   ///< How much of it exists.
 };
 
 /// The bytes of some columns, in a row of any side but the scales.
-UB_KERNEL Spot span_of(const Epilogue& epilogue, int which, std::uint32_t begin,
-                       std::uint32_t end) {
+UB_KERNEL Range span_of(const Epilogue& epilogue, int which, std::size_t begin, std::size_t end) {
   const std::uint32_t nibbles = 2 * epilogue.pitches[which] / epilogue.hidden;
-  return {begin * nibbles / 2, (end - begin) * nibbles / 2};
+  return {begin * nibbles / 2, end * nibbles / 2};
 }
 
-/// A worker's place in a RowPlan. It has the same strips of every row in its slot.
-struct Seat {
-  template <class Block>
-  UB_KERNEL Seat(const Block& block, const Call& call) {
-    const RowPlan& plan = call.plan.rows;
-    const std::uint32_t worker = block.thread() / worker_lanes;
-    const std::uint32_t crew = block.threads() / worker_lanes / plan.rows_per_block;
-    const std::uint32_t part = block.index() % plan.blocks_per_row;
-    const std::uint32_t part_bytes = plan.strips_per_block * strip_bytes;
-    first_slot = block.index() / plan.blocks_per_row * plan.rows_per_block;
-    row_in_block = worker / crew;
-    block_begin = part * part_bytes;
-    begin = block_begin + worker % crew * strip_bytes;
-    end = least(block_begin + part_bytes, call.epilogue.pitches[side::input]);
-    stride = crew * strip_bytes;
-  }
-
-  /// For the strip that starts at byte `strip`, in a row that counts up to `limit`.
-  UB_KERNEL static Spot spot(std::uint32_t strip, std::uint32_t limit) {
-    const std::uint32_t offset = strip + own_lane() * piece_bytes;
-    return {offset, offset < limit ? least(limit - offset, piece_bytes) : 0};
-  }
-
-  std::uint32_t first_slot;  ///< Of the block.
-  std::uint32_t row_in_block;
-  // In bytes of the input's rows.
-  std::uint32_t block_begin;
-  std::uint32_t begin;
-  std::uint32_t end;
-  std::uint32_t stride;
-};
+/// For the strip that starts at byte `strip`, in a row that counts up to byte `end`.
+UB_KERNEL Spot spot_of(const Epilogue& epilogue, std::uint32_t row, std::uint32_t strip,
+                       std::uint32_t end) {
+  const std::uint32_t offset = strip + own_lane() * piece_bytes;
+  return {std::size_t{row} * epilogue.pitches[side::input] + offset, offset,
+          offset < end ? least(end - offset, piece_bytes) : 0};
+}
 
 }  // namespace ub::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "collectives/kernel/pieces.hpp"
+
+namespace ub::detail {
+
+/// A lane's values between the two passes over a row, with a place for each of its strips.
+#ifdef __CUDACC__
+
+inline constexpr int held_row_threads = 256;
+
+/// The first places are in shared memory, which covers rows of 8,192. Stores to a thread's own
+/// memory go out to the second-level cache, and so compete with the results.
+template <class Format>
+class HeldRow {
+ public:
+  UB_KERNEL void put(std::uint32_t place, const Values<Format>& values) {
+    if (place >= near_places) {
+      far_[place - near_places] = values;
+      return;
+    }
+    UB_UNROLL
+    for (int i = 0; i < quads; ++i) {
+      near(place, i) = {values.at[4 * i], values.at[4 * i + 1], values.at[4 * i + 2],
+                        values.at[4 * i + 3]};
+    }
+  }
+
+  [[nodiscard]] UB_KERNEL Values<Format> get(std::uint32_t place) const {
+    if (place >= near_places) return far_[place - near_places];
+    float4 found[quads];
+    UB_UNROLL
+    for (int i = 0; i < quads; ++i) found[i] = near(place, i);
+    return bits_as<Values<Format>>(found);
+  }
+
+ private:
+  static constexpr int quads = Values<Format>::count / 4;
+  static constexpr std::uint32_t near_places = 8192 / held_row_threads / Values<Format>::count;
+
+  UB_KERNEL static float4& near(std::uint32_t place, int quad) {
+    // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory is not initialised
+    __shared__ float4 memory[near_places][quads][held_row_threads];
+    return memory[place][quad][threadIdx.x];
+  }
+
+  Values<Format> far_[max_hidden / held_row_threads / Values<Format>::count - near_places];
+};
+
+#else
+
+template <class Format>
+class HeldRow {
+ public:
+  void put(std::uint32_t place, const Values<Format>& values) { places_[place] = values; }
+  [[nodiscard]] const Values<Format>& get(std::uint32_t place) const { return places_[place]; }
+
+ private:
+  Values<Format> places_[max_hidden / Values<Format>::count];
+};
+
+#endif
+
+}  // namespace ub::detail

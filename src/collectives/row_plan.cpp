@@ -1,0 +1,121 @@
+// The part of Planner that plans the fused call.
+
+#include <algorithm>
+
+#include "collectives/plan.hpp"
+
+namespace ub::detail {
+namespace {
+
+/// A multiprocessor has four schedulers, and a block is quickest with one warp for each.
+constexpr std::size_t fewest_strips_per_block = 4;
+/// In two-shot, a worker has this many strips' loads in flight, at the most.
+constexpr std::size_t strips_at_once = 4;
+/// By packets it takes them one after another, so a small budget must leave packets sooner.
+constexpr std::size_t most_strips_by_packets = 8;
+
+std::uint32_t narrow(std::size_t value) { return static_cast<std::uint32_t>(value); }
+
+std::size_t strips_of(const Call& call) {
+  return divide_up(call.epilogue.pitches[side::input], strip_bytes);
+}
+
+Plan plan_packets(const Planner& planner, const Call& call) {
+  const std::size_t strips = strips_of(call);
+  const std::size_t all = call.epilogue.rows * strips;
+  const std::size_t owned = call.epilogue.owned_rows * strips;
+  const std::size_t grid =
+      std::clamp<std::size_t>(divide_up(all, fewest_strips_per_block), 1, planner.max_blocks);
+  const std::size_t crew =
+      std::clamp<std::size_t>(divide_up(all, grid), 1, planner.workers_per_block());
+  RowPlan rows{};
+  rows.strips = SmallDivisor::of(strips);
+  rows.crew = SmallDivisor::of(crew);
+  rows.longer_share = SmallDivisor::of(call.shares.each + 1);
+  rows.shorter_share = SmallDivisor::of(call.shares.each);
+  rows.section_cells = narrow(call.shares.largest() * strips * strip_cells);
+  rows.own_run = narrow(divide_up(owned, grid * crew));
+  rows.other_run = narrow(divide_up(all - owned, grid * crew));
+  return {Algorithm::packet, static_cast<int>(grid), 0, 0, rows};
+}
+
+/// Deals an owner's rows out to at most `budget` blocks.
+RowPlan deal_rows(const Planner& planner, const Call& call, std::size_t budget) {
+  const std::size_t workers = planner.workers_per_block();
+  const std::size_t strips = strips_of(call);
+  const std::size_t rows = std::max<std::size_t>(call.shares.largest(), 1);
+
+  // Few rows: one multiprocessor would be slow to move a whole one.
+  const std::size_t strip_traffic = std::size_t{2} * strip_bytes * planner.world_size;
+  const std::size_t most_blocks = divide_up(strips, std::min(fewest_strips_per_block, workers));
+  std::size_t strips_per_block =
+      divide_up(strips, std::clamp<std::size_t>(budget / rows, 1, most_blocks));
+  if ((strips - strips_per_block) * strip_traffic < planner.tuning.row_sharing_gain ||
+      rows * strips > planner.tuning.packet_capacity / sizeof(Word)) {
+    strips_per_block = strips;
+  }
+  const std::size_t blocks_per_row = divide_up(strips, strips_per_block);
+
+  // Narrow rows: a block takes several, if its workers would idle or there are rows to spare.
+  std::size_t rows_per_block = 1;
+  for (std::size_t more = 2; more <= workers && blocks_per_row == 1; ++more) {
+    const bool pays = strips * more <= workers ||
+                      (strips * more <= workers * strips_at_once && rows > budget * more / 2);
+    if (workers % more == 0 && pays) rows_per_block = more;
+  }
+  RowPlan plan{};
+  plan.strips = SmallDivisor::of(strips);
+  plan.crew = SmallDivisor::of(workers / rows_per_block);
+  plan.blocks_per_row = SmallDivisor::of(blocks_per_row);
+  plan.strips_per_block = narrow(strips_per_block);
+  plan.rows_per_block = narrow(rows_per_block);
+  plan.slots =
+      narrow(std::min(divide_up(rows, rows_per_block), budget / blocks_per_row) * rows_per_block);
+  return plan;
+}
+
+Plan plan_two_shots(const Planner& planner, const Call& call) {
+  // A staged row turns into its first output in place. Each other side has a section.
+  const int in_place = call.extents[side::residual_out] != 0 ? side::residual_out : side::output;
+  std::size_t place_bytes[side::total]{};  // One row of each owner.
+  std::size_t whole_place = 0;
+  for (int which = 0; which < side::total; ++which) {
+    if (which == in_place || (which != side::input && call.extents[which] == 0)) continue;
+    place_bytes[which] =
+        round_up<std::size_t>(call.epilogue.pitches[which], sizeof(Cell)) * planner.world_size;
+    whole_place += place_bytes[which];
+  }
+
+  // Every slot needs a place in the staging area, so that a row has its block whoever stages.
+  const std::size_t places = planner.staging_capacity() / whole_place;
+  const std::size_t budget = planner.max_blocks;
+  RowPlan rows =
+      deal_rows(planner, call, call.shares.largest() <= places ? budget : std::min(budget, places));
+  rows.slots =
+      narrow(std::min<std::size_t>(rows.slots, places / rows.rows_per_block * rows.rows_per_block));
+  rows.round_rows =
+      narrow(std::max<std::size_t>(planner.tuning.staging_bytes / whole_place / rows.slots, 1) *
+             rows.slots);
+  for (int which = 1; which < side::total; ++which) {
+    rows.sections[which] =
+        rows.sections[which - 1] + narrow(place_bytes[which - 1] * rows.round_rows);
+  }
+  rows.sections[in_place] = rows.sections[side::input];
+  const std::uint32_t grid = rows.slots / rows.rows_per_block * rows.blocks_per_row.value;
+  return {Algorithm::two_shot, static_cast<int>(grid), 0, 0, rows};
+}
+
+}  // namespace
+
+Plan Planner::plan_rows(const Call& call) const {
+  const std::size_t strips = call.epilogue.rows * strips_of(call);
+  const bool packets_pay =
+      strips <= std::min(tuning.norm_packet_limit / strip_bytes,
+                         max_blocks * workers_per_block() * most_strips_by_packets);
+  const std::size_t sent =
+      call.shares.largest() * strips_of(call) * (2 * std::size_t{strip_bytes} + sizeof(Word));
+  return world_size > 1 && takes_packets(packets_pay, sent) ? plan_packets(*this, call)
+                                                            : plan_two_shots(*this, call);
+}
+
+}  // namespace ub::detail
