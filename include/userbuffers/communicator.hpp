@@ -135,7 +135,8 @@ class USERBUFFERS_API Communicator {
   void barrier(Stream stream = {}, const CallOptions& options = {});
 
   /// Whether a call with these arguments and good buffers is accepted. Local, and the same on
-  /// every rank. The second form looks at no pointer.
+  /// every rank. The second form looks at no pointer. `all_gather_rows` takes every shape that it
+  /// accepts.
   [[nodiscard]] Support supports(Collective collective, std::size_t count, DataType type,
                                  const CallOptions& options = {}) const;
   [[nodiscard]] Support supports(const RmsNormArguments& arguments,

@@ -27,7 +27,7 @@ enum class Quantization {
 enum class ScaleLayout {
   /// At `row * groups + group`.
   row_major = 0,
-  /// At `group * rows + row`. For `fp8_per_group`.
+  /// At `group * scale_stride + row`. For `fp8_per_group`.
   column_major = 1,
   /// In tiles of 128 rows by 4 groups, as block-scaled GEMMs read them. For `nvfp4`. Tiles are in
   /// row-major order and padded with zeros, and within one a scale is at
@@ -35,13 +35,17 @@ enum class ScaleLayout {
   swizzled = 2,
 };
 
-/// The arguments of `Communicator::all_reduce_rms_norm`. Later releases add members at the end.
+/// The arguments of `Communicator::all_reduce_rms_norm`. Later releases add members at the end,
+/// so name those that you set.
 ///
 /// With round() to `type`, the call computes
 ///
 ///     a = round(sum of `input` over the ranks), and then round(a + bias)
 ///     r = round(a + residual)
-///     y = round(r * weight / sqrt(mean(r * r) + epsilon)), in fp32, with the mean over a row
+///     y = round((r * weight) * (1 / sqrt(mean(r * r) + epsilon))), with the mean over a row
+///
+/// `y` is computed in fp32. It is within one unit in the last place of the exact value, or four for
+/// f32, as long as fp32 holds the products and a row's sum of squares.
 ///
 /// Matrices are `rows` by `hidden`, row-major and dense. Every pointer is to the backend's memory,
 /// and is read when the kernel runs. Ranks must agree on everything but the addresses, and their
@@ -74,6 +78,8 @@ struct RmsNormArguments {
   const float* global_scale = nullptr;  ///< One value, for `fp8_static` and `nvfp4`.
   void* scales = nullptr;               ///< Written. It has `scales_size_in_bytes`.
   ScaleLayout scale_layout = ScaleLayout::row_major;
+  /// For `column_major`: at least `rows`, which is what 0 means. The gaps are left alone.
+  std::size_t scale_stride = 0;
   bool power_of_two_scales = false;  ///< Rounds the scales of `fp8_per_group` up.
 };
 

@@ -272,6 +272,7 @@ typedef struct ub_rms_norm_arguments {
   void* quantized;
   const float* global_scale;
   void* scales;
+  size_t scale_stride;
   ub_quantization quantization;
   ub_scale_layout scale_layout;
   int32_t sharded_residual;

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "base/fail.hpp"
 #include "collectives/cuda_kernels.hpp"
 #include "collectives/launcher.hpp"
 #include "collectives/shapes.hpp"
@@ -37,7 +38,13 @@ int shared_memory_percent(int ordinal, int world_size) {
              "cudaDeviceGetAttribute");
   const int needed =
       cuda_blocks_per_multiprocessor * (static_cast<int>(largest.sharedSizeBytes) + reserved);
-  return least(divide_up(100 * needed, total), 100);
+  if (needed > total) {
+    fail(ErrorCode::unsupported,
+         "GPU {} has {} bytes of shared memory in a multiprocessor, and the kernels need {}; sm_80 "
+         "and later have that",
+         ordinal, total, needed);
+  }
+  return divide_up(100 * needed, total);
 }
 
 class CudaLauncher final : public Launcher {

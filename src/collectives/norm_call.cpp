@@ -52,6 +52,8 @@ Epilogue epilogue_of(const RmsNormArguments& arguments, Range owned) {
   epilogue.inverse_hidden = 1 / static_cast<float>(hidden);
   epilogue.weight_offset = arguments.one_plus_weight ? 1 : -0.0F;  // It keeps a zero's sign.
   epilogue.quantization = arguments.quantization;
+  epilogue.scale_stride =
+      static_cast<std::uint32_t>(std::max(arguments.scale_stride, arguments.rows));
   epilogue.scale_layout = arguments.scale_layout;
   epilogue.weight_is_f32 = arguments.weight_is_f32 && arguments.type != DataType::f32;
   epilogue.is_sharded = arguments.sharded_residual;
@@ -129,11 +131,9 @@ bool is_aligned(const NormBuffers& buffers, const Epilogue& epilogue) {
 
 NormForm form_of(const NormBuffers& buffers, const Call& call) {
   const Epilogue& epilogue = call.epilogue;
-  // A rank with an empty shard cannot say whether there is a residual.
-  const bool all_can_tell = !epilogue.is_sharded || call.shares.each != 0;
   return {.has_bias = buffers.bias.bytes != 0,
-          .has_residual = all_can_tell && buffers.residual.bytes != 0,
-          .has_residual_out = all_can_tell && buffers.residual_out.bytes != 0,
+          .has_residual = buffers.residual.bytes != 0,
+          .has_residual_out = buffers.residual_out.bytes != 0,
           .has_output = buffers.output.bytes != 0,
           .sharded_residual = epilogue.is_sharded,
           .weight_is_f32 = epilogue.weight_is_f32,
@@ -141,7 +141,8 @@ NormForm form_of(const NormBuffers& buffers, const Call& call) {
           .power_of_two_scales = epilogue.has_power_of_two_scales,
           .quantization = epilogue.quantization,
           .scale_layout = epilogue.scale_layout,
-          .epsilon = epilogue.epsilon};
+          .epsilon = epilogue.epsilon,
+          .scale_gap = epilogue.scale_stride - epilogue.rows};
 }
 
 }  // namespace
@@ -176,6 +177,11 @@ Call CallBuilder::all_reduce_rms_norm(const RmsNormArguments& arguments,
   call.plan = planner_.plan_rows(call);
   signature.form = form_of(buffers, call);
   sign(call, signature);
+  // A rank with an empty shard cannot say whether there is a residual.
+  if (epilogue.is_sharded && call.shares.each == 0) {
+    call.silent_ranks = ~0U << call.shares.extra;
+    call.silent_bits = Signature::residual_bits();
+  }
   return call;
 }
 

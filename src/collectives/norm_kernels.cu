@@ -37,9 +37,9 @@ auto* packet_kernel(int world_size, bool is_aligned) {
 /// Each is unrolled as far as a thread's registers go.
 template <class Format>
 auto* two_shot_kernel(int world_size) {
-  if (world_size <= 2) return two_shot_norm<Format, Unrolling<4, 2, 2>>;
-  if (world_size <= 4) return two_shot_norm<Format, Unrolling<2, 4, 4>>;
-  if (world_size <= 8) return two_shot_norm<Format, Unrolling<2, 8, 8>>;
+  if (world_size <= 2) return two_shot_norm<Format, Unrolling<2, 2, 2>>;
+  if (world_size <= 4) return two_shot_norm<Format, Unrolling<1, 4, 4>>;
+  if (world_size <= 8) return two_shot_norm<Format, Unrolling<1, 8, 8>>;
   return two_shot_norm<Format, Unrolling<1, 8, max_ranks>>;
 }
 

@@ -36,7 +36,6 @@ Tuning default_tuning(Backend backend, int world_size) {
     tuning.packet_limit = break_even;
     if (world_size > 1) {
       tuning.norm_packet_limit = norm_break_even_bytes;
-      if (auto* e = getenv("X_LIMIT")) tuning.norm_packet_limit = atoi(e) << 10;
       tuning.packet_capacity =
           std::bit_ceil(std::max(break_even, 2 * tuning.norm_packet_limit / world_size + 1));
     }

@@ -9,10 +9,8 @@ namespace {
 
 /// A multiprocessor has four schedulers, and a block is quickest with one warp for each.
 constexpr std::size_t fewest_strips_per_block = 4;
-/// In two-shot, a worker has this many strips' loads in flight, at the most.
-constexpr std::size_t strips_at_once = 4;
-/// By packets it takes them one after another, so a small budget must leave packets sooner.
-constexpr std::size_t most_strips_by_packets = 8;
+/// In two-shot, workers that have fewer strips than this between meetings lose time.
+constexpr std::size_t strips_per_meeting = 4;
 
 std::uint32_t narrow(std::size_t value) { return static_cast<std::uint32_t>(value); }
 
@@ -60,7 +58,7 @@ RowPlan deal_rows(const Planner& planner, const Call& call, std::size_t budget) 
   std::size_t rows_per_block = 1;
   for (std::size_t more = 2; more <= workers && blocks_per_row == 1; ++more) {
     const bool pays = strips * more <= workers ||
-                      (strips * more <= workers * strips_at_once && rows > budget * more / 2);
+                      (strips * more <= workers * strips_per_meeting && rows > budget * more / 2);
     if (workers % more == 0 && pays) rows_per_block = more;
   }
   RowPlan plan{};
@@ -68,6 +66,7 @@ RowPlan deal_rows(const Planner& planner, const Call& call, std::size_t budget) 
   plan.crew = SmallDivisor::of(workers / rows_per_block);
   plan.blocks_per_row = SmallDivisor::of(blocks_per_row);
   plan.strips_per_block = narrow(strips_per_block);
+  plan.strips_per_worker = narrow(divide_up<std::size_t>(strips_per_block, plan.crew.value));
   plan.rows_per_block = narrow(rows_per_block);
   plan.slots =
       narrow(std::min(divide_up(rows, rows_per_block), budget / blocks_per_row) * rows_per_block);
@@ -109,11 +108,13 @@ Plan plan_two_shots(const Planner& planner, const Call& call) {
 
 Plan Planner::plan_rows(const Call& call) const {
   const std::size_t strips = call.epilogue.rows * strips_of(call);
-  const bool packets_pay =
-      strips <= std::min(tuning.norm_packet_limit / strip_bytes,
-                         max_blocks * workers_per_block() * most_strips_by_packets);
+  // A worker takes packets strip after strip, so a small budget must leave them sooner.
+  const std::size_t turns = world_size <= 4 ? 2 : 1;
+  const bool packets_pay = strips <= std::min(tuning.norm_packet_limit / strip_bytes,
+                                              max_blocks * workers_per_block() * turns);
   const std::size_t sent =
-      call.shares.largest() * strips_of(call) * (2 * std::size_t{strip_bytes} + sizeof(Word));
+      call.shares.largest() * strips_of(call) * (2 * std::size_t{strip_bytes} + sizeof(Word)) +
+      max_blocks * sizeof(Word);
   return world_size > 1 && takes_packets(packets_pay, sent) ? plan_packets(*this, call)
                                                             : plan_two_shots(*this, call);
 }

@@ -53,6 +53,15 @@ Support judge_quantization(const RmsNormArguments& arguments) {
     return refuse("the scale_layout {} is for {}, and the quantization is {}", name_of(layout),
                   name_of(layouts_own), name_of(quantization));
   }
+  if (arguments.scale_stride != 0 && layout != ScaleLayout::column_major) {
+    return refuse("a scale_stride is for column-major, and the scale_layout is {}",
+                  name_of(layout));
+  }
+  if (arguments.scale_stride != 0 &&
+      (arguments.scale_stride < arguments.rows || arguments.scale_stride > max_rows)) {
+    return refuse("the scale_stride {} is not from {}, the rows, to 2^31", arguments.scale_stride,
+                  arguments.rows);
+  }
   if (arguments.power_of_two_scales && quantization != Quantization::fp8_per_group) {
     return refuse("power_of_two_scales is for fp8-per-group, and the quantization is {}",
                   name_of(quantization));
@@ -87,8 +96,7 @@ Support judge(Collective collective, std::size_t count, DataType type, const Cal
     case Collective::all_gather:
       return judge_rows(world_size, count, type, options);
     case Collective::broadcast:
-      if (Support op = judge_no_op(options); !op) return op;
-      return judge_size(1, count, type);
+      return judge_rows(1, count, type, options);
     case Collective::barrier:
       return judge_no_op(options);
   }
@@ -107,7 +115,7 @@ Support judge_rows(std::size_t rows, std::size_t hidden, DataType type,
                    const CallOptions& options) {
   if (Support op = judge_no_op(options); !op) return op;
   if (type == DataType::f4_e2m1 && hidden % 2 != 0) {
-    return refuse("parts of {} f4_e2m1 elements would share bytes", hidden);
+    return refuse("{} f4_e2m1 elements would share bytes with what follows", hidden);
   }
   return judge_size(std::max<std::size_t>(rows, 1), hidden, type);
 }
@@ -138,6 +146,9 @@ std::size_t scales_size_in_bytes(const RmsNormArguments& arguments) {
   if (arguments.scale_layout == ScaleLayout::swizzled) {
     return round_up<std::size_t>(arguments.rows, tile_rows) *
            round_up<std::size_t>(groups, tile_groups);
+  }
+  if (arguments.scale_stride != 0 && arguments.rows != 0) {
+    return ((groups - 1) * arguments.scale_stride + arguments.rows) * sizeof(float);
   }
   return arguments.rows * groups *
          (arguments.quantization == Quantization::nvfp4 ? 1 : sizeof(float));

@@ -23,16 +23,16 @@ struct Switch {
   bool NormForm::* member;
 };
 
-/// Sharding comes first, since the residual's switches depend on it.
+/// The residual's come last: a rank with an empty shard may differ in them without blame.
 constexpr std::array<Switch, 8> switches{{
     {"sharded_residual", &NormForm::sharded_residual},
     {"bias", &NormForm::has_bias},
-    {"residual", &NormForm::has_residual},
-    {"residual_out", &NormForm::has_residual_out},
     {"output", &NormForm::has_output},
     {"weight_is_f32", &NormForm::weight_is_f32},
     {"one_plus_weight", &NormForm::one_plus_weight},
     {"power_of_two_scales", &NormForm::power_of_two_scales},
+    {"residual", &NormForm::has_residual},
+    {"residual_out", &NormForm::has_residual_out},
 }};
 constexpr int first_switch_bit = 56;
 
@@ -53,6 +53,7 @@ std::vector<std::pair<std::string_view, std::string>> parts_of(const Signature& 
       {"tag", std::to_string(signature.options.tag)},
       {"quantization", name_of(form.quantization)},
       {"scale_layout", name_of(form.scale_layout)},
+      {"scale_stride", std::to_string(signature.count + form.scale_gap)},
       {"epsilon", fmt::format("{}", form.epsilon)}};
   for (const auto& [name, member] : switches)
     parts.emplace_back(name, form.*member ? "it" : "none");
@@ -69,8 +70,9 @@ Signature::Words Signature::encode() const {
               at(grid, 32) | at(form.quantization, 48) | at(form.scale_layout, 52);
   for (int bit = first_switch_bit; const Switch& one : switches)
     kind |= at(form.*one.member, bit++);
-  // Only the fused call has an epsilon, and its hidden size leaves room for it.
-  return {kind, count, options.tag, extra | at(std::bit_cast<std::uint32_t>(form.epsilon), 32)};
+  // Only the fused call has a gap and an epsilon, and its rows and hidden size leave room.
+  return {kind, count | at(form.scale_gap, 32), options.tag,
+          extra | at(std::bit_cast<std::uint32_t>(form.epsilon), 32)};
 }
 
 Signature Signature::decode(std::span<const Word, field::signature> words) {
@@ -90,9 +92,15 @@ Signature Signature::decode(std::span<const Word, field::signature> words) {
   if (signature.operation == Operation::all_reduce_rms_norm) {
     signature.form.epsilon =
         std::bit_cast<float>(static_cast<std::uint32_t>(signature.extra >> 32));
+    signature.form.scale_gap = static_cast<std::uint32_t>(signature.count >> 32);
+    signature.count &= 0xffffffff;
     signature.extra &= 0xffffffff;
   }
   return signature;
+}
+
+Word Signature::residual_bits() {
+  return Signature{.form = {.has_residual = true, .has_residual_out = true}}.encode()[field::kind];
 }
 
 std::string Signature::describe() const {

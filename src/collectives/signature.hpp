@@ -23,6 +23,7 @@ struct NormForm {
   Quantization quantization{};
   ScaleLayout scale_layout{};
   float epsilon = 0;
+  std::uint32_t scale_gap = 0;  ///< The scale_stride less the rows.
 };
 
 /// All that ranks must agree on in a call.
@@ -40,6 +41,9 @@ struct Signature {
 
   [[nodiscard]] Words encode() const;
   static Signature decode(std::span<const Word, field::signature> words);
+
+  /// Those of `has_residual` and `has_residual_out`, in the first word.
+  static Word residual_bits();
 
   /// As in "all_reduce(count 8, f32, sum, tag 0)".
   [[nodiscard]] std::string describe() const;

@@ -161,6 +161,7 @@ ub_rms_norm_arguments in_c(const RmsNormArguments& call) {
           call.quantized,
           call.global_scale,
           call.scales,
+          call.scale_stride,
           number(call.quantization),
           number(call.scale_layout),
           number(call.sharded_residual),

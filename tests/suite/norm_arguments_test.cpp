@@ -70,6 +70,13 @@ TEST_P(Pair, BadArgumentsOfTheFusedCallAreRefusedAndChangeNothing) {
        [](Arguments& call) { call.scale_layout = static_cast<ScaleLayout>(9); }},
       {"column-major is for",
        [](Arguments& call) { call.scale_layout = ScaleLayout::column_major; }},
+      {"scale_stride is for column-major", [](Arguments& call) { call.scale_stride = 4; }},
+      {"scale_stride 3 is not from 4",
+       [](Arguments& call) {
+         call.quantization = Quantization::fp8_per_group;
+         call.scale_layout = ScaleLayout::column_major;
+         call.scale_stride = 3;
+       }},
       {"power_of_two_scales", [](Arguments& call) { call.power_of_two_scales = true; }},
   };
   run([&](const Rank& rank) {
@@ -122,6 +129,45 @@ TEST_P(Peers, RanksThatDisagreeOnAFusedCallAllGetAnErrorAndNan) {
       EXPECT_TRUE(fails(call, ErrorCode::mismatch, {"the " + part, last_rank(rank) + " has"}));
       EXPECT_TRUE(trial.outputs_are_nan());
     }
+  });
+}
+
+TEST_P(Peers, OwnersMustAgreeOnTheResidualThoughOtherRanksHaveNoRows) {
+  run([](const Rank& rank) {
+    if (rank.size() == 2) return;  // Two owners leave no rank without a row.
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    NormCase one = full_case(2);
+    one.form.sharded_residual = true;
+    EXPECT_TRUE(NormTrial(rank, manager, one).run(comm));
+    one.has_residual = rank.index() != 1;
+    const NormTrial trial(rank, manager, one);
+    rank.barrier();
+    const auto call = [&] {
+      trial.enqueue(comm);
+      comm.barrier(rank.stream());
+      comm.synchronize(rank.stream());
+    };
+    EXPECT_TRUE(
+        fails(call, ErrorCode::mismatch, {"the residual:", "rank 0 has it", "rank 1 has none"}));
+  });
+}
+
+TEST_P(Pair, RanksMustAgreeOnTheStrideOfTheScales) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    NormCase one = full_case();
+    one.form.quantization = Quantization::fp8_per_group;
+    one.form.scale_layout = ScaleLayout::column_major;
+    one.form.scale_stride = rank.is_last() ? 8 : 0;
+    const NormTrial trial(rank, manager, one);
+    const auto call = [&] {
+      trial.enqueue(comm);
+      comm.synchronize(rank.stream());
+    };
+    EXPECT_TRUE(
+        fails(call, ErrorCode::mismatch, {"the scale_stride", "rank 0 has 4", "rank 1 has 8"}));
   });
 }
 

@@ -306,6 +306,29 @@ TEST_P(Peers, EveryKindOfCallFollowsEveryOtherAcrossAWrapAround) {
   });
 }
 
+TEST_P(GpuPeers, KernelsThatStartEarlyLeaveRoomForPeersWhenTheBudgetFillsTheGpu) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager(16 << 20);
+    Communicator comm(manager, {.timeout = 5s, .max_blocks = 256});
+    for (const std::size_t rows : {4, 16, 64}) {
+      NormTrial norm(rank, manager, plain(rows, 4096));
+      const Transfer gather(rank, manager, Operation::all_gather, {rows * 1024});
+      const Trial sum(rank, manager, {rows * 1024});
+      EXPECT_TRUE(norm.learn(comm));
+      const gpu::Graph graph = gpu::capture(rank.stream(), [&] {
+        for (int call = 0; call < 20; ++call) norm.enqueue(comm);
+        for (int call = 0; call < 4; ++call) gather.enqueue(comm);
+        for (int call = 0; call < 4; ++call) sum.enqueue(comm);
+      });
+      for (int replay = 0; replay < 2; ++replay) graph(rank.stream());
+      comm.synchronize(rank.stream());
+      EXPECT_TRUE(norm.verify());
+      EXPECT_TRUE(gather.verify());
+      EXPECT_TRUE(sum.verify());
+    }
+  });
+}
+
 TEST_P(GpuPeers, AReplayReadsTheGlobalScaleAndTheDataAnew) {
   run([](const Rank& rank) {
     auto manager = rank.manager(16 << 20);

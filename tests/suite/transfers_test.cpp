@@ -208,6 +208,8 @@ TEST_P(Pair, BadArgumentsOfTransfersAreRefusedAndChangeNothing) {
       EXPECT_TRUE(
           refused([&] { comm.all_gather_rows(data, data, 1ULL << 40, 1ULL << 40, f32, stream); },
                   {"2^48"}));
+      EXPECT_TRUE(refused([&] { comm.broadcast(data, data, 3, DataType::f4_e2m1, 0, stream); },
+                          {"share bytes"}));
       EXPECT_TRUE(refused([&] { comm.broadcast(data, data, 10, f32, 2, stream); }, {"root 2"}));
       EXPECT_TRUE(refused([&] { comm.broadcast(data, data, 10, f32, -1, stream); }, {"root -1"}));
       EXPECT_TRUE(

@@ -149,12 +149,13 @@ Quantized quantize(const RmsNormArguments& form, float global_scale, const Bytes
   return result;
 }
 
-Bytes lay_out(const RmsNormArguments& form, const Bytes& scales) {
+Bytes lay_out(const RmsNormArguments& form, const Bytes& scales, std::byte gap) {
   if (form.scale_layout == ScaleLayout::row_major || scales.empty()) return scales;
   Bytes result;
   if (form.scale_layout == ScaleLayout::column_major) {
     const std::size_t groups = form.hidden / 128;
     for (std::size_t group = 0; group < groups; ++group) {
+      if (form.scale_stride != 0) result.resize(group * form.scale_stride * 4, gap);
       for (std::size_t row = 0; row < form.rows; ++row) {
         std::copy_n(&scales[(row * groups + group) * 4], 4, std::back_inserter(result));
       }

@@ -39,6 +39,7 @@ struct Quantized {
 Quantized quantize(const RmsNormArguments& form, float global_scale, const Bytes& normed);
 
 /// The scales of `form.rows` rows in `form.scale_layout`, from their row-major order.
-Bytes lay_out(const RmsNormArguments& form, const Bytes& scales);
+/// `gap` is what the call leaves alone.
+Bytes lay_out(const RmsNormArguments& form, const Bytes& scales, std::byte gap);
 
 }  // namespace ub::test

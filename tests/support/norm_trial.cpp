@@ -40,6 +40,8 @@ std::vector<NormCase> NormCase::in_every_quantization() const {
     added.quantization = quantization;
     added.scale_layout = layout;
     added.power_of_two_scales = power_of_two;
+    if (layout == ScaleLayout::column_major && form.rows % 2 != 0)
+      added.scale_stride = form.rows + 3;
   };
   add(Quantization::none, 1);
   add(Quantization::fp8_static, 1);
@@ -201,7 +203,8 @@ testing::AssertionResult NormTrial::holds(const std::vector<Bytes>& outputs) con
 testing::AssertionResult NormTrial::verify() const {
   const Quantized narrow = quantize(case_.form, data_.global_scale, normed_);
   return holds({all_rows(normed_), held_rows(new_residual(case_.form, data_)),
-                all_rows(narrow.codes), lay_out(case_.form, all_rows(narrow.scales))});
+                all_rows(narrow.codes),
+                lay_out(case_.form, all_rows(narrow.scales), Guarded::filler)});
 }
 
 testing::AssertionResult NormTrial::run(Communicator& comm) {
@@ -221,7 +224,7 @@ testing::AssertionResult NormTrial::outputs_are_nan() const {
                 nans(form.type, buffers_[residual_out].size()),
                 Bytes(buffers_[quantized].size(), narrow_nan),
                 form.quantization == Quantization::nvfp4
-                    ? lay_out(form, Bytes(form.rows * form.hidden / 16, narrow_nan))
+                    ? lay_out(form, Bytes(form.rows * form.hidden / 16, narrow_nan), {})
                     : nans(DataType::f32, buffers_[scales].size())});
 }
 

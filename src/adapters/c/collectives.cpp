@@ -48,6 +48,7 @@ RmsNormArguments convert(const ub_rms_norm_arguments* given) {
           .global_scale = arguments.global_scale,
           .scales = arguments.scales,
           .scale_layout = static_cast<ScaleLayout>(arguments.scale_layout),
+          .scale_stride = arguments.scale_stride,
           .power_of_two_scales = arguments.power_of_two_scales != 0};
 }
 

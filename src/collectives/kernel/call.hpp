@@ -96,6 +96,7 @@ struct RowPlan {
   // In two shots. Either several blocks share a row, or a block has several rows.
   SmallDivisor blocks_per_row;
   std::uint32_t strips_per_block;
+  std::uint32_t strips_per_worker;
   std::uint32_t rows_per_block;
   std::uint32_t slots;  ///< The rows that the grid has at once.
   /// The rows of each owner in a round of staging: a multiple of `slots`.
@@ -137,6 +138,7 @@ struct Epilogue {
   float weight_offset;
   Quantization quantization;
   ScaleLayout scale_layout;
+  std::uint32_t scale_stride;
   std::uint32_t group;  ///< The elements that share a scale.
   std::uint32_t groups;
   bool weight_is_f32;
@@ -164,6 +166,9 @@ struct Call {
   Word nan;  ///< A word of the type's NaN, or 0 if it has none.
   Plan plan;
   Word header[field::total];
+  /// Where either of two ranks is among these, they need not agree on those bits of `field::kind`.
+  unsigned silent_ranks;
+  Word silent_bits;
   Team team;
   Epilogue epilogue;
   /// For a gather or a broadcast by packets: where each `part_of` starts, and the last one ends.

@@ -70,10 +70,8 @@ UB_KERNEL void receive_words(Exchange<Block>& exchange, std::uint32_t index, int
 /// Every thread calls this once, after its first packets and before its first output (rule 3).
 template <class Block>
 UB_KERNEL void confirm_peers(Exchange<Block>& exchange) {
-  // It does once every thread has had packets, and so cannot take a place that a peer's block
-  // needs.
-  let_next_kernel_start();
   exchange.all_ok();
+  let_next_kernel_start();  // Only now is it sure not to take a place that a peer's block needs.
 }
 
 }  // namespace ub::detail

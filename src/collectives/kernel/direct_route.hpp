@@ -32,11 +32,12 @@ class DirectRoute {
 
   /// Of a batch of ranks, from `first` on.
   [[nodiscard]] UB_KERNEL Fetched fetch(const Spot& spot, int first = 0) const {
+    const Buffers from = buffers(side::input, first);
     Fetched fetched;
     UB_UNROLL
     for (int i = 0; i < batch; ++i) {
-      fetched.pieces[i] = load_piece<is_aligned>(scratch_.buffers[side::input][first + i], spot.at,
-                                                 first + i < ranks() ? spot.bytes : 0);
+      fetched.pieces[i] = load_piece<is_aligned>(
+          from.of[i], spot.at, exists(first, i) ? spot.bytes : 0, negative_zeros<Format>());
     }
     return fetched;
   }
@@ -46,9 +47,7 @@ class DirectRoute {
     UB_NO_UNROLL
     for (int first = 0;; fetched = fetch(spot, first)) {
       UB_UNROLL
-      for (int i = 0; i < batch; ++i) {
-        if (i == 0 || first + i < ranks()) accumulate(totals, fetched.pieces[i]);
-      }
+      for (const Piece& piece : fetched.pieces) accumulate(totals, piece);
       first += batch;
       if (!has_rank(first)) return encode_piece(totals);
     }
@@ -59,14 +58,10 @@ class DirectRoute {
                      const Chunk<Bytes>& chunk) const {
     UB_NO_UNROLL
     for (int first = 0; first == 0 || has_rank(first); first += batch) {
-      // All pointers are read before the first store, which the compiler takes for a hazard.
-      std::byte* buffers[batch];
+      const Buffers to = buffers(which, first);
       UB_UNROLL
-      for (int i = 0; i < batch; ++i) buffers[i] = scratch_.buffers[which][first + i];
-      UB_UNROLL
-      for (int i = 0; i < batch; ++i) {
-        store_chunk<is_aligned>(buffers[i], at, first + i < ranks() ? bytes : 0, chunk);
-      }
+      for (int i = 0; i < batch; ++i)
+        store_chunk<is_aligned>(to.of[i], at, exists(first, i) ? bytes : 0, chunk);
     }
   }
 
@@ -87,6 +82,22 @@ class DirectRoute {
   static constexpr int batch = Unrolled::batch;
   static constexpr bool is_aligned = Unrolled::is_aligned;
 
+  struct Buffers {
+    std::byte* of[batch];
+  };
+
+  /// Volatile, or the compiler would read each pointer only when it is needed, and wait for each.
+  [[nodiscard]] UB_KERNEL Buffers buffers(int which, int first) const {
+    std::byte* const volatile* all = scratch_.buffers[which];
+    Buffers result;
+    UB_UNROLL
+    for (int i = 0; i < batch; ++i) result.of[i] = all[first + i];
+    return result;
+  }
+
+  [[nodiscard]] UB_KERNEL bool exists(int first, int i) const {
+    return i == 0 || first + i < ranks();
+  }
   [[nodiscard]] UB_KERNEL int ranks() const { return call_.team.size; }
   [[nodiscard]] UB_KERNEL bool has_rank(int rank) const {
     return batch < Unrolled::most_ranks && rank < ranks();

@@ -55,7 +55,7 @@ class Norm {
   }
 
   [[nodiscard]] UB_KERNEL Piece new_residual(const Spot& spot, Piece sum, const Piece& old) const {
-    if (epilogue_.bias != nullptr) {
+    if (epilogue_.bias != nullptr) [[unlikely]] {
       sum = add_pieces<Format>(
           sum, load_constant_piece<IsAligned>(epilogue_.bias, spot.offset, spot.bytes));
     }
@@ -65,7 +65,7 @@ class Norm {
   [[nodiscard]] UB_KERNEL Values<Format> products(const Spot& spot, const Values<Format>& residual,
                                                   const Piece& weights) const {
     Values<Format> values;
-    if (has_wide_weights()) {
+    if (has_wide_weights()) [[unlikely]] {
       const Piece rest = load_weights(spot, 1);
       UB_UNROLL
       for (int i = 0; i < count / 2; ++i) {
@@ -98,8 +98,10 @@ class Norm {
       UB_UNROLL
       for (int i = 0; i < half; ++i) squares[i] += squares[half + i];
     }
-    const std::uint32_t amax =
-        is_per_token() ? max_over_lanes(largest_magnitude<count>(products.at)) : 0;
+    // On the GPU, a branch would cost more than it saves.
+    const std::uint32_t amax = worker_lanes > 1 || is_per_token()
+                                   ? max_over_lanes(largest_magnitude<count>(products.at))
+                                   : 0;
     return {sum_over_lanes(squares[0]), amax};
   }
 
@@ -125,14 +127,13 @@ class Norm {
 
   /// Hands the normed and the quantised outputs to a sink, which has `put(side, at, bytes, chunk)`
   /// and `put_scale(row, group, bits, member, members)`. The lanes of a group call that together.
-  template <class Sink>
-  UB_KERNEL void finish(std::uint32_t row, const Spot& spot, Values<Format> products,
-                        const RowScales& scales, const Sink& sink) const {
+  template <Quantization Kind, class Sink>
+  UB_KERNEL void finish(Quantizing<Kind> /*kind*/, std::uint32_t row, const Spot& spot,
+                        Values<Format> products, const RowScales& scales, const Sink& sink) const {
     UB_UNROLL
     for (float& value : products.at) value *= scales.factor;
     const Piece normed = encode_piece(products);
     if (call_.output() != nullptr) sink.put(side::output, spot.at, spot.bytes, normed);
-    if (epilogue_.quantization == Quantization::none) return;
     const auto put_codes = [&]<std::uint32_t Bytes>(const Chunk<Bytes>& codes) {
       constexpr std::uint32_t ratio = piece_bytes / Bytes;
       sink.put(side::quantized, spot.at / ratio, spot.bytes / ratio, codes);
@@ -140,11 +141,15 @@ class Norm {
     const auto put_scale = [&](std::uint32_t group, auto bits, std::uint32_t members) {
       sink.put_scale(row, group, bits, own_lane() % members, members);
     };
-    quantize(epilogue_, decode_piece<Format>(normed), spot.offset / width, spot.bytes / width,
-             scales.scale, scales.by_scale, put_codes, put_scale);
-    if (spot.offset < strip_bytes && is_per_token()) {
-      put_scale(0, bits_as<std::uint32_t>(scales.scale), worker_lanes);
-    }
+    quantize<Kind>(epilogue_, decode_piece<Format>(normed), spot.offset / width, spot.bytes / width,
+                   scales.scale, scales.by_scale, put_codes, put_scale);
+  }
+
+  /// For the worker that has a row's first strip.
+  template <class Sink>
+  UB_KERNEL void finish_row(std::uint32_t row, const RowScales& scales, const Sink& sink) const {
+    if (is_per_token())
+      sink.put_scale(row, 0, bits_as<std::uint32_t>(scales.scale), own_lane(), worker_lanes);
   }
 
   /// To this rank's own buffer, if it has one.

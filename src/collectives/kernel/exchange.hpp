@@ -48,7 +48,8 @@ class Exchange {
   /// is whether a rank writes one of this rank's packet cells in this call.
   template <class Fills>
   UB_KERNEL void open(int sides, Fills fills) {
-    if (earlier_error_ != 0) return fail(known_fault, 0, Awaited::nothing);
+    if (earlier_error_ != 0) [[unlikely]]
+      return fail(known_fault, 0, Awaited::nothing);
     if (block_.index() != 0) return;
     // Rule 4 holds for the words that few calls use: two calls in 32 send them all.
     const int words = (stamp_ & 30) == 0 ? field::total : field::signature + sides;
@@ -72,10 +73,12 @@ class Exchange {
     for_each_peer(0, [&](int peer) {
       Word theirs[field::signature];
       if (!await_header(peer, field::kind, theirs)) return;
-      bool differs = false;
+      const bool is_silent = (call_.silent_ranks & (1U << peer | 1U << team().rank)) != 0;
+      bool differs = ((theirs[0] ^ call_.header[0]) & ~(is_silent ? call_.silent_bits : 0)) != 0;
       UB_UNROLL
-      for (int i = 0; i < field::signature; ++i) differs |= theirs[i] != call_.header[i];
-      if (differs) fail(ErrorCode::mismatch, 1U << peer, Awaited::header);
+      for (int i = 1; i < field::signature; ++i) differs |= theirs[i] != call_.header[i];
+      if (differs) [[unlikely]]
+        fail(ErrorCode::mismatch, 1U << peer, Awaited::header);
     });
   }
 
@@ -132,13 +135,14 @@ class Exchange {
     for (unsigned spins = 1;; ++spins) {
       const unsigned ranks = missing();
       if (ranks == 0) return true;
-      if (verdict != no_fault && ranks == judged) {
+      if (verdict != no_fault && ranks == judged) [[unlikely]] {
         fail(verdict, ranks, awaited);
         return false;
       }
       verdict = no_fault;
       relax();
-      if (spins % spins_per_check != 0) continue;
+      if (spins % spins_per_check != 0) [[likely]]
+        continue;
       if (since == 0) since = now_nanoseconds();
       verdict = judge_wait(team(), ranks, since, awaited);
       judged = ranks;

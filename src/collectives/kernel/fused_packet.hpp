@@ -53,25 +53,20 @@ class PacketNorm {
 
   /// Opens the call too, while the first loads are on their way.
   UB_KERNEL void send_inputs() {
-    constexpr int depth = worker_lanes == 1 ? 1 : 4;
+    const auto load = [&](const Strip& strip, bool exists) {
+      return load_piece<IsAligned>(call_.input(), strip.spot.at, exists ? strip.spot.bytes : 0);
+    };
+    Strip strip = runs_.other(0);
+    Piece piece = load(strip, runs_.others() != 0);
+    exchange_.open(0,
+                   [&](int sender, std::uint32_t cell) { return packets_.is_used(sender, cell); });
+    if (runs_.others() == 0 || !exchange_.ok()) return;
     UB_NO_UNROLL
-    for (std::uint32_t first = 0; first == 0 || first < runs_.others(); first += depth) {
-      Piece pieces[depth];
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) {
-        if (first + d >= runs_.others()) break;
-        const Spot spot = runs_.other(first + d).spot;
-        pieces[d] = load_piece<IsAligned>(call_.input(), spot.at, spot.bytes);
-      }
-      if (first == 0) {
-        exchange_.open(
-            0, [&](int sender, std::uint32_t cell) { return packets_.is_used(sender, cell); });
-      }
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) {
-        if (first + d >= runs_.others() || !exchange_.ok()) break;
-        packets_.send_input(runs_.other(first + d), pieces[d]);
-      }
+    for (std::uint32_t next = 1;; ++next) {
+      packets_.send_input(strip, piece);
+      if (next == runs_.others()) return;
+      strip = runs_.other(next);
+      piece = load(strip, true);
     }
   }
 
@@ -88,8 +83,7 @@ class PacketNorm {
       const Piece residual = norm_.new_residual(spot, sum, old);
       packets_.template send_residual<MostRanks>(strip, residual);
       const Values<Format> values = decode_piece<Format>(residual);
-      const Values<Format> products =
-          norm_.is_per_token() ? norm_.products(spot, values, weights) : values;
+      const Values<Format> products = norm_.products(spot, values, weights);
       packets_.send_measure(strip, bits_as<Word>(norm_.measure(values, products)));
     }
   }
@@ -105,9 +99,6 @@ class PacketNorm {
       const bool is_new_row = strip.row != scaled_row;
       Word first_measure = 0;
       const Piece residual = packets_.receive_residual(strip, is_new_row, first_measure);
-      // No block of a peer is needed any more, so the next kernel cannot take its place.
-      if (i + 1 == runs_.size() && call_.plan.rows.strips.value <= worker_lanes)
-        let_next_kernel_start();
       if (is_new_row) {
         scales = norm_.scales(global_scale, [&](std::uint32_t number) {
           return number < worker_lanes ? first_measure : packets_.receive_measure(strip, number);
@@ -116,12 +107,17 @@ class PacketNorm {
       }
       if (!whole_worker_is_ok()) return;
       if (call_.epilogue.holds_residual(strip.row)) norm_.store_residual(strip.spot, residual);
-      norm_.finish(strip.row, strip.spot,
-                   norm_.products(strip.spot, decode_piece<Format>(residual), weights), scales,
-                   OwnBuffers<IsAligned>{call_});
+      const Values<Format> products =
+          norm_.products(strip.spot, decode_piece<Format>(residual), weights);
+      const OwnBuffers<IsAligned> sink{call_};
+      with_quantization(call_.epilogue, [&](auto quantization) {
+        norm_.finish(quantization, strip.row, strip.spot, products, scales, sink);
+      });
+      if (strip.spot.offset < strip_bytes) norm_.finish_row(strip.row, scales, sink);
     }
-    let_next_kernel_start();
   }
+
+  [[nodiscard]] UB_KERNEL const StripPackets<Block>& packets() const { return packets_; }
 
   UB_KERNEL void spoil() const {
     UB_NO_UNROLL
@@ -168,9 +164,16 @@ UB_KERNEL void norm_by_packets(Block& block, const Call& call) {
   PacketNorm<Format, Batch, MostRanks, IsAligned, Block> worker(block, call, exchange);
   exchange.start();
   worker.send_inputs();
+  const bool is_last_worker =
+      own_worker(block) + 1 == block.threads() / static_cast<std::uint32_t>(worker_lanes);
+  if (is_last_worker && exchange.ok()) worker.packets().greet(block.index());
   clear_scale_padding(block, call);
   exchange.check_signatures();
   worker.add_up_own_rows();
+  if (is_last_worker) {
+    worker.packets().await_greetings(block.index());
+    if (all_lanes(exchange.ok())) let_next_kernel_start();
+  }
   worker.finish_rows();
   if (!exchange.all_ok()) worker.spoil();
 }

@@ -61,7 +61,7 @@ class RowSteps {
       for (std::size_t row = rows.begin + seat_.first_slot + seat_.row_in_block; row < rows.end;
            row += call_.plan.rows.slots) {
         UB_NO_UNROLL
-        for (std::uint32_t strip = seat_.begin; strip < seat_.end; strip += seat_.stride) {
+        for (std::uint32_t strip = seat_.begin; strip < seat_.end; strip += strip_bytes) {
           spoil_strip(call_, static_cast<std::uint32_t>(row), strip);
         }
       }

@@ -15,7 +15,7 @@ template <class Format>
 class HeldRow {
  public:
   UB_KERNEL void put(std::uint32_t place, const Values<Format>& values) {
-    if (place >= near_places) {
+    if (place >= near_places) [[unlikely]] {
       far_[place - near_places] = values;
       return;
     }
@@ -27,7 +27,8 @@ class HeldRow {
   }
 
   [[nodiscard]] UB_KERNEL Values<Format> get(std::uint32_t place) const {
-    if (place >= near_places) return far_[place - near_places];
+    if (place >= near_places) [[unlikely]]
+      return far_[place - near_places];
     float4 found[quads];
     UB_UNROLL
     for (int i = 0; i < quads; ++i) found[i] = near(place, i);

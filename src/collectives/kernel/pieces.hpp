@@ -89,7 +89,7 @@ UB_KERNEL void store_chunk(std::byte* buffer, std::size_t at, std::uint32_t byte
   if (bytes == 0) return;
   if constexpr (IsAligned) {
     using Whole =
-        std::conditional_t<Bytes == 16, Cell,
+        std::conditional_t<Bytes == 16, uint4,
                            std::conditional_t<Bytes == 8, Word, typename Chunk<Bytes>::Unit>>;
     store_global(reinterpret_cast<Whole*>(buffer + at), bits_as<Whole>(chunk));
   } else {

@@ -79,6 +79,13 @@ UB_KERNEL void store_global(Cell* to, Cell value) {
                : "memory");
 }
 
+UB_KERNEL void store_global(uint4* to, uint4 value) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
 /// Reads another rank's data past this multiprocessor's cache, which may hold an older copy.
 template <class T>
 UB_KERNEL T load_uncached(const T* data) {
@@ -126,6 +133,7 @@ UB_KERNEL void await_previous_kernel() {
 #endif
 }
 
+/// One thread speaks for its whole block.
 UB_KERNEL void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

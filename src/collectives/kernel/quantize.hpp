@@ -90,21 +90,37 @@ UB_KERNEL auto to_fp4(const Values<Format>& values) {
   return codes;
 }
 
+template <Quantization Kind>
+using Quantizing = std::integral_constant<Quantization, Kind>;
+
+/// Calls `visit` with a Quantizing, so that its loops have no choices to make.
+template <class Visit>
+UB_KERNEL void with_quantization(const Epilogue& epilogue, Visit visit) {
+  using enum Quantization;
+  if (epilogue.quantization == fp8_per_token) return visit(Quantizing<fp8_per_token>{});
+  if (epilogue.quantization == none) return visit(Quantizing<none>{});
+  if (epilogue.quantization == fp8_static) return visit(Quantizing<fp8_static>{});
+  if (epilogue.quantization == fp8_per_group) return visit(Quantizing<fp8_per_group>{});
+  visit(Quantizing<nvfp4>{});
+}
+
 /// The values start at `column`, and `columns` of them exist. `row_scale` is the global scale, or
 /// this row's under `fp8_per_token`. `put(codes)` and `put_scale(group, bits, lanes)` take the
 /// results. A whole worker calls this together.
-template <class Format, class Put, class PutScale>
+template <Quantization Kind, class Format, class Put, class PutScale>
 UB_KERNEL void quantize(const Epilogue& epilogue, Values<Format> values, std::uint32_t column,
                         std::uint32_t columns, float row_scale, const Divisor& by_row_scale,
                         Put put, PutScale put_scale) {
-  const auto exists = [&](int first) { return static_cast<std::uint32_t>(first) < columns; };
-  if (epilogue.quantization == Quantization::fp8_per_token) {
+  [[maybe_unused]] const auto exists = [&](int first) {
+    return static_cast<std::uint32_t>(first) < columns;
+  };
+  if constexpr (Kind == Quantization::fp8_per_token) {
     UB_UNROLL
     for (float& value : values.at) value = by_row_scale.divide(value);
-  } else if (epilogue.quantization == Quantization::fp8_static) {
+  } else if constexpr (Kind == Quantization::fp8_static) {
     UB_UNROLL
     for (float& value : values.at) value *= by_row_scale.reciprocal();
-  } else if (epilogue.quantization == Quantization::fp8_per_group) {
+  } else if constexpr (Kind == Quantization::fp8_per_group) {
     for_each_group<fp8_group>(values, [&](int first, float amax, std::uint32_t lanes) {
       const float scale = group_scale(amax, epilogue.has_power_of_two_scales);
       if (exists(first))
@@ -115,7 +131,7 @@ UB_KERNEL void quantize(const Epilogue& epilogue, Values<Format> values, std::ui
         values.at[i] = by_scale.divide(values.at[i]);
       }
     });
-  } else {
+  } else if constexpr (Kind == Quantization::nvfp4) {
     for_each_group<nvfp4_group>(values, [&](int first, float amax, std::uint32_t lanes) {
       const Divisor by_largest(E2M1::largest, 1 / E2M1::largest);
       const std::uint32_t code = E4M3::encode(by_largest.divide_any(row_scale * amax));
@@ -132,9 +148,9 @@ UB_KERNEL void quantize(const Epilogue& epilogue, Values<Format> values, std::ui
             bits_as<float>(select_bits(is_positive, bits_as<std::uint32_t>(quotient), 0));
       }
     });
-    return put(to_fp4(values));
+    put(to_fp4(values));
   }
-  put(to_fp8(values));
+  if constexpr (Kind != Quantization::none && Kind != Quantization::nvfp4) put(to_fp8(values));
 }
 
 }  // namespace ub::detail

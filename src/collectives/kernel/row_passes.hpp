@@ -2,6 +2,9 @@
 
 // How a block takes its rows in the fused two-shot. A first pass over a row gives the new residual
 // and the strips' measures, and keeps the products. The second pass scales those.
+//
+// A block's workers meet at every row, and so would all wait for memory at the same time. Instead
+// each starts its next loads, be they of the next row, as soon as it has added up the last ones.
 
 #include "collectives/kernel/direct_route.hpp"
 #include "collectives/kernel/epilogue.hpp"
@@ -27,6 +30,8 @@ class RowPasses {
   UB_KERNEL void run(std::uint32_t first, std::uint32_t rows) {
     const RowPlan& plan = call_.plan.rows;
     const float global_scale = norm_.load_global_scale();
+    end_row_ = first + rows;
+    load(first + seat_.first_slot + seat_.row_in_block, seat_.begin);
     UB_NO_UNROLL
     for (std::uint32_t slot = seat_.first_slot, turn = 0; slot < rows; slot += plan.slots, ++turn) {
       const std::uint32_t number = slot + seat_.row_in_block;
@@ -47,6 +52,12 @@ class RowPasses {
  private:
   static constexpr int depth = Unrolled::depth;
 
+  struct Loaded {
+    typename DirectRoute<Format, Unrolled>::Fetched inputs;
+    Piece residual;
+    Piece weights;
+  };
+
   [[nodiscard]] UB_KERNEL bool spans_blocks() const {
     return call_.plan.rows.blocks_per_row.value > 1;
   }
@@ -57,39 +68,57 @@ class RowPasses {
     return spot_of(call_.epilogue, row, strip, seat_.end);
   }
 
+  /// Of `depth` strips, from the one at byte `first` on.
+  UB_KERNEL void load(std::uint32_t row, std::uint32_t first) {
+    const Spot start = spot_at(row, first);
+    UB_UNROLL
+    for (int d = 0; d < depth; ++d) {
+      const Spot spot = start.after(d, row < end_row_ ? seat_.end : 0);
+      loaded_[d] = {route_.fetch(spot), norm_.load_residual(spot), norm_.load_weights(spot)};
+    }
+  }
+
   UB_KERNEL void first_pass(std::uint32_t row, Word* measures, std::uint32_t first_cell) {
-    std::uint32_t place = 0;
     UB_NO_UNROLL
-    for (std::uint32_t first = seat_.begin; first < seat_.end; first += depth * seat_.stride) {
-      typename DirectRoute<Format, Unrolled>::Fetched fetched[depth];
+    for (std::uint32_t first = seat_.begin, place = 0; first < seat_.end; place += depth) {
+      Spot spots[depth];
       Piece residuals[depth];
       Piece weights[depth];
       UB_UNROLL
       for (int d = 0; d < depth; ++d) {
-        const Spot spot = spot_at(row, first + d * seat_.stride);
-        fetched[d] = route_.fetch(spot);
-        residuals[d] = norm_.load_residual(spot);
-        weights[d] = norm_.load_weights(spot);
+        spots[d] = spot_at(row, first).after(d, seat_.end);
+        residuals[d] = route_.sum(spots[d], loaded_[d].inputs);
+        weights[d] = loaded_[d].weights;
+      }
+      UB_UNROLL
+      for (int d = 0; d < depth; ++d)
+        residuals[d] = norm_.new_residual(spots[d], residuals[d], loaded_[d].residual);
+      first += depth * strip_bytes;
+      const bool is_last = first >= seat_.end;
+      load(is_last ? row + call_.plan.rows.slots : row, is_last ? seat_.begin : first);
+
+      Word found[depth];
+      UB_UNROLL
+      for (int d = 0; d < depth; ++d) {
+        const Values<Format> values = decode_piece<Format>(residuals[d]);
+        const Values<Format> products = norm_.products(spots[d], values, weights[d]);
+        held_.put(place + d, products);
+        found[d] = bits_as<Word>(norm_.measure(values, products));
       }
       UB_UNROLL
       for (int d = 0; d < depth; ++d) {
-        const std::uint32_t strip = first + d * seat_.stride;
-        if (d != 0 && strip >= seat_.end) break;
-        const Spot spot = spot_at(row, strip);
-        const Piece residual = norm_.new_residual(spot, route_.sum(spot, fetched[d]), residuals[d]);
-        const Values<Format> values = decode_piece<Format>(residual);
-        const Values<Format> products = norm_.products(spot, values, weights[d]);
-        const auto measure = bits_as<Word>(norm_.measure(values, products));
-        if (own_lane() == 0) measures[strip / strip_bytes] = measure;
-        if (own_lane() == 0 && spans_blocks()) {
-          store_cell(cell(first_cell + strip / strip_bytes), pack(measure, exchange_.stamp()));
-        }
-        held_.put(place++, products);
-        if (call_.extents[side::residual_out] != 0) {
-          route_.put(side::residual_out, spot.at, spot.bytes, residual);
-        } else {
-          norm_.store_residual(spot, residual);
-        }
+        if (own_lane() != 0 || spots[d].bytes == 0) continue;
+        const std::uint32_t strip = spots[d].offset / strip_bytes;
+        measures[strip] = found[d];
+        if (spans_blocks()) store_cell(cell(first_cell + strip), pack(found[d], exchange_.stamp()));
+      }
+      if (call_.extents[side::residual_out] != 0) {
+        UB_UNROLL
+        for (int d = 0; d < depth; ++d)
+          route_.put(side::residual_out, spots[d].at, spots[d].bytes, residuals[d]);
+      } else {
+        UB_UNROLL
+        for (int d = 0; d < depth; ++d) norm_.store_residual(spots[d], residuals[d]);
       }
     }
   }
@@ -105,11 +134,15 @@ class RowPasses {
   }
 
   UB_KERNEL void second_pass(std::uint32_t row, const RowScales& scales) {
-    std::uint32_t place = 0;
-    UB_NO_UNROLL
-    for (std::uint32_t strip = seat_.begin; strip < seat_.end; strip += seat_.stride) {
-      norm_.finish(row, spot_at(row, strip), held_.get(place++), scales, route_);
-    }
+    with_quantization(call_.epilogue, [&](auto quantization) {
+      Spot spot = spot_at(row, seat_.begin);
+      UB_NO_UNROLL
+      for (std::uint32_t strip = seat_.begin, place = 0; strip < seat_.end; strip += strip_bytes) {
+        norm_.finish(quantization, row, spot, held_.get(place++), scales, route_);
+        spot = spot.after(1, seat_.end);
+      }
+    });
+    if (seat_.begin == 0) norm_.finish_row(row, scales, route_);
   }
 
   Block& block_;
@@ -119,6 +152,8 @@ class RowPasses {
   HeldRow<Format>& held_;
   Norm<Format, Unrolled::is_aligned> norm_;
   DirectRoute<Format, Unrolled> route_;
+  std::uint32_t end_row_ = 0;
+  Loaded loaded_[depth];
 };
 
 }  // namespace ub::detail

@@ -17,7 +17,7 @@ UB_KERNEL_OUT_OF_LINE void stage_rows(const Call& call, Seat seat, Range round, 
   const std::uint32_t peers = call.team.size - 1;
   const std::uint32_t width = epilogue.pitches[side::input] / epilogue.hidden;
   const std::uint32_t first_column = seat.block_begin / width;
-  const std::uint32_t end_column = seat.end / width;
+  const std::uint32_t end_column = seat.block_end / width;
   UB_NO_UNROLL
   for (std::uint32_t task = worker;; task += workers) {
     const std::uint32_t turn = task / peers;

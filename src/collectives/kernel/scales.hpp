@@ -11,7 +11,7 @@ namespace ub::detail {
 UB_KERNEL std::size_t scale_index(const Epilogue& epilogue, std::size_t row, std::uint32_t group) {
   if (epilogue.scale_layout == ScaleLayout::row_major) return row * epilogue.groups + group;
   if (epilogue.scale_layout == ScaleLayout::column_major)
-    return std::size_t{group} * epilogue.rows + row;
+    return std::size_t{group} * epilogue.scale_stride + row;
   const std::size_t tile =
       row / tile_rows * divide_up(epilogue.groups, tile_groups) + group / tile_groups;
   return tile * tile_rows * tile_groups + row % 32 * 16 + row % tile_rows / 32 * tile_groups +
@@ -43,13 +43,10 @@ UB_KERNEL void store_own_scale(const Call& call, std::size_t row, std::uint32_t 
 
 /// A GEMM reads whole tiles, and would multiply by whatever their padding holds. No peer writes
 /// there, and it is no result, so this may come before the headers are checked.
-template <class Block>
-UB_KERNEL void clear_scale_padding(const Block& block, const Call& call) {
+UB_KERNEL_OUT_OF_LINE void clear_tile_padding(const Call& call, std::uint32_t first,
+                                              std::uint32_t threads) {
   const Epilogue& epilogue = call.epilogue;
-  if (epilogue.scale_layout != ScaleLayout::swizzled) return;
   std::byte* scales = call.buffers[side::scales];
-  const std::uint32_t first = block.index() * block.threads() + block.thread();
-  const std::uint32_t threads = call.plan.grid * block.threads();
   const std::uint32_t padded_groups = round_up(epilogue.groups, tile_groups);
 
   if (const std::uint32_t last_rows = epilogue.rows % tile_rows; last_rows != 0) {
@@ -67,6 +64,13 @@ UB_KERNEL void clear_scale_padding(const Block& block, const Call& call) {
       scales[scale_index(epilogue, row, group)] = std::byte{0};
     }
   }
+}
+
+template <class Block>
+UB_KERNEL void clear_scale_padding(const Block& block, const Call& call) {
+  if (call.epilogue.scale_layout != ScaleLayout::swizzled) return;
+  clear_tile_padding(call, block.index() * block.threads() + block.thread(),
+                     call.plan.grid * block.threads());
 }
 
 }  // namespace ub::detail

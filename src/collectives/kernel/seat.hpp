@@ -4,8 +4,8 @@
 
 namespace ub::detail {
 
-/// A worker's place in the RowPlan of a two-shot call. It has the same strips of every row in its
-/// slot.
+/// A worker's place in the RowPlan of a two-shot call. It has the same run of strips of every row
+/// in its slot.
 struct Seat {
   template <class Block>
   UB_KERNEL Seat(const Block& block, const Call& call) {
@@ -15,18 +15,18 @@ struct Seat {
     first_slot = plan.blocks_per_row.quotient(block.index()) * plan.rows_per_block;
     row_in_block = plan.crew.quotient(worker);
     block_begin = plan.blocks_per_row.remainder(block.index()) * part_bytes;
-    begin = block_begin + plan.crew.remainder(worker) * strip_bytes;
-    end = least(block_begin + part_bytes, call.epilogue.pitches[side::input]);
-    stride = plan.crew.value * strip_bytes;
+    block_end = least(block_begin + part_bytes, call.epilogue.pitches[side::input]);
+    begin = block_begin + plan.crew.remainder(worker) * plan.strips_per_worker * strip_bytes;
+    end = least(begin + plan.strips_per_worker * strip_bytes, block_end);
   }
 
   std::uint32_t first_slot;  ///< Of the block.
   std::uint32_t row_in_block;
   // In bytes of the input's rows.
   std::uint32_t block_begin;
+  std::uint32_t block_end;
   std::uint32_t begin;
   std::uint32_t end;
-  std::uint32_t stride;
 };
 
 }  // namespace ub::detail

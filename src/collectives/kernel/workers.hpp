@@ -94,6 +94,13 @@ struct Spot {
   std::size_t at;        ///< Where it is in the input, in bytes.
   std::uint32_t offset;  ///< And in its row.
   std::uint32_t bytes;   ///< How much of it exists.
+
+  /// In the strip that is `count` further on, in a row that counts up to byte `end`.
+  [[nodiscard]] UB_KERNEL Spot after(std::uint32_t count, std::uint32_t end) const {
+    const std::uint32_t next = offset + count * strip_bytes;
+    return {at + std::size_t{count} * strip_bytes, next,
+            next < end ? least(end - next, piece_bytes) : 0};
+  }
 };
 
 /// The bytes of some columns, in a row of any side but the scales.
@@ -106,8 +113,7 @@ UB_KERNEL Range span_of(const Epilogue& epilogue, int which, std::size_t begin, 
 UB_KERNEL Spot spot_of(const Epilogue& epilogue, std::uint32_t row, std::uint32_t strip,
                        std::uint32_t end) {
   const std::uint32_t offset = strip + own_lane() * piece_bytes;
-  return {std::size_t{row} * epilogue.pitches[side::input] + offset, offset,
-          offset < end ? least(end - offset, piece_bytes) : 0};
+  return Spot{std::size_t{row} * epilogue.pitches[side::input] + offset, offset, 0}.after(0, end);
 }
 
 }  // namespace ub::detail
