@@ -3,13 +3,14 @@
 #include <cfenv>
 #include <future>
 
-#include "../bench/workload.hpp"
 #include "bootstrap/threads.hpp"
 #include "collectives/communicator_core.hpp"
+#include "collectives/kernel/fused_packet.hpp"
 #include "collectives/kernel/host_block.hpp"
 #include "collectives/kernel/packet.hpp"
 #include "collectives/kernel/two_shot.hpp"
 #include "memory/access.hpp"
+#include "support/norm_trial.hpp"
 #include "support/worlds.hpp"
 
 namespace ub::test {
@@ -92,6 +93,85 @@ TEST(Protocol, AnIdlePacketCellDoesNotPassForFreshAFullCycleLater) {
   });
 }
 
+/// Its stamps repeat after `cycle` calls.
+constexpr int cycle = 1024;
+Communicator short_cycled(UserBuffersManager& manager, Algorithm algorithm) {
+  detail::Tuning tuning = detail::default_tuning(Backend::host, 2);
+  tuning.packet_capacity = 2048;
+  tuning.stamp_bits = 10;
+  return tuned_communicator(manager, tuning, {.algorithm = algorithm});
+}
+
+const NormCase one_row{
+    {.rows = 1, .hidden = 128, .epsilon = 1, .quantization = Quantization::fp8_per_token}};
+
+TEST(Protocol, NoCellOfAFusedCallPassesForFreshAfterACycleOfOtherCalls) {
+  run_world({Backend::host, 2}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator teacher(manager);
+    for (const bool idles_by_barriers : {true, false}) {
+      auto comm = short_cycled(manager, Algorithm::packet);
+      NormCase other = one_row;
+      other.seed = 1;
+      NormTrial first(rank, manager, one_row);
+      NormTrial second(rank, manager, other);
+      EXPECT_TRUE(second.learn(teacher));
+      first.enqueue(comm);
+      for (int call = 1; call < cycle; ++call) {
+        idles_by_barriers ? comm.barrier() : comm.all_reduce_rms_norm({.hidden = 1, .epsilon = 1});
+      }
+      if (rank.index() == 0) {
+        second.enqueue(comm);
+      } else {
+        detail::HostBlockState state{};
+        DawdlingBlock block(state);
+        detail::norm_by_packets<detail::F32, 1, 2, false>(
+            block,
+            detail::Access::core(comm)->builder({}).all_reduce_rms_norm(second.arguments(), {}));
+      }
+      EXPECT_TRUE(second.verify());
+    }
+  });
+}
+
+TEST(Protocol, TheHeaderWordsOfAFusedCallAreRestampedByCallsThatDoWithoutThem) {
+  run_world({Backend::host, 2}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    auto comm = short_cycled(manager, Algorithm::two_shot);
+    const detail::Team team = detail::Access::core(comm)->builder({}).barrier({}).team;
+    NormTrial(rank, manager, one_row).enqueue(comm);  // It has the stamp 1.
+    for (int call = 1; call < cycle; ++call) comm.barrier();
+    rank.barrier();
+    for (int word = 0; word < detail::field::total; ++word) {
+      EXPECT_FALSE(has_stamp(team.own->headers[1][1 - rank.index()][word], 1)) << word;
+    }
+  });
+}
+
+TEST(Protocol, AnOwnerThatMissesPacketsSendsNoResultAndItsPeersBlameTheRightRank) {
+  run_world({Backend::host, 3}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    // The owner, rank 0, runs out of time a little after rank 1.
+    Communicator comm(
+        manager, {.timeout = rank.index() == 0 ? 2050ms : 2000ms, .algorithm = Algorithm::packet});
+    const NormTrial trial(rank, manager, one_row);
+    rank.barrier();
+    if (rank.is_last()) {  // It sends its header, and then nothing.
+      detail::HostBlockState state{};
+      detail::HostBlock block(state, 0, 0, 1, 2);
+      const auto call =
+          detail::Access::core(comm)->builder({}).all_reduce_rms_norm(trial.arguments(), {});
+      detail::Exchange exchange(block, call);
+      exchange.start();
+      exchange.open(0, [](int /*sender*/, std::uint32_t /*cell*/) { return true; });
+    } else {
+      EXPECT_TRUE(fails([&] { trial.enqueue(comm); }, ErrorCode::timeout, {"rank 2 timed out"}));
+      EXPECT_TRUE(trial.outputs_are_nan());
+    }
+    rank.barrier();
+  });
+}
+
 TEST(Protocol, NoBlockLeavesAFailedCallBeforeEveryRankHasBeenTold) {
   run_world({Backend::host, 1}, [](const Rank& rank) {
     auto manager = rank.manager();
@@ -121,50 +201,6 @@ TEST(Protocol, TheCallersRoundingModeDoesNotChangeASum) {
     std::fesetround(FE_TONEAREST);
     EXPECT_TRUE(trial.verify());
   });
-}
-
-template <class Format>
-void expect_like_reference(DataType type) {
-  // Around every value of the type, and every midpoint between two.
-  for (std::uint64_t bits = 0; bits < (1ULL << 32); bits += 0x1000) {
-    for (const std::uint64_t near : {bits, bits + 1, bits + 0xfff}) {
-      const auto value = std::bit_cast<float>(static_cast<std::uint32_t>(near));
-      ASSERT_EQ(Format::encode(value), encode(type, value)) << near;
-    }
-  }
-  for (std::uint32_t bits = 0; bits < 65536; ++bits) {
-    const float value = Format::decode(static_cast<std::uint16_t>(bits));
-    ASSERT_EQ(encode(DataType::f64, value), encode(DataType::f64, decode(type, bits))) << bits;
-  }
-}
-
-TEST(Formats, HalfRoundsAsTheReferenceDoes) { expect_like_reference<detail::F16>(DataType::f16); }
-TEST(Formats, Bfloat16RoundsAsTheReferenceDoes) {
-  expect_like_reference<detail::BF16>(DataType::bf16);
-}
-
-TEST(Formats, TheReferenceKnowsThePublishedValues) {
-  EXPECT_EQ(encode(DataType::f16, 65504), 0x7bffU);
-  EXPECT_EQ(encode(DataType::f16, 65520), 0x7c00U);
-  EXPECT_EQ(encode(DataType::f16, -0x1p-24), 0x8001U);
-  EXPECT_EQ(encode(DataType::bf16, 257), 0x4380U);
-  EXPECT_EQ(encode(DataType::bf16, 259), 0x4382U);
-  EXPECT_EQ(encode(DataType::f32, 0.1), std::bit_cast<std::uint32_t>(0.1F));
-  EXPECT_EQ(decode(DataType::f64, std::bit_cast<std::uint64_t>(-0.1)), -0.1);
-}
-
-TEST(BenchPattern, AcceptsTheRightSumAndCountsEachWrongElement) {
-  std::vector<Bytes> inputs(3, Bytes(200'000));
-  for (int rank = 0; rank < 3; ++rank) {
-    bench::Pattern(DataType::bf16, ReduceOp::sum, rank, 3).fill(inputs[rank]);
-  }
-  const bench::Pattern pattern(DataType::bf16, ReduceOp::sum, 0, 3);
-  Bytes output = reduce(DataType::bf16, ReduceOp::sum, inputs);
-  EXPECT_EQ(pattern.count_wrong(output, false), 0U);
-  output.front() ^= std::byte{1};
-  output.back() ^= std::byte{1};
-  EXPECT_EQ(pattern.count_wrong(output, true), 2U);
-  EXPECT_GT(pattern.count_wrong(inputs[0], true), 80'000U);
 }
 
 }  // namespace

@@ -61,6 +61,7 @@ thread_tests = executable(
   get_option('tensorrt_include_dirs').length() == 0 ? 'adapters/tensorrt_test.cpp' : [],
   with_resource ? compile_cuda.process('adapters/thrust_user.cu', extra_args: '-I' + meson.current_source_dir()) : [],
   'child_rank.cpp',
+  'formats_test.cpp',
   'heap_property_test.cpp',
   'heap_test.cpp',
   'host_kernel_test.cpp',

@@ -52,7 +52,7 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
                     call.epilogue.pitches);
   call.epilogue.owned_rows = static_cast<std::uint32_t>(call.shares.largest());
   std::ranges::fill(call.extents, 1);
-  const auto [algorithm, grid, block_bytes, round_bytes, plan] = planner.plan_rows(call);
+  const auto [algorithm, grid, is_early, block_bytes, round_bytes, plan] = planner.plan_rows(call);
 
   ASSERT_TRUE(grid >= 1 && grid <= planner.max_blocks);
   const std::size_t strips = plan.strips.value;
@@ -63,8 +63,7 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
     ASSERT_LE(plan.crew.value, planner.workers_per_block());
     ASSERT_GE(workers * plan.own_run, most_owned * strips);
     ASSERT_GE(workers * plan.other_run, (rows - most_owned) * strips);
-    ASSERT_LE((2 * plan.section_cells + grid + most_owned * strips) * 8,
-              planner.tuning.packet_capacity);
+    ASSERT_LE((2 * plan.section_cells + most_owned * strips) * 8, planner.tuning.packet_capacity);
     ASSERT_LT(rows * strips * std::max(strips, most_owned + 1), 1U << 31);  // For SmallDivisor.
     return;
   }

@@ -59,6 +59,13 @@ std::size_t Planner::workers_per_block() const {
   return tuning.backend == Backend::cuda ? cuda_wide_threads / 32 : tuning.host_threads;
 }
 
+bool Planner::lets_next_start_early(Algorithm algorithm, std::size_t bytes) const {
+  // An early start saves a microsecond, but a grid that starts beside another is spread unevenly.
+  constexpr std::size_t largest_message = std::size_t{4} << 20;
+  return tuning.backend == Backend::cuda &&
+         (algorithm == Algorithm::packet || bytes <= largest_message);
+}
+
 bool Planner::takes_packets(bool pays, std::size_t bytes) const {
   return bytes <= tuning.packet_capacity &&
          (preference == Algorithm::packet || (preference == Algorithm::automatic && pays));
@@ -83,6 +90,7 @@ Plan Planner::plan_bytes(Operation operation, std::size_t bytes) const {
   const std::size_t round_cuts = tuning.staging_bytes / (grid * slots * cut_bytes);
   return {algorithm,
           static_cast<int>(grid),
+          lets_next_start_early(algorithm, bytes * slots),
           divide_up(bytes, grid * cut_bytes) * cut_bytes,
           std::max<std::size_t>(round_cuts, 1) * cut_bytes,
           {}};

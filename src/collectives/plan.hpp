@@ -41,6 +41,8 @@ struct Planner {
 
   /// `bytes` is that of a Call.
   [[nodiscard]] Plan plan_bytes(Operation operation, std::size_t bytes) const;
+  /// For a call with a message of `bytes`.
+  [[nodiscard]] bool lets_next_start_early(Algorithm algorithm, std::size_t bytes) const;
   /// Whether to send packets, where that `pays` and a rank would send each peer `bytes`.
   [[nodiscard]] bool takes_packets(bool pays, std::size_t bytes) const;
 

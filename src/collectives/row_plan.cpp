@@ -22,8 +22,11 @@ Plan plan_packets(const Planner& planner, const Call& call) {
   const std::size_t strips = strips_of(call);
   const std::size_t all = call.epilogue.rows * strips;
   const std::size_t owned = call.epilogue.owned_rows * strips;
-  const std::size_t grid =
-      std::clamp<std::size_t>(divide_up(all, fewest_strips_per_block), 1, planner.max_blocks);
+  // Every block has to fetch the kernel's code, so the second half of the budget is used late.
+  const std::size_t budget = planner.max_blocks;
+  const std::size_t needed = divide_up(all, 2 * planner.workers_per_block());
+  const std::size_t useful = std::min(divide_up(all, fewest_strips_per_block), budget / 2);
+  const std::size_t grid = std::clamp<std::size_t>(std::max(needed, useful), 1, budget);
   const std::size_t crew =
       std::clamp<std::size_t>(divide_up(all, grid), 1, planner.workers_per_block());
   RowPlan rows{};
@@ -34,7 +37,7 @@ Plan plan_packets(const Planner& planner, const Call& call) {
   rows.section_cells = narrow(call.shares.largest() * strips * strip_cells);
   rows.own_run = narrow(divide_up(owned, grid * crew));
   rows.other_run = narrow(divide_up(all - owned, grid * crew));
-  return {Algorithm::packet, static_cast<int>(grid), 0, 0, rows};
+  return {Algorithm::packet, static_cast<int>(grid), false, 0, 0, rows};
 }
 
 /// Deals an owner's rows out to at most `budget` blocks.
@@ -101,7 +104,7 @@ Plan plan_two_shots(const Planner& planner, const Call& call) {
   }
   rows.sections[in_place] = rows.sections[side::input];
   const std::uint32_t grid = rows.slots / rows.rows_per_block * rows.blocks_per_row.value;
-  return {Algorithm::two_shot, static_cast<int>(grid), 0, 0, rows};
+  return {Algorithm::two_shot, static_cast<int>(grid), false, 0, 0, rows};
 }
 
 }  // namespace
@@ -113,10 +116,11 @@ Plan Planner::plan_rows(const Call& call) const {
   const bool packets_pay = strips <= std::min(tuning.norm_packet_limit / strip_bytes,
                                               max_blocks * workers_per_block() * turns);
   const std::size_t sent =
-      call.shares.largest() * strips_of(call) * (2 * std::size_t{strip_bytes} + sizeof(Word)) +
-      max_blocks * sizeof(Word);
-  return world_size > 1 && takes_packets(packets_pay, sent) ? plan_packets(*this, call)
-                                                            : plan_two_shots(*this, call);
+      call.shares.largest() * strips_of(call) * (2 * std::size_t{strip_bytes} + sizeof(Word));
+  Plan plan = world_size > 1 && takes_packets(packets_pay, sent) ? plan_packets(*this, call)
+                                                                 : plan_two_shots(*this, call);
+  plan.lets_next_start_early = lets_next_start_early(plan.algorithm, strips * strip_bytes);
+  return plan;
 }
 
 }  // namespace ub::detail

@@ -108,6 +108,7 @@ struct RowPlan {
 struct Plan {
   Algorithm algorithm;
   int grid;
+  bool lets_next_start_early;
   std::size_t block_bytes;  ///< Each block has this much of the call's `bytes`, on every rank.
   std::size_t round_bytes;  ///< And takes this much of it in a round of staging.
   RowPlan rows;

@@ -4,6 +4,7 @@
 
 #include "collectives/kernel/exchange.hpp"
 #include "collectives/kernel/unaligned.hpp"
+#include "collectives/kernel/workers.hpp"
 
 namespace ub::detail {
 
@@ -67,11 +68,12 @@ UB_KERNEL void receive_words(Exchange<Block>& exchange, std::uint32_t index, int
   });
 }
 
-/// Every thread calls this once, after its first packets and before its first output (rule 3).
+/// For a packet kernel whose crew 0 has greeted. That crew is in the block's last worker.
 template <class Block>
-UB_KERNEL void confirm_peers(Exchange<Block>& exchange) {
-  exchange.all_ok();
-  let_next_kernel_start();  // Only now is it sure not to take a place that a peer's block needs.
+UB_KERNEL void let_next_start_once_greeted(const Block& block, Exchange<Block>& exchange) {
+  if (own_worker(block) + 1 != block.threads() / static_cast<std::uint32_t>(worker_lanes)) return;
+  exchange.await_greetings(0);
+  if (all_lanes(exchange.ok())) let_next_kernel_start();
 }
 
 }  // namespace ub::detail

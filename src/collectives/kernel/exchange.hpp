@@ -98,6 +98,26 @@ class Exchange {
     });
   }
 
+  /// The next kernel may start early only once every block of every peer is resident, or it could
+  /// take the place of one. So each block greets its counterparts with the call's number.
+  /// That announces no data, so it is relaxed.
+  UB_KERNEL void greet(int crew) {
+    if (!call_.plan.lets_next_start_early) return;
+    for_each_peer(crew, [&](int peer) {
+      store_relaxed(&team().controls[peer]->greetings[block_.index()][team().rank], own_greeting());
+    });
+  }
+
+  UB_KERNEL void await_greetings(int crew) {
+    if (!call_.plan.lets_next_start_early) return;
+    for_each_peer(crew, [&](int peer) {
+      const Word* greeting = &own().greetings[block_.index()][peer];
+      const Word wanted = own_greeting();
+      await(Awaited::header,
+            [&] { return has_reached(load_relaxed(greeting), wanted) ? 0U : 1U << peer; });
+    });
+  }
+
   /// Call once before `barrier`, early: it hides a load.
   UB_KERNEL void prepare_barriers() {
     for_each_peer(0,
@@ -115,9 +135,8 @@ class Exchange {
     for_each_peer(0, [&](int peer) {
       store_relaxed(&own().barriers[block_.index()], barriers_);
       const Word* flag = &own().arrivals[block_.index()][peer];
-      await(Awaited::barrier, [&] {
-        return static_cast<std::int64_t>(load_acquire(flag) - barriers_) >= 0 ? 0U : 1U << peer;
-      });
+      await(Awaited::barrier,
+            [&] { return has_reached(load_acquire(flag), barriers_) ? 0U : 1U << peer; });
       // Rule 6: a peer may have arrived and then given up, and its buffers have changed under us.
       // If the block has read such a change, the fence above makes this load see the error.
       if (ok_ && load_relaxed(&own().error) != 0) fail(known_fault, 0, Awaited::nothing);
@@ -179,6 +198,12 @@ class Exchange {
   [[nodiscard]] UB_KERNEL const Team& team() const { return call_.team; }
 
  private:
+  UB_KERNEL static bool has_reached(Word count, Word wanted) {
+    return static_cast<std::int64_t>(count - wanted) >= 0;
+  }
+  [[nodiscard]] UB_KERNEL Word own_greeting() const {
+    return block_.scratch().sequence << sequence_shift;
+  }
   /// Two buffers are enough: a peer cannot finish the next call without this rank's header for it.
   [[nodiscard]] UB_KERNEL unsigned parity() const { return stamp_ & 1; }
   [[nodiscard]] UB_KERNEL Control& own() const { return *team().own; }

@@ -14,6 +14,7 @@
 // Outputs are written before the block has seen every header. No peer reads them, and a mismatch
 // then turns them into NaN.
 
+#include "collectives/kernel/cells.hpp"
 #include "collectives/kernel/epilogue.hpp"
 #include "collectives/kernel/spoil.hpp"
 #include "collectives/kernel/strip_packets.hpp"
@@ -117,8 +118,6 @@ class PacketNorm {
     }
   }
 
-  [[nodiscard]] UB_KERNEL const StripPackets<Block>& packets() const { return packets_; }
-
   UB_KERNEL void spoil() const {
     UB_NO_UNROLL
     for (std::uint32_t i = 0; i < runs_.size(); ++i) {
@@ -163,17 +162,12 @@ UB_KERNEL void norm_by_packets(Block& block, const Call& call) {
   Exchange exchange(block, call);
   PacketNorm<Format, Batch, MostRanks, IsAligned, Block> worker(block, call, exchange);
   exchange.start();
+  exchange.greet(0);
   worker.send_inputs();
-  const bool is_last_worker =
-      own_worker(block) + 1 == block.threads() / static_cast<std::uint32_t>(worker_lanes);
-  if (is_last_worker && exchange.ok()) worker.packets().greet(block.index());
   clear_scale_padding(block, call);
   exchange.check_signatures();
   worker.add_up_own_rows();
-  if (is_last_worker) {
-    worker.packets().await_greetings(block.index());
-    if (all_lanes(exchange.ok())) let_next_kernel_start();
-  }
+  let_next_start_once_greeted(block, exchange);
   worker.finish_rows();
   if (!exchange.all_ok()) worker.spoil();
 }

@@ -27,6 +27,7 @@ UB_KERNEL void gather_by_packets(Block& block, const Call& call) {
   Exchange exchange(block, call);
   exchange.start();
   const Word first_word = read(first);
+  exchange.greet(0);
   exchange.open(0, [&](int sender, std::uint32_t cell) {
     return sender != team.rank && cell < cells_from(sender);
   });
@@ -40,6 +41,7 @@ UB_KERNEL void gather_by_packets(Block& block, const Call& call) {
   }
 
   exchange.check_signatures();
+  let_next_start_once_greeted(block, exchange);
   const bool is_in_place = call.input() == call.output() + call.part_starts[team.rank];
   word = first_word;
   UB_NO_UNROLL
@@ -53,7 +55,7 @@ UB_KERNEL void gather_by_packets(Block& block, const Call& call) {
     for (int lowest = 0; lowest == 0 || lowest < least(team.size, MostRanks); lowest += Batch) {
       Word words[Batch];
       receive_words(exchange, index, lowest, own, sends, words);
-      if (index == first && lowest == 0) confirm_peers(exchange);
+      if (index == first && lowest == 0) exchange.all_ok();  // Rule 3.
       if (!exchange.ok()) break;
       UB_UNROLL
       for (int i = 0; i < Batch; ++i) {

@@ -68,7 +68,7 @@ struct Mailbox {
   Fault report;
 };
 
-/// The start of a rank's workspace. Peers write `error`, `headers`, `arrivals` and `faults`, and
+/// The start of a rank's workspace. Peers write `error` and all from `headers` on, and
 /// the owner polls them. Nothing is ever read-modify-written across ranks.
 struct Control {
   /// Its upper 54 bits are the number of the next call.
@@ -87,7 +87,8 @@ struct Control {
 
   alignas(128) Cell headers[2][max_ranks][16];  ///< By parity and sender.
   Word arrivals[max_grid][max_ranks];           ///< Each peer's count of barriers, by block.
-  Fault faults[max_ranks];                      ///< By sender, and written once.
+  Word greetings[max_grid][max_ranks];  ///< The latest call that each peer's block has begun.
+  Fault faults[max_ranks];              ///< By sender, and written once.
 };
 
 inline constexpr int sequence_shift = 10;

@@ -67,6 +67,7 @@ UB_KERNEL void reduce_by_packets(Block& block, const Call& call,
   Exchange exchange(block, call);
   exchange.start();
   const Word first_word = read(first);
+  exchange.greet(0);
   exchange.open(0, [&](int sender, std::uint32_t cell) {
     return sender != call.team.rank && cell < cells_in(call.bytes);
   });
@@ -86,13 +87,14 @@ UB_KERNEL void reduce_by_packets(Block& block, const Call& call,
   // Headers and the first packets are awaited side by side. A thread reads back only what it has
   // not yet overwritten, so input and output may be the same.
   exchange.check_signatures();
+  let_next_start_once_greeted(block, exchange);
   word = first_word;
   UB_NO_UNROLL
   for (std::uint32_t index = first; index == first || index < end; index += block.threads()) {
     const Word own = word;
     word = read(index + block.threads());
     const Word result = index < end ? reduce_cell<Batch>(exchange, reduction, index, own) : 0;
-    if (index == first) confirm_peers(exchange);
+    if (index == first) exchange.all_ok();  // Rule 3.
     if (!exchange.ok() || index >= end) break;
     write_word(call.output(), call.bytes, index, result);
   }

@@ -18,15 +18,19 @@
 
 namespace ub::detail {
 
+/// What one thread has noticed.
+struct Findings {
+  unsigned staged_sides = 0;
+  unsigned out_of_bounds = 0;  ///< A bit for each rank.
+};
+
 /// Fills in the block's pointers to every rank's buffers, and checks the signatures meanwhile.
-/// Gives a bit for each side that this thread has found staged.
 template <class Block, class Steps>
-UB_KERNEL unsigned find_buffers(Block& block, const Call& call, Exchange<Block>& exchange,
+UB_KERNEL Findings find_buffers(Block& block, const Call& call, Exchange<Block>& exchange,
                                 const Steps& steps) {
   const Team& team = call.team;
   BlockScratch& scratch = block.scratch();
-  unsigned staged_sides = 0;
-  unsigned out_of_bounds = 0;
+  Findings found;
   exchange.check_signatures();
   UB_NO_UNROLL
   for (int which = 0; which < Steps::sides; ++which) {
@@ -35,7 +39,7 @@ UB_KERNEL unsigned find_buffers(Block& block, const Call& call, Exchange<Block>&
       scratch.is_staged[which][rank] = false;
       buffer = nullptr;
       if (rank == team.rank) {  // It reaches its own buffers wherever they are.
-        if (call.stages(which)) staged_sides |= 1U << which;
+        if (call.stages(which)) found.staged_sides |= 1U << which;
         if (call.buffers[which] != nullptr)
           buffer = call.buffers[which] + steps.start(which, false);
         return;
@@ -47,7 +51,7 @@ UB_KERNEL unsigned find_buffers(Block& block, const Call& call, Exchange<Block>&
       Word location[1];
       if (!exchange.await_header(rank, field::signature + which, location)) return;
       if (location[0] == staged) {
-        staged_sides |= 1U << which;
+        found.staged_sides |= 1U << which;
         scratch.is_staged[which][rank] = true;
         buffer = team.staging(rank) + steps.start(which, true);
         return;
@@ -59,15 +63,11 @@ UB_KERNEL unsigned find_buffers(Block& block, const Call& call, Exchange<Block>&
         size = load_relaxed(&team.segments->entries[segment][rank].size);
       }
       if (segment >= max_segments || offset + call.extents[which] > size)
-        out_of_bounds = 1U << rank;
+        found.out_of_bounds = 1U << rank;
       buffer = reinterpret_cast<std::byte*>(base + offset) + steps.start(which, false);
     });
   }
-  // A differing count explains a range that is out of bounds, so that verdict comes first.
-  if (exchange.all_ok() && out_of_bounds != 0) {
-    exchange.fail(ErrorCode::system, out_of_bounds, Awaited::header);
-  }
-  return staged_sides;
+  return found;
 }
 
 template <class Steps, class Block, class... Arguments>
@@ -78,18 +78,29 @@ UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&...
   const Steps steps(block, call, arguments...);
   const Range whole = steps.whole();
   exchange.start();
+  constexpr int greeting_crew = 1 + side::total;
+  exchange.greet(greeting_crew);
   exchange.prepare_barriers();
   exchange.open(Steps::sides, [&](int sender, std::uint32_t cell) {
     return sender == team.rank && cell < steps.own_cells();
   });
   steps.while_waiting();
-  const unsigned staged_sides = find_buffers(block, call, exchange, steps);
-  const bool in_rounds = block.any(staged_sides != 0);
-  // A rank's header says that its staging area is free, so outputs need no first barrier.
-  bool must_meet = in_rounds && block.any((staged_sides >> side::input & 1) != 0);
+  const Findings found = find_buffers(block, call, exchange, steps);
+  exchange.await_greetings(greeting_crew);
+  bool ok = true;
+  bool in_rounds = false;
+  bool must_meet = false;
+  if (block.any(!exchange.ok() || (found.staged_sides | found.out_of_bounds) != 0)) {
+    // A differing count explains a range that is out of bounds, so that verdict comes first.
+    if (exchange.all_ok() && found.out_of_bounds != 0) {
+      exchange.fail(ErrorCode::system, found.out_of_bounds, Awaited::header);
+    }
+    in_rounds = ok = exchange.all_ok();
+    // A rank's header says that its staging area is free, so outputs need no first barrier.
+    must_meet = block.any((found.staged_sides >> side::input & 1) != 0);
+  }
 
   // Even an empty range has one round, so that a call always ends with a barrier.
-  bool ok = exchange.all_ok();
   for (Range round{whole.begin, whole.end}; ok; round = {round.end, whole.end}) {
     if (in_rounds) round = round.piece(0, steps.round_size());
     if (must_meet) {
@@ -98,6 +109,8 @@ UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&...
       if (ok = exchange.barrier(); !ok) break;
     }
     steps.work(exchange, round);
+    // Its start then overlaps with the barrier.
+    if (call.plan.lets_next_start_early && round.end == whole.end) let_next_kernel_start();
     // After this, no peer touches this round's part of this rank's buffers.
     if (ok = exchange.barrier(); !ok || !in_rounds) break;
     steps.stage_out(round);

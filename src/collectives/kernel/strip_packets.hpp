@@ -8,7 +8,7 @@ namespace ub::detail {
 
 /// The cells of the fused call by packets. Those from one rank to another are, in this order:
 /// inputs for the receiver's rows, and new residuals of the sender's, each with room for the
-/// largest share; a greeting from each block; and the measures of the sender's strips.
+/// largest share; and the measures of the sender's strips.
 template <class Block>
 class StripPackets {
  public:
@@ -20,21 +20,7 @@ class StripPackets {
     const std::uint32_t theirs = first_strip_of(sender + 1) - first_strip_of(sender);
     const std::uint32_t ours = sender == call_.team.rank ? 0 : call_.epilogue.owned_rows * strips();
     return cell < ours * strip_cells || cell - section < theirs * strip_cells ||
-           cell - first_greeting() < call_.plan.grid + theirs;
-  }
-
-  /// The next kernel may start early only once every block of every peer is resident, or it could
-  /// take the place of one. So each block greets its counterparts.
-  UB_KERNEL void greet(std::uint32_t block) const { send_word(first_greeting() + block, 0); }
-
-  UB_KERNEL void await_greetings(std::uint32_t block) const {
-    UB_NO_UNROLL
-    for (int rank = static_cast<int>(own_lane()); rank < call_.team.size; rank += worker_lanes) {
-      const Cell* cell = exchange_.inbox(rank) + (first_greeting() + block);
-      exchange_.await(Awaited::packets, [&] {
-        return has_stamp(load_cell(cell), exchange_.stamp()) ? 0 : 1U << rank;
-      });
-    }
+           cell - first_measure() < theirs;
   }
 
   UB_KERNEL void send_input(const Strip& strip, const Piece& piece) const {
@@ -77,7 +63,11 @@ class StripPackets {
   }
 
   UB_KERNEL void send_measure(const Strip& strip, Word measure) const {
-    send_word(first_measure() + among_own(strip), measure);
+    UB_NO_UNROLL
+    for (int rank = static_cast<int>(own_lane()); rank < call_.team.size; rank += worker_lanes) {
+      store_cell(exchange_.outbox(rank) + (first_measure() + among_own(strip)),
+                 pack(measure, exchange_.stamp()));
+    }
   }
 
   /// If it `wants_measure`, each lane also gets that of the row's strip with the lane's number.
@@ -116,11 +106,8 @@ class StripPackets {
   };
 
   [[nodiscard]] UB_KERNEL std::uint32_t strips() const { return call_.plan.rows.strips.value; }
-  [[nodiscard]] UB_KERNEL std::uint32_t first_greeting() const {
-    return 2 * call_.plan.rows.section_cells;
-  }
   [[nodiscard]] UB_KERNEL std::uint32_t first_measure() const {
-    return first_greeting() + call_.plan.grid;
+    return 2 * call_.plan.rows.section_cells;
   }
   [[nodiscard]] UB_KERNEL static std::uint32_t cell_of(std::uint32_t strip) {
     return strip * strip_cells + own_lane();
@@ -167,14 +154,6 @@ class StripPackets {
       piece.units[2 * i + 1] = static_cast<std::uint32_t>(from.cells[i].high);
     }
     return stale == 0;
-  }
-
-  /// To every rank.
-  UB_KERNEL void send_word(std::uint32_t cell, Word word) const {
-    UB_NO_UNROLL
-    for (int rank = static_cast<int>(own_lane()); rank < call_.team.size; rank += worker_lanes) {
-      store_cell(exchange_.outbox(rank) + cell, pack(word, exchange_.stamp()));
-    }
   }
 
   UB_KERNEL static void send(Cell* to, const Packed& from) {
