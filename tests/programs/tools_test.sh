@@ -24,6 +24,13 @@ test_the_example_of_a_users_kernel_checks_its_result() {
   printed 'right on every rank'
 }
 
+test_the_mlp_example_runs_two_stages_side_by_side() {
+  need_gpu
+  [[ -x $build/examples/mlp_block ]] || skip "no cuBLASLt"
+  exits_with 0 ranks 4 "$build/examples/mlp_block"
+  printed '2 stages of 2 ranks: right on every rank'
+}
+
 test_the_allocation_bench_times_both_populations() {
   exits_with 0 "$build/bench/ub-allocation-bench"
   printed '^ +100( +[0-9.]+){3}$' '^ +100000( +[0-9.]+){3}$'
