@@ -61,8 +61,8 @@ class Linear {
  public:
   Linear(std::size_t inputs, std::size_t outputs, cublasLtEpilogue_t activation) {
     constexpr cublasOperation_t transpose = CUBLAS_OP_T;
-    const auto layout = [](cublasLtMatrixLayout_t& result, std::size_t rows, std::size_t width) {
-      check(cublasLtMatrixLayoutCreate(&result, CUDA_R_16BF, width, rows,
+    const auto layout = [](cublasLtMatrixLayout_t& result, std::size_t lines, std::size_t width) {
+      check(cublasLtMatrixLayoutCreate(&result, CUDA_R_16BF, width, lines,
                                        static_cast<std::int64_t>(width)));
     };
     check(cublasLtCreate(&cublas_));

@@ -208,8 +208,8 @@ TEST_P(Peers, SupportsAgreesWithTheFusedCallOverASweepOfShapes) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
     Communicator comm(manager);
-    std::vector<Region> regions;
-    for (int i = 0; i < 5; ++i) regions.push_back(manager.allocate(3 << 17, rank.stream()));
+    std::vector<Region> regions(5);
+    for (Region& region : regions) region = manager.allocate(3 << 17, rank.stream());
     int accepted = 0;
     for (const std::size_t hidden : {0, 1, 16, 769, 3584, 32768, 32896}) {
       for (int choice = 0; choice < 5 * 3 * 4; ++choice) {

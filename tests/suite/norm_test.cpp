@@ -164,7 +164,7 @@ TEST_P(Pair, WideWeightsTheOnePlusFormAndNoResidualMatchTheReference) {
 TEST_P(Pair, PaddingRowsOfNanInfinityAndZerosLeaveTheRealRowsAlone) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
-    constexpr std::size_t row = 256 * 2;
+    constexpr std::size_t row = 256 * sizeof(std::uint16_t);
     for (const Algorithm algorithm : algorithms) {
       Communicator comm(manager, {.algorithm = algorithm});
       for (NormCase one : plain(3, 256).in_every_quantization()) {
@@ -230,6 +230,7 @@ TEST_P(Pair, EveryNormedValueIsQuantizedAsTheReferenceDoes) {
     // and all. The second order mixes magnitudes within a group.
     for (const DataType type : {DataType::f16, DataType::bf16}) {
       for (const std::size_t step : {1, 40503}) {
+        const float global_scale = step == 1 ? 1 : 3.3F;
         for (const std::size_t half : {0, 65536}) {
           NormCase base = plain(1, 32768, type);
           base.form.epsilon = 1e-30F;
@@ -240,7 +241,7 @@ TEST_P(Pair, EveryNormedValueIsQuantizedAsTheReferenceDoes) {
                                 {},
                                 {},
                                 slice(every_pattern(0, step), half, 65536),
-                                step == 1 ? 1 : 3.3F};
+                                global_scale};
             EXPECT_TRUE(NormTrial(rank, manager, one, {}, data).run(comm));
           }
         }

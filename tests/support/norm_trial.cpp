@@ -119,7 +119,7 @@ Bytes NormTrial::all_rows(const Bytes& distinct) const {
 }
 
 Bytes NormTrial::held_rows(const Bytes& distinct) const {
-  const Bytes all = all_rows(distinct);
+  Bytes all = all_rows(distinct);
   if (!case_.form.sharded_residual || all.empty()) return all;
   std::vector<std::size_t> counts(rank_->size());
   for (std::size_t row = 0; row < case_.form.rows; ++row) ++counts[row % counts.size()];

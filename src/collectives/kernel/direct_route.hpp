@@ -42,7 +42,7 @@ class DirectRoute {
     return fetched;
   }
 
-  UB_KERNEL Piece sum(const Spot& spot, Fetched fetched) const {
+  [[nodiscard]] UB_KERNEL Piece sum(const Spot& spot, Fetched fetched) const {
     Values<Format> totals = decode_piece<Format>(negative_zeros<Format>());
     UB_NO_UNROLL
     for (int first = 0;; fetched = fetch(spot, first)) {

@@ -72,7 +72,8 @@ class RowSteps {
   /// Every buffer of every rank allows whole pieces. Rows start alike in all of them.
   [[nodiscard]] UB_KERNEL bool is_aligned() const {
     std::uint32_t misplaced = 0;
-    if (const std::uint32_t rank = own_lane(); rank < static_cast<std::uint32_t>(call_.team.size)) {
+    const auto ranks = static_cast<std::uint32_t>(call_.team.size);
+    if (const std::uint32_t rank = own_lane(); rank < ranks) {
       constexpr std::uint32_t units[]{piece_bytes, piece_bytes, piece_bytes, Values<Format>::count,
                                       sizeof(float)};
       UB_UNROLL

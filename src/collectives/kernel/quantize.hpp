@@ -104,6 +104,21 @@ UB_KERNEL void with_quantization(const Epilogue& epilogue, Visit visit) {
   visit(Quantizing<nvfp4>{});
 }
 
+/// Scales the group that starts at `first`, whose own scale is the e4m3 `code`.
+template <class Format>
+UB_KERNEL void scale_for_fp4(Values<Format>& values, int first, float global_scale,
+                             std::uint32_t code) {
+  const bool is_positive = code != 0 && code < E4M3::nan;
+  const Divisor by_scale(is_positive ? E4M3::decode(code) : 1);
+  UB_UNROLL
+  for (int i = first; i < first + least<int>(nvfp4_group, Values<Format>::count); ++i) {
+    // With its sign, a NaN for an infinite quotient saturates as that would.
+    const float number = values.at[i] * global_scale;
+    const float quotient = std::copysign(by_scale.divide(number), number);
+    values.at[i] = bits_as<float>(select_bits(is_positive, bits_as<std::uint32_t>(quotient), 0));
+  }
+}
+
 /// The values start at `column`, and `columns` of them exist. `row_scale` is the global scale, or
 /// this row's under `fp8_per_token`. `put(codes)` and `put_scale(group, bits, lanes)` take the
 /// results. A whole worker calls this together.
@@ -111,9 +126,7 @@ template <Quantization Kind, class Format, class Put, class PutScale>
 UB_KERNEL void quantize(const Epilogue& epilogue, Values<Format> values, std::uint32_t column,
                         std::uint32_t columns, float row_scale, const Divisor& by_row_scale,
                         Put put, PutScale put_scale) {
-  [[maybe_unused]] const auto exists = [&](int first) {
-    return static_cast<std::uint32_t>(first) < columns;
-  };
+  [[maybe_unused]] const auto exists = [&](std::uint32_t first) { return first < columns; };
   if constexpr (Kind == Quantization::fp8_per_token) {
     UB_UNROLL
     for (float& value : values.at) value = by_row_scale.divide(value);
@@ -137,16 +150,7 @@ UB_KERNEL void quantize(const Epilogue& epilogue, Values<Format> values, std::ui
       const std::uint32_t code = E4M3::encode(by_largest.divide_any(row_scale * amax));
       if (exists(first))
         put_scale((column + first) / nvfp4_group, static_cast<std::uint8_t>(code), lanes);
-      const bool is_positive = code != 0 && code < E4M3::nan;
-      const Divisor by_scale(is_positive ? E4M3::decode(code) : 1);
-      UB_UNROLL
-      for (int i = first; i < first + least<int>(nvfp4_group, values.count); ++i) {
-        // With its sign, a NaN for an infinite quotient saturates as that would.
-        const float number = values.at[i] * row_scale;
-        const float quotient = std::copysign(by_scale.divide(number), number);
-        values.at[i] =
-            bits_as<float>(select_bits(is_positive, bits_as<std::uint32_t>(quotient), 0));
-      }
+      scale_for_fp4(values, first, row_scale, code);
     });
     put(to_fp4(values));
   }

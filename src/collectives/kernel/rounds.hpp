@@ -24,56 +24,72 @@ struct Findings {
   unsigned out_of_bounds = 0;  ///< A bit for each rank.
 };
 
-/// Fills in the block's pointers to every rank's buffers, and checks the signatures meanwhile.
+/// Fills in the block's pointer to one buffer of one rank.
+template <class Block, class Steps>
+UB_KERNEL void find_buffer(BlockScratch& scratch, const Call& call, Exchange<Block>& exchange,
+                           const Steps& steps, int which, int rank, Findings& found) {
+  const Team& team = call.team;
+  std::byte*& buffer = scratch.buffers[which][rank];
+  scratch.is_staged[which][rank] = false;
+  buffer = nullptr;
+  if (rank == team.rank) {  // It reaches its own buffers wherever they are.
+    if (call.stages(which)) found.staged_sides |= 1U << which;
+    if (call.buffers[which] != nullptr) buffer = call.buffers[which] + steps.start(which, false);
+    return;
+  }
+  if (!steps.reaches(which, rank)) return;
+  // The likely segment is looked up while the header is on its way.
+  Word base = load_relaxed(&team.segments->entries[0][rank].base);
+  Word size = load_relaxed(&team.segments->entries[0][rank].size);
+  Word location[1];
+  if (!exchange.await_header(rank, field::signature + which, location)) return;
+  if (location[0] == staged) {
+    found.staged_sides |= 1U << which;
+    scratch.is_staged[which][rank] = true;
+    buffer = team.staging(rank) + steps.start(which, true);
+    return;
+  }
+  const Word segment = location[0] >> offset_bits;
+  const Word offset = location[0] - (segment << offset_bits);
+  if (segment != 0 && segment < max_segments) {
+    base = load_relaxed(&team.segments->entries[segment][rank].base);
+    size = load_relaxed(&team.segments->entries[segment][rank].size);
+  }
+  if (segment >= max_segments || offset + call.extents[which] > size)
+    found.out_of_bounds = 1U << rank;
+  buffer = reinterpret_cast<std::byte*>(base + offset) + steps.start(which, false);
+}
+
+/// The same for every rank's buffers. It checks the signatures meanwhile.
 template <class Block, class Steps>
 UB_KERNEL Findings find_buffers(Block& block, const Call& call, Exchange<Block>& exchange,
                                 const Steps& steps) {
-  const Team& team = call.team;
-  BlockScratch& scratch = block.scratch();
   Findings found;
   exchange.check_signatures();
   UB_NO_UNROLL
   for (int which = 0; which < Steps::sides; ++which) {
-    block.spread(1 + which, team.size, [&](int rank) {
-      std::byte*& buffer = scratch.buffers[which][rank];
-      scratch.is_staged[which][rank] = false;
-      buffer = nullptr;
-      if (rank == team.rank) {  // It reaches its own buffers wherever they are.
-        if (call.stages(which)) found.staged_sides |= 1U << which;
-        if (call.buffers[which] != nullptr)
-          buffer = call.buffers[which] + steps.start(which, false);
-        return;
-      }
-      if (!steps.reaches(which, rank)) return;
-      // The likely segment is looked up while the header is on its way.
-      Word base = load_relaxed(&team.segments->entries[0][rank].base);
-      Word size = load_relaxed(&team.segments->entries[0][rank].size);
-      Word location[1];
-      if (!exchange.await_header(rank, field::signature + which, location)) return;
-      if (location[0] == staged) {
-        found.staged_sides |= 1U << which;
-        scratch.is_staged[which][rank] = true;
-        buffer = team.staging(rank) + steps.start(which, true);
-        return;
-      }
-      const Word segment = location[0] >> offset_bits;
-      const Word offset = location[0] - (segment << offset_bits);
-      if (segment != 0 && segment < max_segments) {
-        base = load_relaxed(&team.segments->entries[segment][rank].base);
-        size = load_relaxed(&team.segments->entries[segment][rank].size);
-      }
-      if (segment >= max_segments || offset + call.extents[which] > size)
-        found.out_of_bounds = 1U << rank;
-      buffer = reinterpret_cast<std::byte*>(base + offset) + steps.start(which, false);
+    block.spread(1 + which, call.team.size, [&](int rank) {
+      find_buffer(block.scratch(), call, exchange, steps, which, rank, found);
     });
   }
   return found;
 }
 
+/// Moves the block's pointers on to the next round.
+template <class Block, class Steps>
+UB_KERNEL void advance_buffers(Block& block, int ranks, const Steps& steps) {
+  BlockScratch& scratch = block.scratch();
+  block.spread(0, Steps::sides * ranks, [&](int task) {
+    const int which = task % Steps::sides;
+    const int rank = task / Steps::sides;
+    std::byte*& buffer = scratch.buffers[which][rank];
+    if (buffer != nullptr) buffer += steps.stride(which, scratch.is_staged[which][rank]);
+  });
+}
+
 template <class Steps, class Block, class... Arguments>
 UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&... arguments) {
   const Team& team = call.team;
-  BlockScratch& scratch = block.scratch();
   Exchange exchange(block, call);
   const Steps steps(block, call, arguments...);
   const Range whole = steps.whole();
@@ -115,12 +131,7 @@ UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&...
     if (ok = exchange.barrier(); !ok || !in_rounds) break;
     steps.stage_out(round);
     if (round.end == whole.end) break;
-    block.spread(0, Steps::sides * team.size, [&](int task) {
-      const int which = task % Steps::sides;
-      const int rank = task / Steps::sides;
-      std::byte*& buffer = scratch.buffers[which][rank];
-      if (buffer != nullptr) buffer += steps.stride(which, scratch.is_staged[which][rank]);
-    });
+    advance_buffers(block, team.size, steps);
     block.sync();  // The next round's input replaces this round's output.
     must_meet = true;
   }

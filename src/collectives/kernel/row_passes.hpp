@@ -112,14 +112,19 @@ class RowPasses {
         measures[strip] = found[d];
         if (spans_blocks()) store_cell(cell(first_cell + strip), pack(found[d], exchange_.stamp()));
       }
-      if (call_.extents[side::residual_out] != 0) {
-        UB_UNROLL
-        for (int d = 0; d < depth; ++d)
-          route_.put(side::residual_out, spots[d].at, spots[d].bytes, residuals[d]);
-      } else {
-        UB_UNROLL
-        for (int d = 0; d < depth; ++d) norm_.store_residual(spots[d], residuals[d]);
-      }
+      put_residuals(spots, residuals);
+    }
+  }
+
+  /// A whole residual goes to every rank, and a shard stays here.
+  UB_KERNEL void put_residuals(const Spot (&spots)[depth], const Piece (&residuals)[depth]) {
+    if (call_.extents[side::residual_out] != 0) {
+      UB_UNROLL
+      for (int d = 0; d < depth; ++d)
+        route_.put(side::residual_out, spots[d].at, spots[d].bytes, residuals[d]);
+    } else {
+      UB_UNROLL
+      for (int d = 0; d < depth; ++d) norm_.store_residual(spots[d], residuals[d]);
     }
   }
 

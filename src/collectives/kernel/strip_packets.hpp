@@ -137,7 +137,7 @@ class StripPackets {
   [[nodiscard]] UB_KERNEL Packed packed(const Piece& piece) const {
     Packed result;
     UB_UNROLL
-    for (int i = 0; i < words; ++i) {
+    for (std::size_t i = 0; i < words; ++i) {
       result.cells[i] =
           pack(Word{piece.units[2 * i + 1]} << 32 | piece.units[2 * i], exchange_.stamp());
     }
@@ -148,7 +148,7 @@ class StripPackets {
   UB_KERNEL bool unpack(const Packed& from, Piece& piece) const {
     std::uint32_t stale = 0;
     UB_UNROLL
-    for (int i = 0; i < words; ++i) {
+    for (std::size_t i = 0; i < words; ++i) {
       stale |= staleness(from.cells[i], exchange_.stamp());
       piece.units[2 * i] = static_cast<std::uint32_t>(from.cells[i].low);
       piece.units[2 * i + 1] = static_cast<std::uint32_t>(from.cells[i].high);
