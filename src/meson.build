@@ -51,6 +51,7 @@ sources = host_launcher_source + files(
   'collectives/row_plan.cpp',
   'collectives/shapes.cpp',
   'collectives/signature.cpp',
+  'collectives/wait_hook.cpp',
   'device/host_driver.cpp',
   'device/placement.cpp',
   'mapping/fork_guard.cpp',

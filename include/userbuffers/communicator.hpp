@@ -33,6 +33,10 @@ struct CommunicatorOptions {
   /// that only replay graphs. It should return quickly: that thread also watches the peers, and
   /// the communicator's destructor waits for a callback that is running. It is not called after.
   std::function<void(const Error&)> on_error{};
+  /// On the host backend, a call that waits for a peer runs this on the calling thread, about every
+  /// 20 ms. If it throws, the communicator is aborted and the call throws that exception. For
+  /// programs that handle signals between their own steps. A collective inside it is refused.
+  std::function<void()> while_waiting{};
 };
 
 /// Ranks must agree on all of these.

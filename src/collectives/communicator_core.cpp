@@ -10,6 +10,7 @@
 #include "base/identity.hpp"
 #include "base/names.hpp"
 #include "base/quantities.hpp"
+#include "collectives/wait_hook.hpp"
 #include "config.hpp"
 #include "memory/directory.hpp"
 
@@ -41,6 +42,7 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
       order_(*manager_->driver().streams) {
   const auto setup = manager_->begin_setup();
   agree_on_options(options);
+  if (manager_->placement().backend == Backend::host) while_waiting_ = options.while_waiting;
 
   team_.rank = manager_->rank();
   team_.size = manager_->world_size();
@@ -143,6 +145,19 @@ void CommunicatorCore::mark_buffers(const Call& call, const Lane& lane,
 }
 
 void CommunicatorCore::launch(const Call& call, Stream stream) {
+  WaitHook::check_not_inside();
+  if (!while_waiting_) return run(call, stream);
+  WaitHook hook(while_waiting_, [this](std::string_view reason) { abort(reason); });
+  try {
+    run(call, stream);
+  } catch (const Error&) {
+    hook.rethrow();
+    throw;
+  }
+  hook.rethrow();
+}
+
+void CommunicatorCore::run(const Call& call, Stream stream) {
   const std::scoped_lock lock(call_mutex_);
   check();
   if (manager_->placement().shares_within_process && stream.handle() == nullptr) {

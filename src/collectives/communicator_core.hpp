@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -44,6 +45,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
  private:
   void agree_on_options(const CommunicatorOptions& options);
   void clear_workspace();
+  void run(const Call& call, Stream stream);
   void mark_buffers(const Call& call, const Lane& lane, const EventPointer& event) const;
 
   std::shared_ptr<ManagerCore> manager_;
@@ -55,6 +57,8 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   SharedMemory workspaces_;
   Team team_{};
   std::shared_ptr<Health> health_;
+
+  std::function<void()> while_waiting_;  ///< Empty on CUDA.
 
   std::mutex call_mutex_;
   CallOrder order_;

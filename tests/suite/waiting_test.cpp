@@ -18,6 +18,40 @@ TEST_P(Peers, ARankMayPauseForAQuarterOfTheTimeOut) {
   });
 }
 
+TEST_P(Pair, AHookRunsOnTheWaitingThreadOfTheHostAndMayMakeNoCall) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::optional<Communicator> comm;
+    int runs = 0;
+    const auto hook = [&, caller = std::this_thread::get_id()] {
+      ++runs;
+      EXPECT_EQ(std::this_thread::get_id(), caller);
+      EXPECT_TRUE(fails([&] { comm->barrier(); }, ErrorCode::invalid_state, {"waits in another"}));
+    };
+    comm.emplace(manager, CommunicatorOptions{.while_waiting = hook});
+    const Trial trial(rank, manager, {few});
+    rank.barrier();
+    if (rank.is_last()) std::this_thread::sleep_for(500ms);
+    EXPECT_TRUE(trial.run(*comm));
+    if (rank.is_last()) return;
+    EXPECT_EQ(runs > 0, !rank.on_gpu());
+  });
+}
+
+TEST_P(Pair, WhatAHookThrowsEndsTheWaitAndAbortsEveryRank) {
+  if (GetParam().backend == Backend::cuda) GTEST_SKIP() << "a call on CUDA does not wait";
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.while_waiting = [] { throw std::range_error("enough"); }});
+    if (!rank.is_last()) {
+      EXPECT_THROW(comm.barrier(), std::range_error);
+    }
+    rank.barrier();
+    EXPECT_TRUE(eventually([&] { return error_from([&] { comm.check(); }).has_value(); }));
+    EXPECT_TRUE(fails([&] { comm.barrier(); }, ErrorCode::aborted, {"rank 0 aborted: enough"}));
+  });
+}
+
 TEST_P(Peers, EveryCounterWrapsAroundWhileCallsAlternateLargeAndTiny) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

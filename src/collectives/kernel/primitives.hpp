@@ -10,6 +10,8 @@
 #ifndef __CUDACC__
 #include <chrono>
 #include <thread>
+
+#include "collectives/wait_hook.hpp"
 #endif
 
 namespace ub::detail {
@@ -211,6 +213,7 @@ inline void relax() {
 /// The awaited rank may need this very core. Sleeping adds at most a 32nd to a wait.
 inline void back_off(Word waited_nanoseconds) {
   if (waited_nanoseconds > 4'000'000) {
+    WaitHook::run_if_due();
     std::this_thread::sleep_for(
         std::chrono::nanoseconds(least<Word>(waited_nanoseconds / 32, 1'000'000)));
   } else if (waited_nanoseconds > 1'000) {
