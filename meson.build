@@ -13,10 +13,15 @@ cpp = meson.get_compiler('cpp')
 # A result's bits must not depend on where the compiler chose to fuse a multiplication.
 add_project_arguments('-Wshadow', '-ffp-contract=off', language: 'cpp')
 
-headers_only = {'compile_args': true, 'includes': true}
-fmt = dependency('fmt', version: '>=8', include_type: 'system').partial_dependency(
-  kwargs: headers_only,
-)
+fs = import('fs')
+subdir('src/adapters/torch/environment')
+if get_option('wheel') and fs.is_dir(torch_root / 'include/fmt')
+  fmt = torch_headers
+else
+  fmt = dependency('fmt', version: '>=8', include_type: 'system').partial_dependency(
+    compile_args: true, includes: true,
+  )
+endif
 system_libraries = [dependency('threads'), dependency('dl'), cpp.find_library('rt')]
 cli11 = dependency('CLI11', required: get_option('tools'), include_type: 'system')
 json = dependency('nlohmann_json', required: get_option('tools'), include_type: 'system')
@@ -33,6 +38,13 @@ endif
 subdir('src/device/cuda/toolkit')
 subdir('include/userbuffers')
 subdir('src')
+if with_torch
+  subdir('src/adapters/torch')
+  subdir('python/userbuffers')
+endif
+if get_option('wheel')
+  subdir_done()
+endif
 subdir('packaging')
 with_tools = cli11.found() and json.found()
 if with_tools
@@ -50,5 +62,6 @@ endif
 summary({
   'CUDA': with_cuda ? 'sm_' + ', sm_'.join(cuda_architectures) : false,
   'MPI': mpi.found(),
+  'PyTorch': with_torch ? torch_root : false,
   'tests': gtest.found(),
 }, bool_yn: true)

@@ -110,9 +110,10 @@ library = shared_library(
   # Its threads run until the process ends, so it is never unloaded.
   link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],
   link_depends: 'exports.map',
-  version: meson.project_version(),
   soversion: abi_version,
   install: true,
+  # A wheel holds no links, so there the file has the soname.
+  kwargs: get_option('wheel') ? {'install_dir': package_dir} : {'version': meson.project_version()},
 )
 userbuffers_dep = declare_dependency(link_with: library, include_directories: public_headers)
 meson.override_dependency('userbuffers', userbuffers_dep)

@@ -84,13 +84,30 @@ foreach folder : get_option('tensorrt_include_dirs')
   tensorrt_count += 1
   test('TensorRT of ' + folder, executable(
     'ub-tensorrt-tests-@0@'.format(tensorrt_count),
-    'adapters/tensorrt_main.cpp',
+    'adapters/main.cpp',
     'adapters/tensorrt_test.cpp',
     cpp_args: ['-DWITH_TENSORRT', '-isystem' + folder],
     dependencies: conformance,
     kwargs: test_options,
   ), timeout: 300)
 endforeach
+
+if with_torch
+  torch_libraries = ['-ltorch_cpu', '-lc10']
+  if with_cuda and fs.is_file(torch_root / 'lib/libc10_cuda.so')
+    torch_libraries += '-lc10_cuda'
+  endif
+  test('userbuffers/torch.hpp', executable(
+    'ub-torch-tests',
+    'adapters/main.cpp',
+    'adapters/torch_test.cpp',
+    link_args: ['-L' + torch_root / 'lib', torch_libraries, '-Wl,--allow-shlib-undefined'],
+    build_rpath: torch_root / 'lib',
+    dependencies: [conformance, torch_headers],
+    kwargs: test_options,
+  ), timeout: 300)
+  subdir('python')
+endif
 
 if get_option('b_sanitize') == 'thread'
   # ThreadSanitizer cannot cope with the address randomisation of some kernels, and some containers

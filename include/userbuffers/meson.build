@@ -26,6 +26,7 @@ install_headers(
   'tensor_store.hpp',
   'tensorrt.hpp',
   'thrust.hpp',
+  'torch.hpp',
   'types.hpp',
   'userbuffers.h',
   'userbuffers.hpp',

@@ -63,7 +63,7 @@ test_each_header_compiles_alone_with_no_cuda_toolkit() {
     compiler=${CXX:-c++}
     case $header in
       */mpi.hpp) compiler=mpicxx ;;
-      */memory_resource.hpp | */tensorrt.hpp | */thrust.hpp) # What these adapt is CUDA's.
+      */memory_resource.hpp | */tensorrt.hpp | */thrust.hpp | */torch.hpp) # These need what they adapt.
         [[ -f $prefix/include/$header ]] || fail "$header is not installed"
         continue
         ;;

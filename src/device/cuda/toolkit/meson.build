@@ -2,7 +2,6 @@
 # nvcc is called directly: Meson's own CUDA support needs a Meson that is newer than the toolkit,
 # and distributions rarely ship that.
 
-fs = import('fs')
 cuda_home = run_command('sh', '-c', 'printf %s "${CUDA_HOME:-$CUDA_PATH}"', check: true).stdout()
 nvcc = find_program(
   cuda_home != '' ? [cuda_home / 'bin/nvcc'] : [],

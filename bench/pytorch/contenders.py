@@ -1,0 +1,83 @@
+"""Each way to get from a rank's partial sum to the normed input of the next block."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+EPSILON = 1e-5
+DTYPE = torch.bfloat16
+
+# From the partial sum, the residual and the weight, to the normed rows and the new residual.
+Finish = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclasses.dataclass
+class Contender:
+    name: str
+    buffer: Tensor
+    """Flat memory of its favourite kind, into whose start the GEMMs write."""
+    finish: Finish
+
+
+def add_and_norm(total: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    residual = total + residual
+    rows = residual.float()
+    normed = rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + EPSILON) * weight
+    return normed.to(total.dtype), residual
+
+
+def then_norm(reduce: Callable[[Tensor], Tensor], device: torch.device) -> Finish:
+    norm = torch.compile(add_and_norm, dynamic=False, disable=device.type == "cpu")
+    return lambda partial, residual, weight: norm(reduce(partial), residual, weight)
+
+
+def in_place(partial: Tensor) -> Tensor:
+    dist.all_reduce(partial)
+    return partial
+
+
+def ours(count: int, device: torch.device) -> list[Contender]:
+    def finish(partial: Tensor, residual: Tensor, weight: Tensor) -> Any:
+        return torch.ops.userbuffers.all_reduce_rms_norm(partial, weight, EPSILON, residual)
+
+    buffer = torch.ops.userbuffers.create_userbuffers_tensor((count,), DTYPE)
+    return [Contender("userbuffers", buffer, finish)]
+
+
+def plain(count: int, device: torch.device) -> list[Contender]:
+    buffer = torch.empty(count, dtype=DTYPE, device=device)
+    return [Contender("nccl" if buffer.is_cuda else "gloo", buffer, then_norm(in_place, device))]
+
+
+# A pool must outlive its registration.
+_pools: list[torch.cuda.MemPool] = []
+
+
+def nccl_window(count: int, device: torch.device) -> list[Contender]:
+    backend: Any = dist.distributed_c10d._get_default_group()._get_backend(device)
+    _pools.append(torch.cuda.MemPool(backend.mem_allocator))
+    with torch.cuda.use_mem_pool(_pools[-1]):
+        buffer = torch.empty(count, dtype=DTYPE, device=device)
+    backend.register_mem_pool(_pools[-1], symm=True)
+    return [Contender("nccl-window", buffer, then_norm(in_place, device))]
+
+
+def symmetric_memory(count: int, device: torch.device) -> list[Contender]:
+    import torch.distributed._symmetric_memory as symm_mem
+
+    group = dist.distributed_c10d._get_default_group().group_name
+    buffer = symm_mem.empty(count, dtype=DTYPE, device=device)
+    handle = symm_mem.rendezvous(buffer, group)
+    operators = {"one-shot": "one_shot_all_reduce", "two-shot": "two_shot_all_reduce_"}
+    if handle.multicast_ptr != 0:
+        operators["multicast"] = "multimem_all_reduce_"
+
+    def contender(name: str, operator: Any) -> Contender:
+        finish = then_norm(lambda partial: operator(partial, "sum", group), device)
+        return Contender(f"symm-{name}", buffer, finish)
+
+    return [contender(name, getattr(torch.ops.symm_mem, op)) for name, op in operators.items()]

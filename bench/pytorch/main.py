@@ -1,0 +1,110 @@
+"""Times a decode step and an eager call, against torch.distributed and symmetric memory.
+
+torchrun --standalone --nproc-per-node 4 bench/pytorch/main.py
+"""
+
+import argparse
+import functools
+import sys
+
+import contenders
+import timing
+import torch
+import torch.distributed as dist
+from decode import Model
+
+import userbuffers
+
+# Contenders round differently, and the layers carry that along.
+MOST_DEVIATION = 0.1
+
+
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def enter_field(count: int, device: torch.device) -> list[contenders.Contender]:
+    field = contenders.ours(count, device) + contenders.plain(count, device)
+    for make in [contenders.nccl_window, contenders.symmetric_memory] * (device.type == "cuda"):
+        try:
+            field += make(count, device)
+        except RuntimeError as error:
+            say(f"# {make.__name__} is left out: {str(error).splitlines()[0]}")
+    return field
+
+
+def compare_eager_calls(rounds: int, device: torch.device) -> None:
+    ops = torch.ops.userbuffers
+    plain = torch.zeros(8192, dtype=contenders.DTYPE, device=device)
+    in_heap = ops.create_userbuffers_tensor(plain.shape, plain.dtype).zero_()
+    calls: dict[str, timing.Work] = {
+        "all_reduce_out": lambda: ops.all_reduce_out(plain, plain),
+        "all_reduce": lambda: ops.all_reduce(plain),
+        "all_reduce, in the heap": lambda: ops.all_reduce(in_heap),
+        "torch.distributed.all_reduce": lambda: dist.all_reduce(plain),
+    }
+    say("# Microseconds of the calling thread, for an eager call of 16 KiB")
+    for name, call in calls.items():
+        say(f"{name:<30} {timing.host_time(call, rounds, device):8.1f}")
+
+
+def compare_steps(
+    model: Model, field: list[contenders.Contender], batch: int, rounds: int, device: torch.device
+) -> bool:
+    """Gives whether all contenders computed the same."""
+
+    def graphs(with_gemms: bool) -> list[tuple[timing.Work, torch.Tensor]]:
+        steps = [functools.partial(model.step, one, batch, with_gemms) for one in field]
+        return [timing.as_graph(step, device) for step in steps]
+
+    whole, bare = graphs(with_gemms=True), graphs(with_gemms=False)
+    times = timing.elapsed([replay for replay, _ in whole + bare], rounds, device)
+    reference = whole[1][1].float()
+    deviations = [float((result - reference).norm() / reference.norm()) for _, result in whole]
+    for i, contender in enumerate(field):
+        figures = f"{times[i]:10.0f} {times[len(field) + i]:14.0f} {deviations[i]:10.4f}"
+        say(f"{batch:7} {contender.name:>15} {figures}")
+    return all(deviation < MOST_DEVIATION for deviation in deviations)
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 256])
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--hidden", type=int, default=4096)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    arguments = parser.parse_args()
+
+    on_gpu = arguments.device == "cuda"
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    manager = userbuffers.initialize(device="local-rank" if on_gpu else "cpu", timeout=120)
+    device, largest = manager.device, max(arguments.batches)
+    if on_gpu:
+        torch.cuda.set_device(device)
+        say(f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    compare_eager_calls(arguments.rounds, device)
+
+    field = enter_field(largest * arguments.hidden, device)
+    model = Model(
+        arguments.layers, arguments.hidden, largest, manager.rank, manager.world_size, device
+    )
+    say(f"# Microseconds for a step of {arguments.layers} layers on {manager.world_size} ranks")
+    say(f"# {'batch':>5} {'contender':>15} {'step':>10} {'without GEMMs':>14} {'deviation':>10}")
+    with userbuffers.GraphPool(manager):
+        agreed = [
+            compare_steps(model, field, batch, arguments.rounds, device)
+            for batch in arguments.batches
+        ]
+    manager.synchronize()
+    timing.meet(device)
+    dist.destroy_process_group()
+    if not all(agreed):
+        say("# The contenders' results differ")
+    return 0 if all(agreed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,107 @@
+"""How ranks find each other: an all-gather of bytes over torch.distributed or mpi4py."""
+
+import abc
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from userbuffers import _native
+from userbuffers._error import Error, ErrorCode
+from userbuffers._waiting import wait_until
+
+# Whether a transfer has ended, and then its bytes.
+_Transfer = tuple[Callable[[], bool], Callable[[], bytes]]
+
+
+class Bootstrap(abc.ABC):
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self._raised: BaseException | None = None
+
+    @abc.abstractmethod
+    def _start(self, mine: bytes) -> _Transfer: ...
+
+    def all_gather(self, mine: bytes, seconds: float) -> bytes:
+        try:
+            transfer = is_done, result = self._start(mine)
+            try:
+                if not wait_until(is_done, seconds):
+                    raise TimeoutError(f"not every rank arrived within {seconds:g} s")
+            except BaseException:
+                _native.keep_forever(transfer)  # A late rank may still write to its buffers.
+                raise
+            return result()
+        except BaseException as raised:
+            self._raised = raised
+            raise
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around a set-up call, whose own error has only the text of what `all_gather` raised."""
+        try:
+            yield
+        except Error as error:
+            raised, self._raised = self._raised, None
+            if raised is None or isinstance(raised, Exception):
+                raise error from raised
+            raise raised from None  # Ctrl-C stays what it is.
+
+
+class _TorchBootstrap(Bootstrap):
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device | None) -> None:
+        super().__init__(group.rank(), group.size())
+        self._group = group
+        if "cpu" in dist.get_backend_config(group):
+            self._device = torch.device("cpu")
+        elif device is not None and device.type == "cuda":
+            self._device = device
+        else:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+
+    def _start(self, mine: bytes) -> _Transfer:
+        own = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device)
+        parts = [torch.empty_like(own) for _ in range(self.world_size)]
+        work = dist.all_gather(parts, own, self._group, async_op=True)
+
+        def result() -> bytes:
+            work.wait()
+            return bytes(torch.cat(parts).tolist())
+
+        return work.is_completed, result
+
+
+class _MpiBootstrap(Bootstrap):
+    def __init__(self, comm: Any) -> None:
+        super().__init__(comm.Get_rank(), comm.Get_size())
+        self._comm = comm
+
+    def _start(self, mine: bytes) -> _Transfer:
+        everyones = bytearray(len(mine) * self.world_size)
+        request = self._comm.Iallgather(mine, everyones)
+        return request.Test, lambda: bytes(everyones)
+
+
+def bootstrap_over(group: object, device: torch.device | None) -> Bootstrap:
+    if group is None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise Error(
+                "group is None, and torch.distributed has no default group; call "
+                "init_process_group first, or pass a group or an mpi4py communicator",
+                ErrorCode.INVALID_STATE,
+            )
+        group = dist.group.WORLD
+    if dist.is_available() and isinstance(group, dist.ProcessGroup):
+        return _TorchBootstrap(group, device)
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and isinstance(group, mpi.Intracomm) and group != mpi.COMM_NULL:
+        return _MpiBootstrap(group)
+    raise Error(
+        f"group is {group!r}, but must be a torch.distributed group or an mpi4py "
+        "intracommunicator, of which this process is a member",
+        ErrorCode.INVALID_ARGUMENT,
+    )

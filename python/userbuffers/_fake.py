@@ -1,0 +1,153 @@
+"""What the compiler has to know of the operators: their results, and that their order matters."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from userbuffers._registry import get_instance
+
+_library = torch.library.Library("userbuffers", "FRAGMENT")
+
+
+def _on_one_device(operator: str, fake: Callable[..., object]) -> Callable[..., object]:
+    """PyTorch runs the fake as soon as one tensor is on `meta`, which would skip a real call."""
+    names = [one.name for one in getattr(torch.ops.userbuffers, operator).default._schema.arguments]
+
+    def checked(*arguments: object, **keywords: object) -> object:
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        devices = {name: one.device for name, one in given.items() if isinstance(one, Tensor)}
+        for name, device in devices.items():
+            if device != devices["input"]:
+                raise RuntimeError(f"{name} is on {device}, but input is on {devices['input']}")
+        return fake(*arguments, **keywords)
+
+    return checked
+
+
+def _describes(*operators: str, is_ordered: bool) -> Callable[[Callable[..., object]], None]:
+    """The compiler neither drops, merges nor swaps the calls of an ordered operator."""
+
+    def register(fake: Callable[..., object]) -> None:
+        for operator in operators:
+            name = f"userbuffers::{operator}"
+            torch.library.register_fake(name, _on_one_device(operator, fake), lib=_library)
+            if is_ordered:
+                torch.library._register_effectful_op(name, EffectType.ORDERED, lib=_library)
+
+    return register
+
+
+def _with_first_size(tensor: Tensor, size: int) -> Tensor:
+    return tensor.new_empty((size, *tensor.shape[1:]))
+
+
+def _new_residual(input: Tensor, residual: Tensor | None) -> Tensor:
+    return input.new_empty((input if residual is None else residual).shape)
+
+
+@_describes("create_userbuffers_tensor", is_ordered=True)
+def _create(shape: Sequence[int], dtype: torch.dtype, group: str | None = None) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=get_instance(group).device)
+
+
+@_describes("linear", is_ordered=False)
+def _linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, group: str | None = None
+) -> Tensor:
+    return input.new_empty((*input.shape[:-1], weight.shape[0]))
+
+
+@_describes("all_reduce", "broadcast", is_ordered=True)
+def _same_shape(input: Tensor, *arguments: object, **keywords: object) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@_describes("reduce_scatter", is_ordered=True)
+def _reduce_scatter(
+    input: Tensor, op: str = "sum", tag: int = 0, group: str | None = None
+) -> Tensor:
+    return _with_first_size(input, input.shape[0] // get_instance(group).world_size)
+
+
+@_describes("all_gather", is_ordered=True)
+def _all_gather(input: Tensor, tag: int = 0, group: str | None = None) -> Tensor:
+    return _with_first_size(input, input.shape[0] * get_instance(group).world_size)
+
+
+@_describes("all_gather_rows", is_ordered=True)
+def _all_gather_rows(input: Tensor, rows: int, tag: int = 0, group: str | None = None) -> Tensor:
+    return _with_first_size(input, rows)
+
+
+@_describes("all_reduce_rms_norm", is_ordered=True)
+def _norm(
+    input: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    residual: Tensor | None = None,
+    *arguments: object,
+    **keywords: object,
+) -> tuple[Tensor, Tensor]:
+    return input.new_empty(input.shape), _new_residual(input, residual)
+
+
+@_describes("all_reduce_rms_norm_quantize", is_ordered=True)
+def _quantize(
+    input: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    quantization: str,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    one_plus_weight: bool = False,
+    sharded_residual: bool = False,
+    scale_layout: str = "row_major",
+    *arguments: object,
+    **keywords: object,
+) -> tuple[Tensor, Tensor, Tensor]:
+    quantization, scale_layout = _normalized(quantization), _normalized(scale_layout)
+    hidden = input.shape[-1]
+    rows = input.numel() // hidden
+    if quantization == "nvfp4":
+        quantized = input.new_empty((*input.shape[:-1], hidden // 2), dtype=torch.uint8)
+        shape = (rows, hidden // 16)
+        if scale_layout == "swizzled":
+            shape = ((rows + 127) // 128 * 128, (hidden // 16 + 3) // 4 * 4)
+        scales = input.new_empty(shape, dtype=torch.float8_e4m3fn)
+    else:
+        quantized = input.new_empty(input.shape, dtype=torch.float8_e4m3fn)
+        groups = hidden // 128 if quantization == "fp8_per_group" else 1
+        if quantization == "fp8_static":
+            scales = input.new_empty((0,), dtype=torch.float32)
+        elif scale_layout == "column_major":
+            scales = input.new_empty_strided(
+                (rows, groups), (1, torch.sym_max(rows, 1)), dtype=torch.float32
+            )
+        else:
+            scales = input.new_empty((rows, groups), dtype=torch.float32)
+    return quantized, scales, _new_residual(input, residual)
+
+
+def _normalized(choice: str) -> str:
+    return choice.strip().lower().replace("-", "_")
+
+
+def _nothing(*arguments: object, **keywords: object) -> None:
+    return None
+
+
+_describes("barrier", is_ordered=True)(_nothing)
+# PyTorch cannot order an operator that mutates.
+_describes(
+    "all_reduce_out",
+    "reduce_scatter_out",
+    "all_gather_out",
+    "all_gather_rows_out",
+    "broadcast_out",
+    "all_reduce_rms_norm_out",
+    "all_reduce_rms_norm_quantize_out",
+    is_ordered=False,
+)(_nothing)

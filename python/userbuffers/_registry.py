@@ -1,0 +1,123 @@
+"""Starts, finds and ends managers by name."""
+
+import datetime
+import math
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from userbuffers._bootstrap import bootstrap_over
+from userbuffers._error import Error, ErrorCode
+from userbuffers._manager import UserBuffersManager
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+    from torch.distributed import ProcessGroup
+
+_managers: dict[str | None, UserBuffersManager] = {}
+
+
+def initialize(
+    group: "ProcessGroup | Intracomm | None" = None,
+    *,
+    name: str | None = None,
+    device: torch.device | str | int | None = None,
+    heap_size: int | str | None = None,
+    timeout: float | datetime.timedelta | str | None = None,
+    algorithm: str | None = None,
+    max_blocks: int | None = None,
+    mapping: str | None = None,
+    network: str | None = None,
+    node_id: str | None = None,
+    log: str | None = None,
+    on_error: Callable[[Error], object] | None = None,
+) -> UserBuffersManager:
+    """Makes a manager over the ranks of `group`. Collective.
+
+    `group` is a torch.distributed group, by default the world, or an mpi4py communicator. Operators
+    take `name` as their last argument. With none, this is the process-wide manager.
+
+    `device` is a PyTorch device, an ordinal, a UUID, "current" or "local-rank". "cpu" gives the
+    host backend. `timeout` is in seconds. These and the other options come from their USERBUFFERS_
+    variables when they are left out, and strings are spelt as there.
+
+    `on_error` is called once, on another thread, soon after a collective has failed. It is for
+    programs that only replay graphs.
+    """
+    if name is not None and not (isinstance(name, str) and name):
+        raise Error(f"name is {name!r}, but must be text", ErrorCode.INVALID_ARGUMENT)
+    if name in _managers:
+        raise Error(f"{_called(name)} exists already; finalize it first", ErrorCode.INVALID_STATE)
+    if isinstance(device, str) and re.fullmatch(r"(cpu|cuda)(:\d+)?", device):
+        device = torch.device(device)
+    given = {
+        **_placement(device),
+        "heap_size": heap_size,
+        "timeout": _duration(timeout),
+        "algorithm": algorithm,
+        "max_blocks": max_blocks,
+        "mapping": mapping,
+        "network": network,
+        "node_id": node_id,
+        "log": log,
+    }
+    options = {option: str(value) for option, value in given.items() if value is not None}
+    bootstrap = bootstrap_over(group, device if isinstance(device, torch.device) else None)
+    manager = UserBuffersManager(name, bootstrap, options, on_error)
+    if manager.device.type == "cuda":
+        try:
+            torch.cuda.init()
+        except (AssertionError, RuntimeError) as error:
+            manager._close()
+            raise Error(
+                f"the manager would be on {manager.device}, which this PyTorch cannot use; pass "
+                f"device='cpu' for the host backend ({error})",
+                ErrorCode.UNSUPPORTED,
+            ) from error
+    _managers[name] = manager
+    return manager
+
+
+def get_instance(name: str | None = None) -> UserBuffersManager:
+    """The manager of that name, or the process-wide one."""
+    if name not in _managers:
+        raise Error(
+            f"{_called(name)} does not exist; call userbuffers.initialize first",
+            ErrorCode.INVALID_STATE,
+        )
+    return _managers[name]
+
+
+def is_initialized(name: str | None = None) -> bool:
+    return name in _managers
+
+
+def finalize(name: str | None = None) -> None:
+    """Ends a manager, if it exists. Local. Its tensors, graphs and queued calls stay valid."""
+    manager = _managers.pop(name, None)
+    if manager is not None:
+        manager._close()
+
+
+def _called(name: str | None) -> str:
+    return "the process-wide manager" if name is None else f"the manager {name!r}"
+
+
+def _placement(device: torch.device | str | int | None) -> dict[str, object]:
+    if not isinstance(device, torch.device):
+        return {"device": device}
+    if device.type == "cpu":
+        return {"backend": "host"}
+    if device.type == "cuda":
+        return {"backend": "cuda", "device": "current" if device.index is None else device.index}
+    raise Error(f"device is {device}, but must be cpu or cuda", ErrorCode.INVALID_ARGUMENT)
+
+
+def _duration(timeout: float | datetime.timedelta | str | None) -> object:
+    if isinstance(timeout, datetime.timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, float) and 0 < timeout < math.inf:
+        return f"{math.ceil(timeout * 1000)}ms"
+    return timeout

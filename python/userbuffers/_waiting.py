@@ -1,0 +1,18 @@
+import os
+import time
+from collections.abc import Callable
+
+
+def wait_until(is_done: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    """Polls without holding the GIL, so that signal handlers run. False after `seconds`."""
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        # A real sleep takes 50 µs at the least. Later ones add at most a 32nd to the wait.
+        if waited < 0.002:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 32, 0.001))
+    return True

@@ -1,0 +1,31 @@
+# The build folder holds a whole package, which the tests import.
+
+python_sources = [
+  '__init__.py',
+  '_bootstrap.py',
+  '_error.py',
+  '_fake.py',
+  '_manager.py',
+  '_native.pyi',
+  '_pools.py',
+  '_registry.py',
+  '_waiting.py',
+  '_watcher.py',
+  'engines.py',
+  'py.typed',
+]
+
+python_package = [python.extension_module(
+  '_native',
+  dependencies: torch_adapter,
+  gnu_symbol_visibility: 'inlineshidden',
+  install: get_option('wheel'),
+  install_dir: package_dir,
+  install_rpath: '$ORIGIN',
+)]
+foreach name : python_sources
+  python_package += fs.copyfile(name)
+endforeach
+if get_option('wheel')
+  python.install_sources(python_sources, subdir: 'userbuffers')
+endif

@@ -1,0 +1,96 @@
+#include "adapters/torch/group.hpp"
+
+#include <map>
+#include <utility>
+
+#include "adapters/torch/cuda.hpp"
+#include "base/fail.hpp"
+
+namespace ub::pytorch {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<GroupName, std::shared_ptr<Group>> groups;
+};
+
+/// Not destroyed at exit, when CUDA may already be gone.
+Registry& registry() {
+  static auto& instance = *new Registry;
+  return instance;
+}
+
+}  // namespace
+
+Group::OwnedManager::OwnedManager(bool is_process_wide, const Bootstrap& bootstrap,
+                                  const ManagerOptions& options) {
+  if (is_process_wide) {
+    UserBuffersManager::initialize(bootstrap, options);
+  } else {
+    ordinary_ = std::make_unique<UserBuffersManager>(bootstrap, options);
+  }
+}
+
+Group::OwnedManager::~OwnedManager() {
+  if (!ordinary_) UserBuffersManager::finalize();
+}
+
+Group::Group(const GroupName& name, const Bootstrap& bootstrap,
+             const ManagerOptions& manager_options, const CommunicatorOptions& communicator_options)
+    : manager_(!name, bootstrap, manager_options),
+      communicator_(manager(), communicator_options),
+      device_(manager().device()) {}
+
+std::shared_ptr<Group> Group::open(const GroupName& name, const Bootstrap& bootstrap,
+                                   const ManagerOptions& manager_options,
+                                   const CommunicatorOptions& communicator_options) {
+  std::shared_ptr<Group> group(new Group(name, bootstrap, manager_options, communicator_options));
+  const std::scoped_lock lock(registry().mutex);
+  if (!registry().groups.emplace(name, group).second) {
+    detail::fail(ErrorCode::invalid_state, "another thread has taken the name '{}' meanwhile",
+                 name.value_or(""));
+  }
+  return group;
+}
+
+std::shared_ptr<Group> Group::find(const GroupName& name) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().groups.find(name);
+  if (found != registry().groups.end()) return found->second;
+  if (!name) {
+    detail::fail(ErrorCode::invalid_state,
+                 "group is left out, and there is no process-wide manager; call "
+                 "userbuffers.initialize first");
+  }
+  detail::fail(ErrorCode::invalid_argument,
+               "group is '{0}', and no manager has that name; call "
+               "userbuffers.initialize(..., name='{0}') first",
+               *name);
+}
+
+void Group::close(const GroupName& name) {
+  std::unique_lock lock(registry().mutex);
+  const auto taken = registry().groups.extract(name);
+  lock.unlock();
+}
+
+Stream Group::stream() const { return device_ < 0 ? Stream() : current_stream(device_); }
+
+Region Group::allocate(std::size_t bytes, Stream stream, const AllocateOptions& options) {
+  join_graph_pool(stream);
+  return manager().allocate(bytes, stream, options);
+}
+
+void Group::set_graph_pool(std::optional<GraphPool> pool) {
+  const std::scoped_lock lock(pool_mutex_);
+  graph_pool_ = std::move(pool);
+}
+
+void Group::join_graph_pool(Stream stream) {
+  const std::scoped_lock lock(pool_mutex_);
+  if (graph_pool_ && device_ >= 0 && capture_of(stream).status == Capture::Status::active) {
+    graph_pool_->join(stream);
+  }
+}
+
+}  // namespace ub::pytorch

@@ -1,0 +1,27 @@
+# The sources of userbuffers._native. They use the library as any program does.
+
+torch_adapter = declare_dependency(
+  sources: files(
+    'collective_operators.cpp',
+    'cuda.cpp',
+    'dtype.cpp',
+    'group.cpp',
+    'interpreter.cpp',
+    'memory_operators.cpp',
+    'module.cpp',
+    'new_tensor.cpp',
+    'norm_operands.cpp',
+    'norm_operators.cpp',
+    'operand.cpp',
+    'options.cpp',
+    'segments.cpp',
+  ),
+  compile_args: '-isystem' + pybind11_root / 'include',
+  # The package imports torch first, so this is found among the loaded libraries.
+  link_args: ['-L' + torch_root / 'lib', '-ltorch_cpu'],
+  link_with: base,
+  include_directories: '../..',
+  dependencies: [
+    userbuffers_dep, fmt, system_libraries, torch_headers, python.dependency(include_type: 'system'),
+  ],
+)

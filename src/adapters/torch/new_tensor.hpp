@@ -1,0 +1,21 @@
+#pragma once
+
+#include "adapters/torch/operand.hpp"
+
+namespace ub::pytorch {
+
+enum class Home {
+  heap,          ///< A full heap is an error.
+  heap_if_room,  ///< Otherwise PyTorch's memory.
+  pytorch,
+};
+
+/// Where the results of a call on `input` go: to the heap if it came from there. A program that
+/// never asks for the heap thus gets only tensors that PyTorch owns.
+Home home_beside(const Group& group, const Operand& input);
+
+/// Uninitialised, on the group's device and PyTorch's current stream. `strides` must be dense, and
+/// empty ones are contiguous.
+Tensor new_tensor(Group& group, Home home, Dtype dtype, ShapeView shape, Shape strides = {});
+
+}  // namespace ub::pytorch

@@ -1,0 +1,91 @@
+#include "adapters/torch/operand.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "base/fail.hpp"
+
+namespace ub::pytorch {
+namespace {
+
+std::string name_of_gpu_or_host(int device) {
+  return device < 0 ? "cpu" : fmt::format("cuda:{}", device);
+}
+
+}  // namespace
+
+std::string to_text(ShapeView shape) {
+  std::string sizes;
+  for (const std::int64_t size : shape)
+    sizes += fmt::format("{}{}", sizes.empty() ? "" : ", ", size);
+  return fmt::format("({}{})", sizes, shape.size() == 1 ? "," : "");
+}
+
+Operand::Operand(const Group& group, std::string_view name, const Tensor& tensor, Strides strides)
+    : name_(name), tensor_(tensor) {
+  if (!tensor.defined()) refuse("is None, but must be a tensor");
+  std::int32_t layout = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
+  if (layout != aoti_torch_layout_strided()) refuse("must have the layout torch.strided");
+
+  const bool is_cuda = tensor.is_cuda();
+  const int device = is_cuda ? tensor.get_device_index() : -1;
+  const bool is_known = is_cuda || tensor.is_cpu();
+  if (!is_known || device != group.device()) {
+    refuse(fmt::format("is on {}, but the group's manager is on {}",
+                       is_known ? name_of_gpu_or_host(device) : "another kind of device",
+                       name_of_gpu_or_host(group.device())));
+  }
+
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype_.code));
+  const auto sizes = tensor.sizes();
+  shape_ = {sizes.data(), sizes.size()};
+  if (strides == Strides::contiguous && !tensor.is_contiguous()) {
+    refuse(fmt::format("must be contiguous, but has the shape {} and the strides {}",
+                       to_text(shape_), to_text(this->strides())));
+  }
+}
+
+ShapeView Operand::strides() const { return {tensor_.strides().data(), shape_.size()}; }
+
+std::int64_t Operand::rows() const {
+  expect_dimensions();
+  return std::accumulate(shape_.begin(), shape_.end() - 1, std::int64_t{1}, std::multiplies());
+}
+
+DataType Operand::expect_type(std::initializer_list<DataType> types) const {
+  const auto* found = std::ranges::find(types, dtype_, Dtype::of);
+  if (found != types.end()) return *found;
+  std::string names;
+  for (const DataType type : types) {
+    const std::string name = Dtype::of(type).name();
+    if (!names.ends_with(name)) names += (names.empty() ? "" : " or ") + name;
+  }
+  refuse(fmt::format("has the dtype {}, but must have {}", dtype_.name(), names));
+}
+
+void Operand::expect_type(Dtype dtype) const {
+  if (dtype_ == dtype) return;
+  refuse(fmt::format("has the dtype {}, but must have {}", dtype_.name(), dtype.name()));
+}
+
+void Operand::expect_shape(ShapeView shape) const {
+  if (std::ranges::equal(shape_, shape)) return;
+  refuse(fmt::format("has the shape {}, but must have {}", to_text(shape_), to_text(shape)));
+}
+
+void Operand::expect(Dtype dtype, ShapeView shape) const {
+  expect_type(dtype);
+  expect_shape(shape);
+}
+
+void Operand::expect_dimensions() const {
+  if (shape_.empty()) refuse("has the shape (), but must have at least one dimension");
+}
+
+void Operand::refuse(std::string_view complaint) const {
+  detail::fail(ErrorCode::invalid_argument, "{} {}", name_, complaint);
+}
+
+}  // namespace ub::pytorch

@@ -1,0 +1,23 @@
+pytest = ['-m', 'pytest', '--quiet', '--color=no', '-p', 'no:cacheprovider']
+python_test = {
+  'env': {
+    'PYTHONPATH': meson.project_build_root() / 'python',
+    'GLOO_SOCKET_IFNAME': 'lo',
+    'OMP_NUM_THREADS': '1',
+  },
+  'depends': python_package,
+  'timeout': 1200,
+}
+
+# Once a rank has failed, its peers are out of step with it.
+on_each_rank = [pytest, '--exitfirst', meson.current_source_dir() / 'ranks']
+test('Python under torchrun', python, kwargs: python_test, args: [
+  '-m', 'torch.distributed.run', '--nproc-per-node=2', '--local-addr=127.0.0.1',
+  '--rdzv-backend=c10d', '--rdzv-endpoint=127.0.0.1:0', on_each_rank,
+])
+test('Python under mpirun', find_program('../../scripts/lib/mpirun'), kwargs: python_test,
+     args: ['-n', '3', python.full_path(), on_each_rank])
+test('Python programs', python, kwargs: python_test,
+     args: [pytest, meson.current_source_dir() / 'programs'])
+test('Python installation', find_program('../programs/pip_test.sh'), args: python.full_path(),
+     timeout: 1800)

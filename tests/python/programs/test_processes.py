@@ -1,0 +1,173 @@
+"""What ends a process: Ctrl-C, a failure under an engine, and a plain exit."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+import torch
+
+START = """
+import signal, sys, torch, torch.distributed as dist, userbuffers
+signal.signal(signal.SIGINT, signal.default_int_handler)
+rank, store, device = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+ops = torch.ops.userbuffers
+"""
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts two ranks, whose output and errors come through one pipe each."""
+    ranks = []
+
+    def start(program, device):
+        for rank in "01":
+            text = START + textwrap.dedent(program)
+            command = [sys.executable, "-u", "-c", text, rank, tmp_path / "store", device]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            ranks.append(subprocess.Popen(command, text=True, stderr=subprocess.STDOUT, **pipes))
+        return ranks
+
+    yield start
+    for process in ranks:
+        process.kill()
+        process.communicate()
+
+
+def signal_once_waiting(process, number):
+    seen = ""
+    for line in process.stdout:
+        seen += line
+        if line == "waiting\n":
+            time.sleep(0.5)
+            process.send_signal(number)
+            return
+    pytest.fail(seen)
+
+
+def finish(process):
+    """Its status and output. That takes far less than the time-out of 300 s."""
+    output, _ = process.communicate("\n", timeout=90)
+    return process.returncode, output
+
+
+def test_ctrl_c_ends_a_wait_and_tells_the_peers(launch, device):
+    waiter, absentee = launch(
+        """
+        manager = userbuffers.initialize(device=device)
+        x = torch.ones(8, device=device)
+        if rank == 1:
+            input()
+        print("waiting")
+        ops.all_reduce(x)
+        manager.synchronize()
+        """,
+        device,
+    )
+    signal_once_waiting(waiter, signal.SIGINT)
+    status, output = finish(waiter)
+    assert status == -signal.SIGINT, output
+    assert output.endswith("KeyboardInterrupt\n")
+    assert "RuntimeError" not in output
+    assert "rank 0 aborted: KeyboardInterrupt" in finish(absentee)[1]
+
+
+def test_a_handler_that_does_not_raise_lets_the_wait_go_on(launch):
+    waiter, latecomer = launch(
+        """
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        userbuffers.initialize(device=device)
+        input() if rank == 1 else print("waiting")
+        print(ops.all_reduce(torch.ones(())))
+        """,
+        "cpu",
+    )
+    signal_once_waiting(waiter, signal.SIGUSR1)
+    assert waiter.stdout.readline() == "handled\n"
+    assert finish(latecomer)[0] == 0
+    assert finish(waiter) == (0, "tensor(2.)\n")
+
+
+def test_ctrl_c_ends_a_start_up(launch):
+    waiter, _ = launch(
+        """
+        input() if rank == 1 else print("waiting")
+        userbuffers.initialize(device=device)
+        """,
+        "cpu",
+    )
+    signal_once_waiting(waiter, signal.SIGINT)
+    status, output = finish(waiter)
+    assert status == -signal.SIGINT, output
+    assert output.endswith("KeyboardInterrupt\n")
+
+
+def test_a_start_up_times_out(launch):
+    waiter, _ = launch(
+        """
+        input() if rank == 1 else None
+        userbuffers.initialize(device=device, timeout=0.5)
+        """,
+        "cpu",
+    )
+    status, output = finish(waiter)
+    assert status == 1
+    assert "not every rank arrived within 0.5 s" in output.splitlines()[-1]
+
+
+def test_an_engines_worker_ends_when_a_call_fails_unseen(launch, device):
+    """On a GPU the call is a replay, and on the host the worker swallows the exception."""
+    worker, peer = launch(
+        """
+        import contextlib, time
+        from userbuffers.engines import CustomAllreduce
+        comm = CustomAllreduce(dist.group.WORLD, device)
+        x = torch.ones(8, device=device)
+        if rank == 1:
+            sys.exit()
+        if device == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with comm.capture(), torch.cuda.graph(graph):
+                comm.custom_all_reduce(x)
+            graph.replay()
+        else:
+            with contextlib.suppress(RuntimeError):
+                comm.custom_all_reduce(x)
+        time.sleep(300)
+        """,
+        device,
+    )
+    assert finish(peer)[0] == 0
+    status, output = finish(worker)
+    assert status == 1
+    assert "this worker ends: rank 1 has died or left" in output
+
+
+def test_a_process_exits_cleanly_with_everything_still_alive(launch, device):
+    ranks = launch(
+        """
+        manager = userbuffers.initialize(device=device, on_error=print)
+        kept = ops.all_reduce(ops.create_userbuffers_tensor((8,), torch.float32).fill_(1))
+        if device == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph), torch.cuda.use_mem_pool(manager.mem_pool):
+                pooled = ops.all_reduce(kept + 1)
+            graph.replay()
+        manager.synchronize()
+        print(kept.sum().item())
+        """,
+        device,
+    )
+    for status, output in map(finish, ranks):
+        assert status == 0, output
+        assert output.endswith("16.0\n")

@@ -1,0 +1,49 @@
+"""The example and the benchmark, started as their docs say."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[3]
+
+
+def torchrun(ranks, script, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [*launcher, *loopback, ROOT / script, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+
+
+@pytest.fixture
+def checkpoint():
+    try:
+        return huggingface_hub.snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(str(error))
+
+
+def test_the_example_answers_once(checkpoint):
+    done = torchrun(3, "examples/llama.py", "--model", checkpoint, "What is the capital of France?")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("The capital of France is Paris") == 1
+
+
+def test_the_example_says_why_a_model_does_not_split(checkpoint):
+    done = torchrun(2, "examples/llama.py", "--model", checkpoint, "Hello")
+    assert done.returncode != 0
+    assert "2 ranks do not divide the model's 3 key-value heads" in done.stderr
+
+
+def test_the_benchmark_checks_and_times_each_contender():
+    small = ["--device=cpu", "--layers=2", "--hidden=512", "--batches=3", "--rounds=1"]
+    done = torchrun(2, "bench/pytorch/main.py", *small)
+    assert done.returncode == 0, done.stderr
+    for contender in ["userbuffers", "gloo"]:
+        assert re.search(rf"^ +3 +{contender} +[\d.]+ +[\d.]+ +0\.0\d+$", done.stdout, re.M)
+    assert re.search(r"^torch.distributed.all_reduce +[\d.]+$", done.stdout, re.M)

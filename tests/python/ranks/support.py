@@ -1,0 +1,52 @@
+"""Inputs that every rank can make for every rank, and references in plain PyTorch."""
+
+import torch
+import torch.distributed as dist
+
+ops = torch.ops.userbuffers
+
+
+def noise(shape, seed, dtype=torch.float32):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return (values if dtype.is_floating_point else values * 20).to(dtype)
+
+
+def parts(shape, dtype=torch.float32, seed=0):
+    return [noise(shape, 100 * seed + rank, dtype) for rank in range(dist.get_world_size())]
+
+
+def total(tensors):
+    """In rank order and fp32, rounded once."""
+    dtype = tensors[0].dtype
+    return sum(part.float() if dtype.itemsize == 2 else part for part in tensors).to(dtype)
+
+
+def in_heap(values, group=None):
+    return ops.create_userbuffers_tensor(values.shape, values.dtype, group).copy_(values)
+
+
+def rms_norm(residual, weight, epsilon):
+    """In fp64."""
+    rows = residual.double()
+    return rows * weight.double() * torch.rsqrt(rows.square().mean(-1, keepdim=True) + epsilon)
+
+
+def assert_same(seen, expected):
+    """In type, shape and every bit."""
+    assert (seen.dtype, seen.shape) == (expected.dtype, expected.shape)
+    seen, expected = (
+        one.cpu().contiguous().flatten().view(torch.uint8) for one in (seen, expected)
+    )
+    assert torch.equal(seen, expected)
+
+
+def assert_normed(seen, exact):
+    ulps = 4 if seen.dtype == torch.float32 else 1
+    bound = ulps * torch.finfo(seen.dtype).eps
+    torch.testing.assert_close(seen.cpu().double(), exact, rtol=bound, atol=1e-7)
+
+
+def everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

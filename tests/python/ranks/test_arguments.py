@@ -1,0 +1,117 @@
+"""A bad argument is named, and nothing is launched: the next call works."""
+
+import pytest
+import torch
+from support import assert_same, ops
+
+
+def refusals(manager):
+    """Each is a call, and the start of its message."""
+
+    def new(*shape, dtype=torch.float32):
+        return torch.ones(shape, dtype=dtype, device=manager.device)
+
+    x, row, one = new(6, 256), new(256), new(1)
+    fp8, half = new(6, 256).to(torch.float8_e4m3fn), new(6, 256, dtype=torch.float16)
+    transposed = new(256, 6).t()
+
+    def norm(input=x, weight=row, epsilon=1e-5, **options):
+        return lambda: ops.all_reduce_rms_norm(input, weight, epsilon, **options)
+
+    def quantize(kind, quantized=fp8, scales=None, **options):
+        return lambda: ops.all_reduce_rms_norm_quantize_out(
+            x, quantized, scales, row, 1e-5, kind, **options
+        )
+
+    def create(*shape):
+        return lambda: ops.create_userbuffers_tensor(shape, torch.float32)
+
+    return [
+        (lambda: ops.all_reduce(transposed), r"input must be contiguous.*strides \(1, 6\)"),
+        (lambda: ops.all_reduce(x[:, ::2]), "input must be contiguous"),
+        (lambda: ops.all_reduce(x.to_sparse()), "input must have the layout torch.strided"),
+        (lambda: ops.all_reduce(fp8), "input has the dtype torch.float8_e4m3fn, but must have"),
+        (lambda: ops.all_reduce(x, "product"), "op is 'product', but takes: 'sum', 'avg'"),
+        (lambda: ops.all_reduce(x, group="tp"), "group is 'tp', and no manager has that name"),
+        (lambda: ops.all_reduce(x, group=""), "group is ''"),
+        (lambda: ops.all_reduce_out(x, half), "output has the dtype torch.float16"),
+        (lambda: ops.all_reduce_out(x, row), r"output has the shape \(256,\), .* \(6, 256\)"),
+        (lambda: ops.all_reduce_out(x, transposed), "output must be contiguous"),
+        (lambda: ops.all_reduce_out(x[:2], x[1:3]), "the input .* and the output .* overlap"),
+        (lambda: ops.reduce_scatter(new()), r"input has the shape \(\)"),
+        (lambda: ops.all_gather_out(x, row), "output has the shape"),
+        (lambda: ops.all_gather_rows(x, 1), "input has the shape .* this rank owns"),
+        (lambda: ops.all_gather_rows(x, -1), "rows is -1"),
+        (lambda: ops.broadcast(x, 1 << 32), "root is 4294967296"),
+        (norm(input=x.double()), "input has the dtype torch.float64"),
+        (norm(input=new(2, 0), weight=new(0)), "input of the shape .* hidden size 0"),
+        (norm(weight=new(255)), "weight has the shape"),
+        (norm(weight=row.half()), "weight has the dtype torch.float16, .* torch.float32$"),
+        (norm(epsilon=0.0), "input .* the epsilon 0 is not"),
+        (norm(residual=half), "residual has the dtype"),
+        (norm(residual=transposed), "residual must be contiguous"),
+        (norm(residual=new(7, 256), sharded_residual=True), "residual has the shape"),
+        (norm(sharded_residual=True), "residual is None"),
+        (norm(bias=x), "bias has the shape"),
+        (quantize("int8"), "quantization is 'int8', but takes"),
+        (quantize("none"), "quantization is 'none'"),
+        (quantize("fp8_static"), "global_scale is needed"),
+        (quantize("fp8_static", global_scale=row), "global_scale has the shape"),
+        (quantize("fp8_static", half, global_scale=one), "quantized has the dtype"),
+        (quantize("fp8_per_token", global_scale=one), "global_scale must be None"),
+        (quantize("fp8_per_token"), "scales is None"),
+        (quantize("fp8_per_token", scales=new(6)), r"scales has the shape \(6,\), .* \(6, 1\)"),
+        (quantize("fp8_per_token", scale_layout="swizzled"), "input .* the scale_layout swizzled"),
+        (
+            quantize("fp8_per_group", scales=new(6, 2), scale_layout="column_major"),
+            r"scales has the strides \(2, 1\)",
+        ),
+        (quantize("nvfp4", global_scale=one), "quantized has the dtype .* torch.uint8"),
+        (lambda: ops.linear(x, new(4, 255)), r"weight has the shape \(4, 255\), .* \(4, 256\)"),
+        (lambda: ops.linear(x, half), "weight has the dtype"),
+        (lambda: ops.linear(x, x, row), "bias has the shape"),
+        (create(2, -1), r"shape is \(2, -1\), which has a negative size"),
+        (create(1 << 40, 1 << 40), "shape is .* overflows"),
+        (create(1 << 30), "the heap is full"),
+    ]
+
+
+def assert_still_works(manager):
+    ones = torch.ones(3, device=manager.device)
+    assert_same(ops.all_reduce(ones), ones * manager.world_size)
+
+
+def test_a_wrong_type_shape_stride_or_choice_is_named(manager):
+    for call, message in refusals(manager):
+        with pytest.raises(RuntimeError, match=f"^{message}"):
+            call()
+    assert manager.usage().in_use == 0
+    assert_still_works(manager)
+
+
+def test_rows_that_the_ranks_do_not_divide_are_refused(manager):
+    if manager.world_size == 1:
+        pytest.skip("it takes peers")
+    with pytest.raises(RuntimeError, match=r"^input has the shape \(7, 6\), but its first size"):
+        ops.reduce_scatter(torch.ones(7, 6, device=manager.device))
+
+
+def test_a_tensor_on_the_wrong_device_is_named(gpu, manager):
+    right = torch.ones(4, device=manager.device)
+    wrong = torch.ones(4, device=gpu if manager.device.type == "cpu" else "cpu")
+    where = f"is on {wrong.device}, but the group's manager is on {manager.device}"
+    with pytest.raises(RuntimeError, match=f"^input {where}"):
+        ops.all_reduce(wrong)
+    with pytest.raises(RuntimeError, match=f"^output {where}"):
+        ops.all_reduce_out(right, wrong)
+    with pytest.raises(RuntimeError, match=f"^weight {where}"):
+        ops.all_reduce_rms_norm(right, wrong, 1e-5)
+    assert_still_works(manager)
+
+
+def test_a_meta_tensor_beside_real_ones_is_named(manager):
+    real, meta = torch.ones(4, device=manager.device), torch.ones(4, device="meta")
+    with pytest.raises(RuntimeError, match=r"^output is on meta"):
+        ops.all_reduce_out(real, meta)
+    with pytest.raises(RuntimeError, match=r"^weight is on meta"):
+        ops.all_reduce_rms_norm(real, meta, 1e-5)

@@ -1,0 +1,168 @@
+import re
+
+import pytest
+import torch
+from support import assert_same, in_heap, noise, ops, parts
+from torch._inductor.utils import run_and_get_code
+
+HIDDEN = 256
+
+
+def samples(manager):
+    """Arguments for every operator."""
+
+    def new(*shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, device=manager.device)
+
+    ranks = manager.world_size
+    rows = 2 * ranks
+    x = in_heap(parts((rows, HIDDEN))[manager.rank])
+    weight, residual = (noise(shape, 9).to(manager.device) for shape in [HIDDEN, (rows, HIDDEN)])
+    norm = (weight, 1e-5)
+    scale = {"global_scale": new(1) + 2}
+    return [
+        ("create_userbuffers_tensor", ((0, 3), torch.float16), {}),
+        ("linear", (x, residual, new(rows)), {}),
+        ("barrier", (), {"tag": 3}),
+        ("all_reduce", (x, "max"), {}),
+        ("all_reduce_out", (x, new(rows, HIDDEN)), {}),
+        ("reduce_scatter", (x,), {}),
+        ("reduce_scatter_out", (x, new(2, HIDDEN)), {}),
+        ("all_gather", (x,), {}),
+        ("all_gather_out", (x, new(rows * ranks, HIDDEN)), {}),
+        ("all_gather_rows", (x, rows * ranks), {}),
+        ("all_gather_rows_out", (x, new(rows * ranks, HIDDEN), rows * ranks), {}),
+        ("broadcast", (x, 0), {}),
+        ("broadcast_out", (x, new(rows, HIDDEN), 0), {}),
+        ("all_reduce_rms_norm", (x, *norm), {}),
+        ("all_reduce_rms_norm", (x, *norm, residual[:2]), {"sharded_residual": True}),
+        ("all_reduce_rms_norm_out", (x, new(rows, HIDDEN), *norm, residual, new(rows, HIDDEN)), {}),
+        ("all_reduce_rms_norm_quantize", (x, *norm, "fp8_static"), scale),
+        ("all_reduce_rms_norm_quantize", (x, *norm, "fp8_per_token", residual), {}),
+        ("all_reduce_rms_norm_quantize", (x, *norm, "fp8_per_group"), {}),
+        (
+            "all_reduce_rms_norm_quantize",
+            (x, *norm, "fp8_per_group"),
+            {"scale_layout": "column_major"},
+        ),
+        ("all_reduce_rms_norm_quantize", (x, *norm, "nvfp4"), scale),
+        (
+            "all_reduce_rms_norm_quantize",
+            (x, *norm, "nvfp4"),
+            {"scale_layout": "swizzled", **scale},
+        ),
+        (
+            "all_reduce_rms_norm_quantize_out",
+            (
+                x,
+                new(rows, HIDDEN, dtype=torch.uint8),  # opcheck cannot compare FP8 arguments.
+                new(rows, 1),
+                *norm,
+                "fp8_per_token",
+            ),
+            {"residual_out": new(rows, HIDDEN), "output": new(rows, HIDDEN)},
+        ),
+    ]
+
+
+def test_every_operator_passes_opcheck(manager):
+    checked = set()
+    for name, arguments, keywords in samples(manager):
+        torch.library.opcheck(getattr(ops, name).default, arguments, keywords)
+        checked.add(f"userbuffers::{name}")
+    assert checked == {
+        name for name in torch._C._dispatch_get_all_op_names() if "userbuffers" in name
+    }
+
+
+def steps_of(code):
+    """What generated code launches or allocates, in order."""
+    call = code[code.index("def call(") : code.index("def benchmark_compiled_module")]
+    lines = [line for line in call.splitlines() if not re.match(r"\s*(#|assert)", line)]
+    pattern = (
+        r"userbuffers\.(\w+)|(cpp_fused|triton_|extern_kernels|empty_strided|aten\.|copy|clone)"
+    )
+    return ["".join(found) for found in re.findall(pattern, "\n".join(lines))]
+
+
+def layers(x, residual, matrix, weight):
+    x, residual = ops.all_reduce_rms_norm(ops.linear(x, matrix), weight, 1e-5, residual)
+    partial = ops.linear(x, matrix)
+    ops.all_reduce_rms_norm_out(partial, partial, weight, 1e-5, residual, residual)
+    partial = ops.linear(partial, matrix)
+    ops.all_reduce_out(partial, partial)
+    return partial, residual
+
+
+def layer_inputs(manager, rows, seed=0):
+    own = noise((HIDDEN, HIDDEN), manager.rank) / 16
+    tensors = noise((rows, HIDDEN), seed), noise((rows, HIDDEN), 1), own, noise(HIDDEN, 2)
+    return [tensor.to(manager.device) for tensor in tensors]
+
+
+def test_compiled_layers_add_no_copy_at_any_batch_size(manager):
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True)
+    _, [code] = run_and_get_code(compiled, *layer_inputs(manager, 5))
+    assert [step for step in steps_of(code) if step != "linear"] == [
+        "all_reduce_rms_norm",
+        "all_reduce_rms_norm_out",
+        "all_reduce_out",
+    ]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in [5, 3000]:
+            inputs = layer_inputs(manager, rows)
+            for seen, expected in zip(compiled(*inputs), layers(*inputs), strict=True):
+                assert_same(seen, expected)
+    assert manager.usage().staged_calls == 0
+
+
+def test_the_compiler_neither_drops_merges_nor_swaps_calls(start, device):
+    manager = start(device, name="tp")
+
+    def program(x):
+        first = ops.create_userbuffers_tensor(x.shape, x.dtype, "tp")
+        second = ops.create_userbuffers_tensor(x.shape, x.dtype, "tp")
+        ops.broadcast(x, 0, group="tp")
+        ops.barrier(group="tp")
+        gathered = ops.all_gather(x, group="tp")
+        one, other = ops.all_reduce(x, group="tp"), ops.all_reduce(x, group="tp")
+        return other, one, gathered, first, second
+
+    results, [code] = run_and_get_code(
+        torch.compile(program, fullgraph=True), torch.ones(4, device=device)
+    )
+    assert steps_of(code) == [
+        *["create_userbuffers_tensor"] * 2,
+        *["broadcast", "barrier", "all_gather", "all_reduce", "all_reduce"],
+    ]
+    assert manager.find(results[3]).offset != manager.find(results[4]).offset
+
+
+def test_compiled_layers_replay_in_a_graph(gpu_manager):
+    compiled = torch.compile(layers, fullgraph=True)
+    inputs = layer_inputs(gpu_manager, 3000)
+    compiled(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = compiled(*inputs)
+    for seed in [5, 6]:
+        inputs[0].copy_(noise((3000, HIDDEN), seed))
+        graph.replay()
+        for seen, expected in zip(outputs, layers(*inputs), strict=True):
+            assert_same(seen, expected)
+    assert gpu_manager.usage().staged_calls == 0
+
+
+@pytest.mark.parametrize("in_the_heap", [False, True])
+def test_inductors_own_graphs_replay(gpu_manager, in_the_heap):
+    def program(x, residual, matrix, weight):
+        partial = ops.linear(x, matrix) if in_the_heap else x @ matrix.t()
+        return ops.all_reduce_rms_norm(partial, weight, 1e-5, residual)[0] @ matrix.t()
+
+    compiled = torch.compile(program, fullgraph=True, mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for seed in range(4):
+        inputs = layer_inputs(gpu_manager, 8, seed)
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(compiled(*inputs).clone(), program(*inputs))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
