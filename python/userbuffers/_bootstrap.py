@@ -33,7 +33,9 @@ class Bootstrap(abc.ABC):
                 if not wait_until(is_done, seconds):
                     raise TimeoutError(f"not every rank arrived within {seconds:g} s")
             except BaseException:
-                _native.keep_forever(transfer)  # A late rank may still write to its buffers.
+                # A late rank may still write to the buffers. And gloo's destructor would wait for
+                # that rank, so that this process could not even exit.
+                _native.keep_forever((transfer, self))
                 raise
             return result()
         except BaseException as raised:

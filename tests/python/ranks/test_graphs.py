@@ -141,20 +141,26 @@ def test_thirty_graphs_on_one_pool_cost_about_what_the_largest_does(gpu_manager,
         time.sleep(0.01)
 
 
-def test_expandable_segments_give_the_right_sum(gpu_manager):
+@pytest.fixture
+def expandable_segments(gpu):
+    torch.cuda.empty_cache()
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    try:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        with torch.cuda.stream(stream):
-            x = filled(12_000, 1)
-            assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
-            assert (ops.all_reduce(x) == gpu_manager.world_size).all()
-            with torch.cuda.graph(graph, stream=stream):
-                result = ops.all_reduce(x + 1)
-            graph.replay()
-            assert (result == 2 * gpu_manager.world_size).all()
-    finally:
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    yield
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+
+
+def test_expandable_segments_give_the_right_sum(gpu_manager, expandable_segments):
+    x, graph = filled(12_000, 1), torch.cuda.CUDAGraph()
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+    assert (ops.all_reduce(x) == gpu_manager.world_size).all()
+    with torch.cuda.graph(graph):
+        result = ops.all_reduce(x + 1)
+    graph.replay()
+    assert (result == 2 * gpu_manager.world_size).all()
+
+
+def test_the_mem_pool_works_beside_expandable_segments(gpu_manager, expandable_segments):
+    assert gpu_manager.find(Layer(gpu_manager).partial(filled(1000, 1))) is not None
 
 
 def test_a_replay_that_fails_gives_nan_and_calls_back(start, gpu):
