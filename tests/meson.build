@@ -95,7 +95,8 @@ endforeach
 if with_torch
   torch_libraries = ['-ltorch_cpu', '-lc10']
   if with_cuda and fs.is_file(torch_root / 'lib/libc10_cuda.so')
-    torch_libraries += '-lc10_cuda'
+    # Nothing names a symbol of torch_cuda. Loading it registers the backend.
+    torch_libraries += ['-lc10_cuda', '-Wl,--no-as-needed,-ltorch_cuda,--as-needed']
   endif
   test('userbuffers/torch.hpp', executable(
     'ub-torch-tests',

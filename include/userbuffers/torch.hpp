@@ -1,8 +1,9 @@
 #pragma once
 
 // Header-only, for C++ that is built against PyTorch. The CUDA part is there where PyTorch has CUDA
-// and the toolkit's headers are found, and needs c10_cuda and the CUDA runtime to be linked.
+// and the toolkit's headers are found, and needs torch_cuda, c10_cuda and the CUDA runtime.
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
@@ -35,15 +36,10 @@ namespace detail {
 inline void require_torch_device(int device) {
   if (device < 0) return;
 #if USERBUFFERS_TORCH_CUDA
-  if (device >= c10::cuda::device_count()) {
-    throw Error(ErrorCode::invalid_argument, "PyTorch has no device " + std::to_string(device));
+  if (!at::hasCUDA()) {
+    throw Error(ErrorCode::unsupported, "PyTorch sees no GPU, or torch_cuda is not linked");
   }
-  static std::once_flag once;
-  std::call_once(once, [] {
-    if (!c10::cuda::CUDACachingAllocator::get()->initialized()) {
-      c10::cuda::CUDACachingAllocator::init(c10::cuda::device_count());
-    }
-  });
+  at::globalContext().lazyInitDevice(at::kCUDA);
 #else
   throw Error(
       ErrorCode::unsupported,
