@@ -1,12 +1,16 @@
 """Each way to get from a rank's partial sum to the normed input of the next block."""
 
+import ctypes
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+import userbuffers
 
 EPSILON = 1e-5
 DTYPE = torch.bfloat16
@@ -41,11 +45,18 @@ def in_place(partial: Tensor) -> Tensor:
 
 
 def ours(count: int, device: torch.device) -> list[Contender]:
-    def finish(partial: Tensor, residual: Tensor, weight: Tensor) -> Any:
-        return torch.ops.userbuffers.all_reduce_rms_norm(partial, weight, EPSILON, residual)
+    norm = torch.ops.userbuffers.all_reduce_rms_norm
+
+    def whole(partial: Tensor, residual: Tensor, weight: Tensor) -> Any:
+        return norm(partial, weight, EPSILON, residual)
+
+    def sharded(partial: Tensor, residual: Tensor, weight: Tensor) -> Any:
+        if len(residual) == len(partial):  # As a step begins.
+            residual = residual[userbuffers.get_instance().owned_rows(len(partial))]
+        return norm(partial, weight, EPSILON, residual, sharded_residual=True)
 
     buffer = torch.ops.userbuffers.create_userbuffers_tensor((count,), DTYPE)
-    return [Contender("userbuffers", buffer, finish)]
+    return [Contender("userbuffers", buffer, whole), Contender("ub-sharded", buffer, sharded)]
 
 
 def plain(count: int, device: torch.device) -> list[Contender]:
@@ -53,16 +64,32 @@ def plain(count: int, device: torch.device) -> list[Contender]:
     return [Contender("nccl" if buffer.is_cuda else "gloo", buffer, then_norm(in_place, device))]
 
 
-# A pool must outlive its registration.
-_pools: list[torch.cuda.MemPool] = []
+@functools.cache  # A pool must outlive its registration.
+def _pool_of_nccl() -> torch.cuda.MemPool:
+    """Over ncclMemAlloc. PyTorch's own allocator for that refuses GPUs without multicast."""
+    nccl = ctypes.CDLL("libnccl.so.2")
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)  # type: ignore[untyped-decorator]
+    def allocate(size: int) -> int | None:
+        memory = ctypes.c_void_p()
+        nccl.ncclMemAlloc(ctypes.byref(memory), ctypes.c_size_t(size))
+        return memory.value
+
+    # Each ignores the arguments after its first.
+    addresses = [
+        ctypes.cast(one, ctypes.c_void_p).value or 0 for one in [allocate, nccl.ncclMemFree]
+    ]
+    allocator = torch._C._cuda_customAllocator(*addresses)
+    pool = torch.cuda.MemPool(allocator)
+    vars(pool)["kept_alive"] = allocate, allocator
+    return pool
 
 
 def nccl_window(count: int, device: torch.device) -> list[Contender]:
-    backend: Any = dist.distributed_c10d._get_default_group()._get_backend(device)
-    _pools.append(torch.cuda.MemPool(backend.mem_allocator))
-    with torch.cuda.use_mem_pool(_pools[-1]):
+    with torch.cuda.use_mem_pool(_pool_of_nccl()):
         buffer = torch.empty(count, dtype=DTYPE, device=device)
-    backend.register_mem_pool(_pools[-1], symm=True)
+    backend: Any = dist.distributed_c10d._get_default_group()._get_backend(device)
+    backend.register_mem_pool(_pool_of_nccl(), symm=True)
     return [Contender("nccl-window", buffer, then_norm(in_place, device))]
 
 

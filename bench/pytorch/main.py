@@ -17,6 +17,7 @@ import userbuffers
 
 # Contenders round differently, and the layers carry that along.
 MOST_DEVIATION = 0.1
+GPU_PEERS = {"nccl-window": contenders.nccl_window, "symm": contenders.symmetric_memory}
 
 
 def say(line: str) -> None:
@@ -24,13 +25,14 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def enter_field(count: int, device: torch.device) -> list[contenders.Contender]:
-    field = contenders.ours(count, device) + contenders.plain(count, device)
-    for make in [contenders.nccl_window, contenders.symmetric_memory] * (device.type == "cuda"):
+def enter_field(peers: list[str], count: int, device: torch.device) -> list[contenders.Contender]:
+    """The first is the reference."""
+    field = contenders.plain(count, device) + contenders.ours(count, device)
+    for peer in peers if device.type == "cuda" else []:
         try:
-            field += make(count, device)
+            field += GPU_PEERS[peer](count, device)
         except RuntimeError as error:
-            say(f"# {make.__name__} is left out: {str(error).splitlines()[0]}")
+            say(f"# {peer} is left out: {str(error).splitlines()[0]}")
     return field
 
 
@@ -60,7 +62,7 @@ def compare_steps(
 
     whole, bare = graphs(with_gemms=True), graphs(with_gemms=False)
     times = timing.elapsed([replay for replay, _ in whole + bare], rounds, device)
-    reference = whole[1][1].float()
+    reference = whole[0][1].float()
     deviations = [float((result - reference).norm() / reference.norm()) for _, result in whole]
     for i, contender in enumerate(field):
         figures = f"{times[i]:10.0f} {times[len(field) + i]:14.0f} {deviations[i]:10.4f}"
@@ -75,6 +77,7 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--hidden", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--peers", nargs="*", default=list(GPU_PEERS), choices=list(GPU_PEERS))
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     arguments = parser.parse_args()
 
@@ -87,7 +90,7 @@ def main() -> int:
         say(f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     compare_eager_calls(arguments.rounds, device)
 
-    field = enter_field(largest * arguments.hidden, device)
+    field = enter_field(arguments.peers, largest * arguments.hidden, device)
     model = Model(
         arguments.layers, arguments.hidden, largest, manager.rank, manager.world_size, device
     )

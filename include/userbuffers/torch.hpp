@@ -8,6 +8,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/safe_numerics.h>
+#include <unistd.h>
 
 #if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
 #define USERBUFFERS_TORCH_CUDA 1
@@ -99,6 +100,10 @@ class TorchAllocator final : public Allocator {
 #if USERBUFFERS_TORCH_CUDA
       if (device() >= 0) return acquire_on_gpu(bytes, alignment, stream);
 #endif
+      // Some systems grant any size, and kill the process when it is touched.
+      if (bytes / ::sysconf(_SC_PAGESIZE) > static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES))) {
+        throw Error(ErrorCode::out_of_memory, c10::str("the host has no ", bytes, " bytes"));
+      }
       const auto memory = take(*c10::GetCPUAllocator(), bytes, alignment, 1);
       return {aligned(*memory, alignment), [memory](Stream /*stream*/) { memory->clear(); }};
     } catch (const c10::Error& error) {

@@ -78,6 +78,20 @@ prepare() {
   find_cuda
 }
 
+# What the Python package's build, tests and linters need. It sets `for_python`, a Meson option.
+prepare_python() {
+  local wanted=$root/scripts/lib/requirements.txt
+  if ! cmp --silent "$wanted" "$tools/requirements.txt"; then
+    python3 -c 'import os, sys, sysconfig
+sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
+      install_packages python3-dev
+    install_from_pypi --requirement "$wanted"
+    cp "$wanted" "$tools/requirements.txt"
+  fi
+  # shellcheck disable=SC2034
+  for_python=-Dpython=$tools/bin/python
+}
+
 # configure DIRECTORY [MESON OPTION]...
 configure() {
   local directory=$1 again=()

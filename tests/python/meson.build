@@ -1,10 +1,6 @@
 pytest = ['-m', 'pytest', '--quiet', '--color=no', '-p', 'no:cacheprovider']
 python_test = {
-  'env': {
-    'PYTHONPATH': meson.project_build_root() / 'python',
-    'GLOO_SOCKET_IFNAME': 'lo',
-    'OMP_NUM_THREADS': '1',
-  },
+  'env': {'PYTHONPATH': meson.project_build_root() / 'python', 'OMP_NUM_THREADS': '1'},
   'depends': python_package,
   'timeout': 1200,
 }

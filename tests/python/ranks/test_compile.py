@@ -159,7 +159,9 @@ def test_inductors_own_graphs_replay(gpu_manager, in_the_heap):
         partial = ops.linear(x, matrix) if in_the_heap else x @ matrix.t()
         return ops.all_reduce_rms_norm(partial, weight, 1e-5, residual)[0] @ matrix.t()
 
-    compiled = torch.compile(program, fullgraph=True, mode="reduce-overhead")
+    # These graphs can return only PyTorch's memory, so no result may take over a heap tensor.
+    reuse = {"allow_buffer_reuse": not in_the_heap, "inplace_buffers": not in_the_heap}
+    compiled = torch.compile(program, fullgraph=True, options={"triton.cudagraphs": True, **reuse})
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     for seed in range(4):
         inputs = layer_inputs(gpu_manager, 8, seed)

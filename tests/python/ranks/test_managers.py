@@ -59,6 +59,13 @@ def test_several_groups_work_at_once_by_name(start, device, world):
     assert ops.all_reduce(mine, "sum", 0, "all").item() == size * (size + 1) / 2
 
 
+def test_a_group_that_has_only_nccl_will_do(start, gpu):
+    alone, _ = dist.new_subgroups(1, backend="nccl")  # NCCL wants a GPU for each rank.
+    manager = start(gpu, alone)
+    assert manager.world_size == 1
+    assert_same(ops.all_reduce(torch.ones(3, device=gpu)), torch.ones(3))
+
+
 def test_options_take_python_values_and_the_spellings_of_the_variables(start):
     for timeout in [30, 29.9999, "30s", datetime.timedelta(seconds=30)]:
         manager = start("cpu", heap_size=3 << 20, timeout=timeout, algorithm="two_shot")
