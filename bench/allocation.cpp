@@ -1,8 +1,6 @@
 // Times a pair of allocate and drop, beside cudaMallocAsync with cudaFreeAsync or, on the host,
 // malloc with free. It needs no launcher.
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
@@ -13,6 +11,7 @@
 
 #include <userbuffers/userbuffers.hpp>
 
+#include "base/format.hpp"
 #include "platform.hpp"
 
 namespace ub::bench {

@@ -1,4 +1,3 @@
-#include <fmt/core.h>
 
 #include <algorithm>
 #include <iostream>
@@ -6,6 +5,7 @@
 
 #include <userbuffers/version.hpp>
 
+#include "base/format.hpp"
 #include "base/names.hpp"
 #include "report.hpp"
 

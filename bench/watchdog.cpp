@@ -1,6 +1,5 @@
 #include "watchdog.hpp"
 
-#include <fmt/core.h>
 #include <mpi.h>
 
 #include <condition_variable>
@@ -9,6 +8,8 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+
+#include "base/format.hpp"
 
 namespace ub::bench {
 namespace {

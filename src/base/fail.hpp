@@ -1,13 +1,13 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <cerrno>
 #include <string_view>
 #include <system_error>
 #include <utility>
 
 #include <userbuffers/error.hpp>
+
+#include "base/format.hpp"
 
 namespace ub::detail {
 

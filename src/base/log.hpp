@@ -1,12 +1,12 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <cstdio>
 #include <string>
 #include <string_view>
 
 #include <userbuffers/options.hpp>
+
+#include "base/format.hpp"
 
 namespace ub::detail {
 

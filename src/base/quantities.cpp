@@ -1,13 +1,13 @@
 #include "base/quantities.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdint>
 #include <limits>
 #include <span>
+
+#include "base/format.hpp"
 
 namespace ub::detail {
 namespace {

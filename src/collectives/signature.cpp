@@ -1,11 +1,10 @@
 #include "collectives/signature.hpp"
 
-#include <fmt/core.h>
-
 #include <bit>
 #include <utility>
 #include <vector>
 
+#include "base/format.hpp"
 #include "base/names.hpp"
 
 namespace ub::detail {

@@ -44,7 +44,10 @@ test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
 test_pip_installs_from_a_git_url_also_without_cuda() {
   git -C "$root" rev-parse HEAD &>/dev/null || skip "this is no git checkout"
   exits_with 0 "$python" -m pip uninstall --yes userbuffers
-  exits_with 0 "$python" -m pip install "git+file://$root" --config-settings=setup-args=-Dcuda=disabled
+  # The wheel was built in isolation. Doing so again would install PyTorch a third time.
+  exits_with 0 "$python" -m pip install meson-python ninja pybind11 torch
+  PATH=$stage/clean/bin:$PATH exits_with 0 "$python" -m pip install --no-build-isolation \
+    --config-settings=setup-args=-Dcuda=disabled "git+file://$root"
   reduces_with "$python" "$stage/clean" cpu
 }
 

@@ -1,7 +1,5 @@
 // The plain collectives as operators. Each has a functional form and one that fills an output.
 
-#include <fmt/core.h>
-
 #include <array>
 #include <functional>
 #include <numeric>
@@ -10,6 +8,7 @@
 #include "adapters/torch/choice.hpp"
 #include "adapters/torch/new_tensor.hpp"
 #include "adapters/torch/operators.hpp"
+#include "base/format.hpp"
 
 namespace ub::pytorch {
 namespace {

@@ -1,12 +1,11 @@
 #include "adapters/torch/dtype.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
 #include <string_view>
 
 #include "adapters/torch/stable.hpp"
+#include "base/format.hpp"
 
 namespace ub::pytorch {
 namespace {
