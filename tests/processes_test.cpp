@@ -98,5 +98,21 @@ TEST(Fork, AChildDoesNotHideThatItsParentHasLeft) {
   ::waitpid(child, nullptr, 0);
 }
 
+TEST(Fork, AChildThatDropsItsCopiesLeavesItsParentListening) {
+  auto managers = UserBuffersManager::create_all(2, {.backend = Backend::host});
+  auto comms = Communicator::create_all(managers);
+  const pid_t child = ::fork();
+  if (child == 0) {
+    comms.clear();
+    managers.clear();
+    ::_exit(0);
+  }
+  int status = -1;
+  ASSERT_EQ(::waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  comms[1].abort("enough");
+  EXPECT_TRUE(eventually([&] { return error_from([&] { comms[0].check(); }).has_value(); }));
+}
+
 }  // namespace
 }  // namespace ub::test

@@ -54,6 +54,7 @@ class PeerLinks::Watcher {
   const std::vector<FileDescriptor> sockets;
   const ForkGuard fork_guard{sockets};
   const FileDescriptor stop{::eventfd(0, EFD_CLOEXEC), "eventfd"};
+  const pid_t process = ::getpid();
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -103,8 +104,10 @@ PeerLinks::PeerLinks(std::vector<FileDescriptor> sockets)
       thread_([watcher = watcher_] { watcher->run(); }) {}
 
 PeerLinks::~PeerLinks() {
-  ::eventfd_write(watcher_->stop.get(), 1);
-  if (thread_.get_id() == std::this_thread::get_id()) {
+  // A forked child has no such thread, and `stop` would reach its parent's.
+  const bool is_forked = ::getpid() != watcher_->process;
+  if (!is_forked) ::eventfd_write(watcher_->stop.get(), 1);
+  if (is_forked || thread_.get_id() == std::this_thread::get_id()) {
     thread_.detach();
   } else {
     thread_.join();
