@@ -13,12 +13,14 @@ private_headers = declare_dependency(
   include_directories: [public_headers, include_directories('.')],
   dependencies: [fmt, system_libraries, cuda_runtime],
 )
-# ub-bench shares these helpers, and otherwise sees only what users see.
+# ub-bench and the Python package share these helpers, and otherwise see only what users see.
 base = static_library(
   'userbuffers_base',
   'base/dynamic_library.cpp',
   'base/fmt_instance.cpp',
   'base/quantities.cpp',
+  'base/settings.cpp',
+  'bootstrap/group.cpp',
   dependencies: private_headers,
   gnu_symbol_visibility: 'inlineshidden',
   pic: true,
@@ -35,10 +37,8 @@ sources = host_launcher_source + files(
   'adapters/tensor_store.cpp',
   'base/host_memory.cpp',
   'base/identity.cpp',
-  'base/settings.cpp',
   'base/types.cpp',
   'bootstrap/callback.cpp',
-  'bootstrap/group.cpp',
   'bootstrap/threads.cpp',
   'collectives/block_budget.cpp',
   'collectives/buffers.cpp',

@@ -6,7 +6,7 @@ Importing this registers the operators in `torch.ops.userbuffers`.
 # The native module needs PyTorch's libraries to be loaded.
 import torch as _torch  # noqa: F401
 
-from userbuffers import _fake, _native  # noqa: F401
+from userbuffers import _dispatch, _fake, _native  # noqa: F401
 from userbuffers._error import Error, ErrorCode
 from userbuffers._manager import Descriptor, Usage, UserBuffersManager
 from userbuffers._pools import GraphPool

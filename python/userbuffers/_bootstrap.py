@@ -58,7 +58,8 @@ class _TorchBootstrap(Bootstrap):
     def __init__(self, group: "dist.ProcessGroup", device: torch.device | None) -> None:
         super().__init__(group.rank(), group.size())
         self._group = group
-        if "cpu" in dist.get_backend_config(group):
+        # Only the group's own methods: engines make some that torch.distributed does not know of.
+        if torch.device("cpu") in group._device_types:
             self._device = torch.device("cpu")
         elif device is not None and device.type == "cuda":
             self._device = device
@@ -68,7 +69,7 @@ class _TorchBootstrap(Bootstrap):
     def _start(self, mine: bytes) -> _Transfer:
         own = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device)
         parts = [torch.empty_like(own) for _ in range(self.world_size)]
-        work = dist.all_gather(parts, own, self._group, async_op=True)
+        work = self._group.allgather([parts], [own])
 
         def result() -> bytes:
             work.wait()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
+from userbuffers._dispatch import OUT_FORMS, tensors_of
 from userbuffers._registry import get_instance
 
 _library = torch.library.Library("userbuffers", "FRAGMENT")
@@ -13,11 +14,9 @@ _library = torch.library.Library("userbuffers", "FRAGMENT")
 
 def _on_one_device(operator: str, fake: Callable[..., object]) -> Callable[..., object]:
     """PyTorch runs the fake as soon as one tensor is on `meta`, which would skip a real call."""
-    names = [one.name for one in getattr(torch.ops.userbuffers, operator).default._schema.arguments]
 
     def checked(*arguments: object, **keywords: object) -> object:
-        given = dict(zip(names, arguments, strict=False)) | keywords
-        devices = {name: one.device for name, one in given.items() if isinstance(one, Tensor)}
+        devices = {name: one.device for name, one in tensors_of(operator, arguments, keywords)}
         for name, device in devices.items():
             if device != devices["input"]:
                 raise RuntimeError(f"{name} is on {device}, but input is on {devices['input']}")
@@ -33,6 +32,10 @@ def _describes(*operators: str, is_ordered: bool) -> Callable[[Callable[..., obj
         for operator in operators:
             name = f"userbuffers::{operator}"
             torch.library.register_fake(name, _on_one_device(operator, fake), lib=_library)
+            # Tracing runs any other operator for real if its tensors are constants, and the peers
+            # would take that for this rank's next call. The stable interface cannot set tags.
+            overload = getattr(torch.ops.userbuffers, operator).default
+            overload._tags = [*overload.tags, torch.Tag.nondeterministic_seeded]
             if is_ordered:
                 torch.library._register_effectful_op(name, EffectType.ORDERED, lib=_library)
 
@@ -66,14 +69,14 @@ def _same_shape(input: Tensor, *arguments: object, **keywords: object) -> Tensor
 
 @_describes("reduce_scatter", is_ordered=True)
 def _reduce_scatter(
-    input: Tensor, op: str = "sum", tag: int = 0, group: str | None = None
+    input: Tensor, world_size: int, *arguments: object, **keywords: object
 ) -> Tensor:
-    return _with_first_size(input, input.shape[0] // get_instance(group).world_size)
+    return _with_first_size(input, input.shape[0] // world_size)
 
 
 @_describes("all_gather", is_ordered=True)
-def _all_gather(input: Tensor, tag: int = 0, group: str | None = None) -> Tensor:
-    return _with_first_size(input, input.shape[0] * get_instance(group).world_size)
+def _all_gather(input: Tensor, world_size: int, tag: int = 0, group: str | None = None) -> Tensor:
+    return _with_first_size(input, input.shape[0] * world_size)
 
 
 @_describes("all_gather_rows", is_ordered=True)
@@ -141,13 +144,4 @@ def _nothing(*arguments: object, **keywords: object) -> None:
 
 _describes("barrier", is_ordered=True)(_nothing)
 # PyTorch cannot order an operator that mutates.
-_describes(
-    "all_reduce_out",
-    "reduce_scatter_out",
-    "all_gather_out",
-    "all_gather_rows_out",
-    "broadcast_out",
-    "all_reduce_rms_norm_out",
-    "all_reduce_rms_norm_quantize_out",
-    is_ordered=False,
-)(_nothing)
+_describes(*OUT_FORMS, is_ordered=False)(_nothing)

@@ -124,17 +124,17 @@ class UserBuffersManager:
 
     def owned_rows(self, rows: int, rank: int | None = None) -> slice:
         """The rows of a sharded residual that a rank holds, by default this one."""
-        _check_not_negative("rows", rows)
+        if rows < 0:
+            raise Error(f"rows is {rows}, which is negative", ErrorCode.INVALID_ARGUMENT)
         first, count = self._handle.owned_rows(rows, self._rank if rank is None else rank)
         return slice(first, first + count)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int | str) -> None:
         """Adds a segment of `size` bytes to the heap. Collective, and sizes may differ by rank."""
-        _check_not_negative("size", size)
         if self._bootstrap is None:
             raise Error("this manager has been finalized", ErrorCode.INVALID_STATE)
         with self._bootstrap.in_use():
-            self._handle.reserve(size)
+            self._handle.reserve(str(size))
 
     def find(self, tensor: torch.Tensor) -> Descriptor | None:
         """The region of the heap that holds the tensor, or None if a call may have to copy it."""
@@ -143,6 +143,8 @@ class UserBuffersManager:
 
     def mark_used(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
         """`Tensor.record_stream`, which ignores tensors that our operators put into the heap."""
+        if not tensor.is_cuda:
+            return  # The host has no streams.
         tensor.record_stream(stream)
         if self.find(tensor) is not None:
             self._handle.mark_used(tensor.data_ptr(), stream.cuda_stream)
@@ -175,8 +177,3 @@ class UserBuffersManager:
             self._mem_pool.close()
         self._handle.close()
         self._bootstrap = self._watcher = None
-
-
-def _check_not_negative(argument: str, value: int) -> None:
-    if value < 0:
-        raise Error(f"{argument} is {value}, which is negative", ErrorCode.INVALID_ARGUMENT)

@@ -46,8 +46,9 @@ def initialize(
     `on_error` is called once, on another thread, soon after a collective has failed. It is for
     programs that only replay graphs.
     """
-    if name is not None and not (isinstance(name, str) and name):
-        raise Error(f"name is {name!r}, but must be text", ErrorCode.INVALID_ARGUMENT)
+    _check_name(name)
+    if on_error is not None and not callable(on_error):
+        raise Error(f"on_error is {on_error!r}, but must be callable", ErrorCode.INVALID_ARGUMENT)
     if name in _managers:
         raise Error(f"{_called(name)} exists already; finalize it first", ErrorCode.INVALID_STATE)
     if isinstance(device, str) and re.fullmatch(r"(cpu|cuda)(:\d+)?", device):
@@ -96,9 +97,15 @@ def is_initialized(name: str | None = None) -> bool:
 
 def finalize(name: str | None = None) -> None:
     """Ends a manager, if it exists. Local. Its tensors, graphs and queued calls stay valid."""
+    _check_name(name)
     manager = _managers.pop(name, None)
     if manager is not None:
         manager._close()
+
+
+def _check_name(name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name):
+        raise Error(f"name is {name!r}, but must be text", ErrorCode.INVALID_ARGUMENT)
 
 
 def _called(name: str | None) -> str:
@@ -106,13 +113,11 @@ def _called(name: str | None) -> str:
 
 
 def _placement(device: torch.device | str | int | None) -> dict[str, object]:
-    if not isinstance(device, torch.device):
+    if not isinstance(device, torch.device) or device.type not in ("cpu", "cuda"):
         return {"device": device}
     if device.type == "cpu":
         return {"backend": "host"}
-    if device.type == "cuda":
-        return {"backend": "cuda", "device": "current" if device.index is None else device.index}
-    raise Error(f"device is {device}, but must be cpu or cuda", ErrorCode.INVALID_ARGUMENT)
+    return {"backend": "cuda", "device": "current" if device.index is None else device.index}
 
 
 def _duration(timeout: float | datetime.timedelta | str | None) -> object:

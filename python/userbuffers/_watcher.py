@@ -16,6 +16,7 @@ class Watcher:
         self._callback = callback
         self._lock = threading.Lock()
         self._is_stopped = False
+        self._process = os.getpid()
         self.alarm = os.eventfd(0)
 
     def start(self, check: Callable[[], None]) -> None:
@@ -23,6 +24,8 @@ class Watcher:
 
     def stop(self) -> None:
         """No callback starts after this."""
+        if os.getpid() != self._process:
+            return  # A forked child shares the alarm, but must not end its parent's watch.
         with self._lock:
             self._is_stopped = True
             os.eventfd_write(self.alarm, 1)

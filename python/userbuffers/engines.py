@@ -1,6 +1,7 @@
 """The custom all-reduce object that vLLM and SGLang hold."""
 
 import contextlib
+import itertools
 import logging
 import os
 import weakref
@@ -24,6 +25,18 @@ def _end_the_worker(error: userbuffers.Error) -> None:
     os._exit(1)  # The main thread may be waiting for the GPU, or for its peers.
 
 
+def _free_name() -> str:
+    names = (f"custom_all_reduce:{number}" for number in itertools.count())
+    return next(name for name in names if not userbuffers.is_initialized(name))
+
+
+def _finalize(manager: userbuffers.UserBuffersManager) -> None:
+    """Unless a later manager has taken its name."""
+    name = manager.name
+    if userbuffers.is_initialized(name) and userbuffers.get_instance(name) is manager:
+        userbuffers.finalize(name)
+
+
 class CustomAllreduce:
     """An out-of-place all-reduce over the ranks of `group`. Making it is collective.
 
@@ -45,9 +58,11 @@ class CustomAllreduce:
     ) -> None:
         self.max_size = max_size
         self.manager: userbuffers.UserBuffersManager | None = None
-        """For the operators, `mem_pool` and `check`. None where this is disabled."""
-        self._name = options.setdefault("name", f"custom_all_reduce:{group.group_name}")
-        if group.size() == 1:
+        """For the operators, `mem_pool` and `check`. None where it did not start, or is closed."""
+        self.disabled = True
+        self._name = options.setdefault("name", _free_name())
+        self._world_size = group.size()
+        if self._world_size == 1:
             return
         try:
             self.manager = userbuffers.initialize(
@@ -59,17 +74,15 @@ class CustomAllreduce:
             _logger.warning("The userbuffers all-reduce is disabled: %s", error)
             return
         self._graph_pool = userbuffers.GraphPool(self.manager)
-        # vLLM only drops the object.
-        self._finalize = weakref.finalize(self, userbuffers.finalize, self._name)
-
-    @property
-    def disabled(self) -> bool:
-        return self.manager is None
+        self.disabled = False
+        self._finalize = weakref.finalize(self, _finalize, self.manager)  # vLLM only drops it.
+        self._finalize.atexit = False  # That would also run in a forked child.
 
     def should_custom_ar(self, input: torch.Tensor) -> bool:
         """It looks at no address and no stride, so that all ranks answer alike."""
         return (
-            self.manager is not None
+            not self.disabled
+            and self.manager is not None
             and input.device == self.manager.device
             and input.dtype in _TYPES
             and (self.max_size is None or input.numel() * input.element_size() <= self.max_size)
@@ -86,17 +99,19 @@ class CustomAllreduce:
         """Along the first dimension, or None unless `should_custom_ar`."""
         if input.dim() == 0 or not self.should_custom_ar(input):
             return None
-        whole: torch.Tensor = torch.ops.userbuffers.all_gather(input.contiguous(), group=self._name)
+        whole: torch.Tensor = torch.ops.userbuffers.all_gather(
+            input.contiguous(), self._world_size, group=self._name
+        )
         return whole
 
     def custom_reduce_scatter(self, input: torch.Tensor) -> torch.Tensor | None:
         """Along the first dimension, or None unless the ranks divide it and `should_custom_ar`."""
-        if self.manager is None or input.dim() == 0 or not self.should_custom_ar(input):
+        if input.dim() == 0 or not self.should_custom_ar(input):
             return None
-        if input.shape[0] % self.manager.world_size != 0:
+        if input.shape[0] % self._world_size != 0:
             return None
         part: torch.Tensor = torch.ops.userbuffers.reduce_scatter(
-            input.contiguous(), group=self._name
+            input.contiguous(), self._world_size, group=self._name
         )
         return part
 
@@ -108,6 +123,7 @@ class CustomAllreduce:
 
     def close(self) -> None:
         """Local. Graphs that were captured can still be replayed, but nothing watches them."""
+        self.disabled = True
         if self.manager is not None:
             self.manager = None
             self._finalize()

@@ -3,6 +3,7 @@
 python_sources = [
   '__init__.py',
   '_bootstrap.py',
+  '_dispatch.py',
   '_error.py',
   '_fake.py',
   '_manager.py',

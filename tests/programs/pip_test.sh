@@ -45,7 +45,7 @@ test_pip_installs_from_a_git_url_also_without_cuda() {
   git -C "$root" rev-parse HEAD &>/dev/null || skip "this is no git checkout"
   exits_with 0 "$python" -m pip uninstall --yes userbuffers
   # The wheel was built in isolation. Doing so again would install PyTorch a third time.
-  exits_with 0 "$python" -m pip install meson-python ninja pybind11 torch
+  exits_with 0 "$python" -m pip install meson-python ninja patchelf pybind11 torch
   PATH=$stage/clean/bin:$PATH exits_with 0 "$python" -m pip install --no-build-isolation \
     --config-settings=setup-args=-Dcuda=disabled "git+file://$root"
   reduces_with "$python" "$stage/clean" cpu

@@ -157,6 +157,15 @@ void barrier(std::int64_t tag, const Name& name) {
       [&](Communicator& comm, Stream stream) { comm.barrier(stream, tagged(tag)); });
 }
 
+/// A result whose shape depends on the number of ranks takes that number as an argument. Compiled
+/// code knows only its arguments, and could otherwise be run on a later group of another size.
+void check_world_size(const Transfer& transfer, std::int64_t world_size) {
+  const int ranks = transfer.communicator().world_size();
+  if (world_size == ranks) return;
+  detail::fail(ErrorCode::invalid_argument, "world_size is {}, but the group has {} ranks",
+               world_size, ranks);
+}
+
 /// The two operators of a collective. The output comes right after the input.
 template <auto Prepare>
 struct Forms;
@@ -166,14 +175,19 @@ struct Forms<Prepare> {
   static Tensor functional(const Tensor& input, Rest... rest) {
     return Prepare(input, rest...).into_new();
   }
+  static Tensor functional_with_size(const Tensor& input, std::int64_t world_size, Rest... rest) {
+    const Transfer transfer = Prepare(input, rest...);
+    check_world_size(transfer, world_size);
+    return transfer.into_new();
+  }
   static void out(const Tensor& input, const Tensor& output, Rest... rest) {
     Prepare(input, rest...).into(output);
   }
 };
 
-template <auto Prepare>
+template <auto Prepare, auto Functional = &Forms<Prepare>::functional>
 void implement(auto& library, const std::string& name) {
-  library.impl(name.c_str(), TORCH_BOX(&Forms<Prepare>::functional));
+  library.impl(name.c_str(), TORCH_BOX(Functional));
   library.impl((name + "_out").c_str(), TORCH_BOX(&Forms<Prepare>::out));
 }
 
@@ -181,14 +195,14 @@ void implement(auto& library, const std::string& name) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(userbuffers, library) {
   constexpr std::string_view last = "int tag=0, str? group=None";
-  const auto define = [&](std::string_view name, std::string_view own) {
-    library.def(fmt::format("{}(Tensor input, {}{}) -> Tensor", name, own, last).c_str());
+  const auto define = [&](std::string_view name, std::string_view own, std::string_view size = "") {
+    library.def(fmt::format("{}(Tensor input, {}{}{}) -> Tensor", name, size, own, last).c_str());
     library.def(fmt::format("{}_out(Tensor input, Tensor(a!) output, {}{}) -> ()", name, own, last)
                     .c_str());
   };
   define("all_reduce", "str op='sum', ");
-  define("reduce_scatter", "str op='sum', ");
-  define("all_gather", "");
+  define("reduce_scatter", "str op='sum', ", "int world_size, ");
+  define("all_gather", "", "int world_size, ");
   define("all_gather_rows", "SymInt rows, ");
   define("broadcast", "int root, ");
   library.def(fmt::format("barrier({}) -> ()", last).c_str());
@@ -196,8 +210,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(userbuffers, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(userbuffers, CompositeExplicitAutograd, library) {
   implement<all_reduce>(library, "all_reduce");
-  implement<reduce_scatter>(library, "reduce_scatter");
-  implement<all_gather>(library, "all_gather");
+  implement<reduce_scatter, &Forms<reduce_scatter>::functional_with_size>(library,
+                                                                          "reduce_scatter");
+  implement<all_gather, &Forms<all_gather>::functional_with_size>(library, "all_gather");
   implement<all_gather_rows>(library, "all_gather_rows");
   implement<broadcast>(library, "broadcast");
   library.impl("barrier", TORCH_BOX(&barrier));

@@ -24,6 +24,11 @@ Registry& registry() {
 
 Group::OwnedManager::OwnedManager(bool is_process_wide, const Bootstrap& bootstrap,
                                   const ManagerOptions& options) {
+  if (is_process_wide && UserBuffersManager::is_initialized()) {
+    detail::fail(ErrorCode::invalid_state,
+                 "a process-wide manager exists: C or C++ has made it, or it is finalized and a "
+                 "call is still running on it");
+  }
   if (is_process_wide) {
     UserBuffersManager::initialize(bootstrap, options);
   } else {

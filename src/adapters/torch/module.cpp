@@ -16,6 +16,7 @@
 #include "adapters/torch/options.hpp"
 #include "adapters/torch/segments.hpp"
 #include "base/file_descriptor.hpp"
+#include "base/quantities.hpp"
 #include "config.hpp"
 
 namespace py = pybind11;
@@ -28,7 +29,7 @@ class Handle {
  public:
   /// `alarm` is an eventfd that is signalled when the group fails, or -1.
   Handle(GroupName name, int rank, int world_size, py::function all_gather,
-         const std::map<std::string, std::string>& options, int alarm)
+         const OptionTexts& options, int alarm)
       : name_(std::move(name)), bootstrap_(std::in_place, rank, world_size, std::move(all_gather)) {
     CommunicatorOptions hooks{.while_waiting = signal_check()};
     if (alarm >= 0) {
@@ -37,13 +38,22 @@ class Handle {
       hooks.on_error = [own](const Error& /*error*/) { ::eventfd_write(own->get(), 1); };
     }
     const py::gil_scoped_release release;
-    group_ = Group::open(name_, bootstrap_->get(), parse_options(options), hooks);
+    group_ =
+        Group::open(name_, bootstrap_->get(), parse_options(options, bootstrap_->get()), hooks);
   }
 
   [[nodiscard]] std::shared_ptr<Group> get() const {
     auto group = bootstrap_ ? group_.lock() : nullptr;
     if (!group) detail::fail(ErrorCode::invalid_state, "this manager has been finalized");
     return group;
+  }
+
+  /// It reaches a call that is still waiting after `close`.
+  void abort(const std::string& reason) const {
+    auto group = group_.lock();
+    if (!group) group = get();
+    const py::gil_scoped_release release;
+    group->communicator().abort(reason);
   }
 
   void close() {
@@ -56,14 +66,6 @@ class Handle {
   std::optional<PythonBootstrap> bootstrap_;  ///< Nothing once it is closed. The GIL guards it.
   std::weak_ptr<Group> group_;
 };
-
-/// Runs `work(group)` without the GIL.
-template <class Work>
-void unlocked(const Handle& handle, Work work) {
-  const auto group = handle.get();
-  const py::gil_scoped_release release;
-  work(*group);
-}
 
 const void* pointer_at(std::uintptr_t address) { return reinterpret_cast<const void*>(address); }
 
@@ -80,9 +82,7 @@ void translate(std::exception_ptr thrown) {
 
 void bind_calls(py::class_<Handle>& handle) {
   handle.def("check", [](const Handle& self) { self.get()->communicator().check(); });
-  handle.def("abort", [](const Handle& self, const std::string& reason) {
-    unlocked(self, [&](Group& group) { group.communicator().abort(reason); });
-  });
+  handle.def("abort", &Handle::abort);
   handle.def("owned_rows", [](const Handle& self, std::size_t rows, int rank) {
     const RowRange range = self.get()->communicator().owned_rows(rows, rank);
     return std::pair(range.first, range.count);
@@ -90,8 +90,15 @@ void bind_calls(py::class_<Handle>& handle) {
 }
 
 void bind_memory(py::class_<Handle>& handle) {
-  handle.def("reserve", [](const Handle& self, std::size_t bytes) {
-    unlocked(self, [&](Group& group) { group.manager().reserve(bytes); });
+  handle.def("reserve", [](const Handle& self, const std::string& size) {
+    const auto bytes = detail::parse_size(size);
+    if (!bytes) {
+      detail::fail(ErrorCode::invalid_argument,
+                   "size is '{}', but takes: bytes, or a size such as '64M'", size);
+    }
+    const auto group = self.get();
+    const py::gil_scoped_release release;
+    group->manager().reserve(*bytes);
   });
   handle.def("usage", [](const Handle& self) {
     const Usage usage = self.get()->manager().usage();
@@ -136,8 +143,7 @@ void bind(py::module_& module) {
   const py::class_<GraphPool> pool(module, "GraphPool", py::module_local());
 
   py::class_<Handle> handle(module, "Handle", py::module_local());
-  handle.def(
-      py::init<GroupName, int, int, py::function, std::map<std::string, std::string>, int>());
+  handle.def(py::init<GroupName, int, int, py::function, OptionTexts, int>());
   handle.def("close", &Handle::close);
   handle.def("device", [](const Handle& self) { return self.get()->device(); });
   handle.def("describe", [](const Handle& self) { return self.get()->manager().describe(); });

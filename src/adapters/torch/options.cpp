@@ -1,10 +1,13 @@
 #include "adapters/torch/options.hpp"
 
 #include "adapters/torch/choice.hpp"
+#include "base/settings.hpp"
+#include "bootstrap/group.hpp"
 
 namespace ub::pytorch {
+namespace {
 
-ManagerOptions parse_options(const std::map<std::string, std::string>& texts) {
+ManagerOptions parse_here(const OptionTexts& texts) {
   const auto take = [&]<class Enum>(const std::string& name, std::optional<Enum>& member) {
     if (texts.contains(name)) member = parse_choice<Enum>(name, texts.at(name));
   };
@@ -28,6 +31,17 @@ ManagerOptions parse_options(const std::map<std::string, std::string>& texts) {
   if (texts.contains("node_id")) options.node_id = texts.at("node_id");
   // Whichever kind of choice it is, the manager parses its text.
   if (texts.contains("device")) options.device = Device::uuid(texts.at("device"));
+  return options;
+}
+
+}  // namespace
+
+ManagerOptions parse_options(const OptionTexts& texts, const Bootstrap& bootstrap) {
+  ManagerOptions options;
+  if (texts.contains("timeout")) options.timeout = detail::parse_duration(texts.at("timeout"));
+  detail::Group(bootstrap, detail::setup_timeout(options)).agree("reading its options", [&] {
+    options = parse_here(texts);
+  });
   return options;
 }
 

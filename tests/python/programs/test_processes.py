@@ -153,6 +153,28 @@ def test_an_engines_worker_ends_when_a_call_fails_unseen(launch, device):
     assert "this worker ends: rank 1 has died or left" in output
 
 
+def test_a_forked_child_does_not_end_its_parents_watch(launch):
+    ranks = launch(
+        """
+        import os, queue
+        errors = queue.Queue()
+        manager = userbuffers.initialize(device=device, on_error=errors.put)
+        if os.fork() == 0:
+            userbuffers.finalize()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        assert ops.all_reduce(torch.ones(())).item() == 2
+        dist.barrier()
+        manager.abort("enough")
+        print(errors.get(timeout=30))
+        """,
+        "cpu",
+    )
+    for status, output in map(finish, ranks):
+        assert status == 0, output
+        assert output.endswith("aborted: enough\n")
+
+
 def test_a_process_exits_cleanly_with_everything_still_alive(launch, device):
     ranks = launch(
         """

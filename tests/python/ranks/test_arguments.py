@@ -38,7 +38,11 @@ def refusals(manager):
         (lambda: ops.all_reduce_out(x, row), r"output has the shape \(256,\), .* \(6, 256\)"),
         (lambda: ops.all_reduce_out(x, transposed), "output must be contiguous"),
         (lambda: ops.all_reduce_out(x[:2], x[1:3]), "the input .* and the output .* overlap"),
-        (lambda: ops.reduce_scatter(new()), r"input has the shape \(\)"),
+        (lambda: ops.reduce_scatter(new(), manager.world_size), r"input has the shape \(\)"),
+        (lambda: ops.reduce_scatter(x, 6), "world_size is 6, but the group has"),
+        (lambda: ops.all_gather(x, 6), "world_size is 6, but the group has"),
+        (lambda: ops.broadcast_out(x.cfloat(), x.cfloat().conj(), 0), "output is a conjugated"),
+        (lambda: ops.all_reduce_out(x, torch._neg_view(new(6, 256))), "output is a conjugated or"),
         (lambda: ops.all_gather_out(x, row), "output has the shape"),
         (lambda: ops.all_gather_rows(x, 1), "input has the shape .* this rank owns"),
         (lambda: ops.all_gather_rows(x, -1), "rows is -1"),
@@ -93,7 +97,7 @@ def test_rows_that_the_ranks_do_not_divide_are_refused(manager):
     if manager.world_size == 1:
         pytest.skip("it takes peers")
     with pytest.raises(RuntimeError, match=r"^input has the shape \(7, 6\), but its first size"):
-        ops.reduce_scatter(torch.ones(7, 6, device=manager.device))
+        ops.reduce_scatter(torch.ones(7, 6, device=manager.device), manager.world_size)
 
 
 def test_a_tensor_on_the_wrong_device_is_named(gpu, manager):

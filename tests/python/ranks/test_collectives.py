@@ -53,7 +53,7 @@ def test_reduce_scatter_gives_each_rank_its_rows(manager):
     inputs = parts((2 * manager.world_size, 9), torch.float16)
     mine = in_heap(inputs[manager.rank])
     own = slice(2 * manager.rank, 2 * manager.rank + 2)
-    assert_same(ops.reduce_scatter(mine), total(inputs)[own])
+    assert_same(ops.reduce_scatter(mine, manager.world_size), total(inputs)[own])
     ops.reduce_scatter_out(mine, mine[own], "max")
     assert_same(mine[own], torch.stack(inputs).amax(0)[own])
 
@@ -67,7 +67,7 @@ def test_gathers_and_broadcast_move_any_type(manager, dtype):
     inputs = parts((2, 7), dtype)
     mine = inputs[manager.rank].to(manager.device)
     whole = torch.cat([part.view(torch.uint8) for part in inputs]).view(dtype)
-    assert_same(ops.all_gather(mine), whole)
+    assert_same(ops.all_gather(mine, manager.world_size), whole)
     output = torch.empty_like(whole, device=manager.device)
     ops.all_gather_out(mine, output)
     assert_same(output, whole)

@@ -26,9 +26,9 @@ def samples(manager):
         ("barrier", (), {"tag": 3}),
         ("all_reduce", (x, "max"), {}),
         ("all_reduce_out", (x, new(rows, HIDDEN)), {}),
-        ("reduce_scatter", (x,), {}),
+        ("reduce_scatter", (x, ranks), {}),
         ("reduce_scatter_out", (x, new(2, HIDDEN)), {}),
-        ("all_gather", (x,), {}),
+        ("all_gather", (x, ranks), {}),
         ("all_gather_out", (x, new(rows * ranks, HIDDEN)), {}),
         ("all_gather_rows", (x, rows * ranks), {}),
         ("all_gather_rows_out", (x, new(rows * ranks, HIDDEN), rows * ranks), {}),
@@ -118,13 +118,14 @@ def test_compiled_layers_add_no_copy_at_any_batch_size(manager):
 
 def test_the_compiler_neither_drops_merges_nor_swaps_calls(start, device):
     manager = start(device, name="tp")
+    ranks = manager.world_size
 
     def program(x):
         first = ops.create_userbuffers_tensor(x.shape, x.dtype, "tp")
         second = ops.create_userbuffers_tensor(x.shape, x.dtype, "tp")
         ops.broadcast(x, 0, group="tp")
         ops.barrier(group="tp")
-        gathered = ops.all_gather(x, group="tp")
+        gathered = ops.all_gather(x, ranks, group="tp")
         one, other = ops.all_reduce(x, group="tp"), ops.all_reduce(x, group="tp")
         return other, one, gathered, first, second
 
@@ -136,6 +137,20 @@ def test_the_compiler_neither_drops_merges_nor_swaps_calls(start, device):
         *["broadcast", "barrier", "all_gather", "all_reduce", "all_reduce"],
     ]
     assert manager.find(results[3]).offset != manager.find(results[4]).offset
+
+
+def test_compiling_on_one_rank_makes_no_call_even_of_constants(start):
+    manager = start("cpu", timeout=60)
+
+    def program():
+        mutated = torch.tensor([2.0])
+        ops.all_reduce_out(mutated, mutated)
+        return ops.all_reduce(torch.tensor([1.0])), mutated
+
+    if manager.rank == 0:
+        program = torch.compile(program, fullgraph=True, backend="aot_eager")
+    assert [total.item() for total in program()] == [manager.world_size, 2 * manager.world_size]
+    assert ops.all_reduce(torch.tensor([100.0])).item() == 100 * manager.world_size
 
 
 def test_compiled_layers_replay_in_a_graph(gpu_manager):

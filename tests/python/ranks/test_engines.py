@@ -57,6 +57,15 @@ def test_dropping_it_ends_its_manager(cpu_group):
     assert not userbuffers.is_initialized(name)
 
 
+def test_dropping_it_spares_a_later_manager_of_its_name(cpu_group):
+    old = make(cpu_group, "cpu", name="tp")
+    userbuffers.finalize("tp")
+    new = make(cpu_group, "cpu", name="tp")
+    del old
+    assert new.custom_all_reduce(torch.ones(())).item() == dist.get_world_size()
+    new.close()
+
+
 def test_across_nodes_it_is_disabled_on_every_rank_and_says_why(cpu_group, caplog):
     with caplog.at_level(logging.WARNING):
         comm = make(cpu_group, "cpu", node_id=f"node {dist.get_rank()}", network="off")

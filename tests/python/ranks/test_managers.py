@@ -1,3 +1,4 @@
+import concurrent.futures
 import datetime
 import os
 import pickle
@@ -35,6 +36,7 @@ def test_the_process_wide_manager_is_found_until_it_is_finalized(start, device):
     assert error_of(start, device).code == ErrorCode.INVALID_STATE
     survivor = in_heap(torch.arange(5.0))
 
+    assert error_of(userbuffers.finalize, manager).code == ErrorCode.INVALID_ARGUMENT
     userbuffers.finalize()
     userbuffers.finalize()
     assert_same(survivor, torch.arange(5.0))
@@ -57,6 +59,16 @@ def test_several_groups_work_at_once_by_name(start, device, world):
     assert ops.all_reduce(mine, group="half").item() == sum(r + 1 for r in halves[rank % 2])
     userbuffers.finalize("half")
     assert ops.all_reduce(mine, "sum", 0, "all").item() == size * (size + 1) / 2
+
+
+def test_a_group_that_torch_distributed_does_not_list_will_do(start):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store = dist.PrefixStore("unlisted", dist.distributed_c10d._get_default_store())
+    group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, size))
+    start("cpu", group)
+    assert ops.all_reduce(torch.ones(())).item() == size
 
 
 def test_a_group_that_has_only_nccl_will_do(start, gpu):
@@ -85,6 +97,7 @@ def test_options_take_python_values_and_the_spellings_of_the_variables(start):
         {"device": "meta"},
         {"device": torch.device("meta")},
         {"name": ""},
+        {"on_error": "print"},
         {"group": "world"},
     ],
     ids=str,
@@ -96,8 +109,9 @@ def test_a_bad_option_is_named_and_leaves_nothing(start, option):
     assert start("cpu").usage().capacity == 64 << 20
 
 
-def test_what_fails_on_one_rank_is_raised_on_all(start, peers):
-    error = error_of(start, "cpu", max_blocks=1000 if dist.get_rank() == 1 else 1)
+@pytest.mark.parametrize("bad", [1000, "many"])
+def test_what_fails_on_one_rank_is_raised_on_all(start, peers, bad):
+    error = error_of(start, "cpu", max_blocks=bad if dist.get_rank() == 1 else 1)
     assert (error.code, error.rank) == (ErrorCode.INVALID_ARGUMENT, 1)
     copy = pickle.loads(pickle.dumps(error))
     assert (str(copy), copy.code, copy.rank) == (str(error), error.code, 1)
@@ -105,7 +119,8 @@ def test_what_fails_on_one_rank_is_raised_on_all(start, peers):
 
 def test_reserve_adds_a_segment_whose_size_may_differ(start, device):
     manager = start(device, heap_size="2M")
-    manager.reserve((4 + 2 * manager.rank) << 20)
+    assert "size is '-1'" in str(error_of(manager.reserve, -1))
+    manager.reserve("4M" if manager.rank == 0 else 6 << 20)
     large = in_heap(torch.ones(1 << 20))
     assert manager.find(large).segment == 1
     ops.all_reduce_out(large, large)
@@ -157,6 +172,18 @@ def test_other_threads_run_while_one_waits(manager, peers):
     manager.synchronize()
     other.join()
     assert len(set(met[0])) == manager.world_size
+
+
+def test_an_abort_reaches_a_call_that_outlives_its_manager(start, peers):
+    manager = start("cpu")
+    if manager.rank == 0:
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            waiter = threads.submit(ops.barrier)
+            time.sleep(1)
+            userbuffers.finalize()
+            manager.abort("the end")
+            assert "rank 0 aborted: the end" in str(waiter.exception())
+    dist.barrier()
 
 
 def test_managers_leave_no_thread_or_descriptor_behind(start):

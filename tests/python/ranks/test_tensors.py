@@ -60,6 +60,12 @@ def test_linear_is_pytorchs_with_its_result_in_the_heap(manager):
             assert (manager.find(output) is None) == (output.numel() == 0)
 
 
+def test_linear_follows_autocast(manager):
+    x = torch.ones(4, 4, device=manager.device)
+    with torch.autocast(manager.device.type, torch.bfloat16):
+        assert_same(ops.linear(x, x, x[0]), torch.nn.functional.linear(x, x, x[0]))
+
+
 def test_a_marked_tensor_is_not_reused_before_its_other_stream_is_done(gpu_manager):
     tensor = in_heap(torch.ones(1 << 20))
     copy = torch.empty_like(tensor)
