@@ -74,7 +74,7 @@ inline void require_torch_device(int device) {
   auto region = std::make_shared<Region>(manager.allocate(bytes, stream));
   const Descriptor descriptor = region->descriptor();
   return {at::for_blob(descriptor.address, shape)
-              .deleter([region](void* /*data*/) { region->reset(); })
+              .deleter([region](void* /*data*/) { (*region).reset(); })
               .options(at::TensorOptions(dtype).device(device))
               .target_device(device)
               .make_tensor(),

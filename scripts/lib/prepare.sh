@@ -80,7 +80,7 @@ prepare() {
 
 # What the Python package's build, tests and linters need. It sets `for_python`, a Meson option.
 prepare_python() {
-  local wanted=$root/scripts/lib/requirements.txt
+  local wanted=$root/python/requirements-dev.txt
   if ! cmp --silent "$wanted" "$tools/requirements.txt"; then
     python3 -c 'import os, sys, sysconfig
 sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||

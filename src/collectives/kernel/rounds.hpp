@@ -75,6 +75,16 @@ UB_KERNEL Findings find_buffers(Block& block, const Call& call, Exchange<Block>&
   return found;
 }
 
+/// Whether the block may go on. A barrier: every thread must call it.
+template <class Block>
+UB_KERNEL bool accept_findings(Exchange<Block>& exchange, const Findings& found) {
+  // A differing count explains a range that is out of bounds, so that verdict comes first.
+  if (exchange.all_ok() && found.out_of_bounds != 0) {
+    exchange.fail(ErrorCode::system, found.out_of_bounds, Awaited::header);
+  }
+  return exchange.all_ok();
+}
+
 /// Moves the block's pointers on to the next round.
 template <class Block, class Steps>
 UB_KERNEL void advance_buffers(Block& block, int ranks, const Steps& steps) {
@@ -107,11 +117,7 @@ UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&...
   bool in_rounds = false;
   bool must_meet = false;
   if (block.any(!exchange.ok() || (found.staged_sides | found.out_of_bounds) != 0)) {
-    // A differing count explains a range that is out of bounds, so that verdict comes first.
-    if (exchange.all_ok() && found.out_of_bounds != 0) {
-      exchange.fail(ErrorCode::system, found.out_of_bounds, Awaited::header);
-    }
-    in_rounds = ok = exchange.all_ok();
+    in_rounds = ok = accept_findings(exchange, found);
     // A rank's header says that its staging area is free, so outputs need no first barrier.
     must_meet = block.any((found.staged_sides >> side::input & 1) != 0);
   }
