@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 4 bench/pytorch/main.py
 
 import argparse
 import functools
+import itertools
 import sys
 
 import contenders
@@ -12,6 +13,7 @@ import timing
 import torch
 import torch.distributed as dist
 from decode import Model
+from progress import watched
 
 import userbuffers
 
@@ -55,18 +57,19 @@ def compare_steps(
     model: Model, field: list[contenders.Contender], batch: int, rounds: int, device: torch.device
 ) -> bool:
     """Gives whether all contenders computed the same."""
+    works, results = {}, {}
+    for contender, with_gemms in itertools.product(field, [True, False]):
+        name = contender.name if with_gemms else f"{contender.name} without GEMMs"
+        step = functools.partial(model.step, contender, batch, with_gemms)
+        with watched(f"the first steps of {name}"):
+            works[name], results[name] = timing.as_graph(step, device)
+    times = timing.elapsed(works, rounds, device)
 
-    def graphs(with_gemms: bool) -> list[tuple[timing.Work, torch.Tensor]]:
-        steps = [functools.partial(model.step, one, batch, with_gemms) for one in field]
-        return [timing.as_graph(step, device) for step in steps]
-
-    whole, bare = graphs(with_gemms=True), graphs(with_gemms=False)
-    times = timing.elapsed([replay for replay, _ in whole + bare], rounds, device)
-    reference = whole[0][1].float()
-    deviations = [float((result - reference).norm() / reference.norm()) for _, result in whole]
-    for i, contender in enumerate(field):
-        figures = f"{times[i]:10.0f} {times[len(field) + i]:14.0f} {deviations[i]:10.4f}"
-        say(f"{batch:7} {contender.name:>15} {figures}")
+    reference = results[field[0].name].float()
+    deviations = [float((results[one.name] - reference).norm() / reference.norm()) for one in field]
+    for one, deviation in zip(field, deviations, strict=True):
+        whole, bare = times[one.name], times[f"{one.name} without GEMMs"]
+        say(f"{batch:7} {one.name:>15} {whole:10.0f} {bare:14.0f} {deviation:10.4f}")
     return all(deviation < MOST_DEVIATION for deviation in deviations)
 
 
@@ -83,7 +86,7 @@ def main() -> int:
 
     on_gpu = arguments.device == "cuda"
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-    manager = userbuffers.initialize(device="local-rank" if on_gpu else "cpu", timeout=120)
+    manager = userbuffers.initialize(device="local-rank" if on_gpu else "cpu", timeout=60)
     device, largest = manager.device, max(arguments.batches)
     if on_gpu:
         torch.cuda.set_device(device)

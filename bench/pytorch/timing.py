@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from progress import watched
 
 Work = Callable[[], object]
 
@@ -33,27 +34,29 @@ def as_graph(work: Callable[[], torch.Tensor], device: torch.device) -> tuple[Wo
         result = work()
     meet(device)
     graph.replay()
+    meet(device)
     return graph.replay, result.clone()
 
 
-def elapsed(works: list[Work], rounds: int, device: torch.device, repeats: int = 5) -> list[float]:
+def elapsed(works: dict[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
     """Microseconds for each. They take turns, so that a drifting clock favours none."""
-    samples: list[list[float]] = [[] for _ in works]
+    samples: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
-        for work, times in zip(works, samples, strict=True):
-            meet(device)
-            work()  # It brings the ranks into step.
-            if device.type == "cuda":
-                start = torch.cuda.Event(enable_timing=True)
-                end = torch.cuda.Event(enable_timing=True)
-                start.record()
-                on_host(work, repeats)
-                end.record()
-                end.synchronize()
-                times.append(start.elapsed_time(end) * 1000 / repeats)
-            else:
-                times.append(on_host(work, repeats))
-    return [slowest(times) for times in samples]
+        for name, work in works.items():
+            with watched(name):
+                meet(device)
+                work()  # It brings the ranks into step.
+                samples[name].append((on_gpu if device.type == "cuda" else on_host)(work, 5))
+    return {name: slowest(times) for name, times in samples.items()}
+
+
+def on_gpu(work: Work, repeats: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    on_host(work, repeats)
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1000 / repeats
 
 
 def on_host(work: Work, repeats: int) -> float:
