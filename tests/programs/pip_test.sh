@@ -30,8 +30,9 @@ PYTHON
   printed 'rank 0 has \[3.0, 3.0, 3.0, 3.0\]' 'rank 1 has \[3.0, 3.0, 3.0, 3.0\]'
 }
 
+# One architecture keeps the build short. Later GPUs run its PTX.
 test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
-  exits_with 0 "$python" -m pip wheel --no-deps "$root"
+  exits_with 0 "$python" -m pip wheel --no-deps "$root" -Csetup-args=-Dgpu_architectures=80
   exits_with 0 "$python" -m zipfile --list userbuffers-*.whl
   printed userbuffers/py.typed userbuffers/_native.pyi 'userbuffers/libuserbuffers\.so\.[0-9]+ '
   exits_with 0 "$python" -m pip install userbuffers-*.whl
@@ -47,7 +48,7 @@ test_pip_installs_from_a_git_url_also_without_cuda() {
   # The wheel was built in isolation. Doing so again would install PyTorch a third time.
   exits_with 0 "$python" -m pip install meson-python ninja patchelf pybind11 torch
   PATH=$stage/clean/bin:$PATH exits_with 0 "$python" -m pip install --no-build-isolation \
-    --config-settings=setup-args=-Dcuda=disabled "git+file://$root"
+    -Csetup-args=-Dcuda=disabled -Csetup-args=-Doptimization=0 "git+file://$root"
   reduces_with "$python" "$stage/clean" cpu
 }
 

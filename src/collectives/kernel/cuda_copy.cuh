@@ -89,7 +89,7 @@ UB_KERNEL void fan_out_bytes(std::byte* const* outputs, unsigned targets, int fi
       range =
           fan_out_units<Threads, std::uint16_t, 16>(outputs, targets, first_target, from, range);
     }
-  } else if (range.size() > 2 * Threads * sizeof(Cell)) {
+  } else if (range.size() > 2 * sizeof(Cell) * Threads) {
     range = fan_out_units<Threads, Cell, 16>(outputs, targets, first_target, from, range);
   } else {
     range = fan_out_units<Threads, Cell, 2>(outputs, targets, first_target, from, range);

@@ -118,8 +118,10 @@ class Norm {
       amax = most(amax, found.amax);
     }
     amax = max_over_lanes(amax);
+    // NOLINTBEGIN(readability-redundant-casting): on the host the sum is a double
     const float factor = inverse_root<width == 4>(multiply_add(
         static_cast<float>(sum_over_lanes(squares)), epilogue_.inverse_hidden, epilogue_.epsilon));
+    // NOLINTEND(readability-redundant-casting)
     const float largest = Format::decode(Format::encode(bits_as<float>(amax) * factor));
     const float scale = is_per_token() ? token_scale(largest) : global_scale;
     return {factor, scale, Divisor(scale)};

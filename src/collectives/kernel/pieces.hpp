@@ -75,6 +75,10 @@ UB_KERNEL Piece load_piece(const std::byte* buffer, std::size_t at, std::uint32_
                    : load_ragged(buffer + at, bytes);
 }
 
+#ifdef __clang__  // Its CUDA headers, with which clang-tidy parses, lack this one.
+__device__ uint4 __ldca(const uint4*);  // NOLINT
+#endif
+
 /// For what every row needs, and nobody writes.
 template <bool IsAligned>
 UB_KERNEL Piece load_constant_piece(const std::byte* buffer, std::size_t at, std::uint32_t bytes) {
