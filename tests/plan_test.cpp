@@ -63,7 +63,8 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
     ASSERT_LE(plan.crew.value, planner.workers_per_block());
     ASSERT_GE(workers * plan.own_run, most_owned * strips);
     ASSERT_GE(workers * plan.other_run, (rows - most_owned) * strips);
-    ASSERT_LE(2 * plan.section_cells + most_owned * strips, planner.tuning.packet_capacity / 8);
+    ASSERT_LE(std::size_t{2} * plan.section_cells + most_owned * strips,
+              planner.tuning.packet_capacity / 8);
     ASSERT_LT(rows * strips * std::max(strips, most_owned + 1), 1U << 31);  // For SmallDivisor.
     return;
   }

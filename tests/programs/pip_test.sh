@@ -32,7 +32,8 @@ PYTHON
 
 # One architecture keeps the build short. Later GPUs run its PTX.
 test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
-  exits_with 0 "$python" -m pip wheel --no-deps "$root" -Csetup-args=-Dgpu_architectures=80
+  exits_with 0 "$python" -m pip wheel --no-deps "$root" \
+    --config-settings=setup-args=-Dgpu_architectures=80
   exits_with 0 "$python" -m zipfile --list userbuffers-*.whl
   printed userbuffers/py.typed userbuffers/_native.pyi 'userbuffers/libuserbuffers\.so\.[0-9]+ '
   exits_with 0 "$python" -m pip install userbuffers-*.whl
@@ -47,8 +48,10 @@ test_pip_installs_from_a_git_url_also_without_cuda() {
   exits_with 0 "$python" -m pip uninstall --yes userbuffers
   # The wheel was built in isolation. Doing so again would install PyTorch a third time.
   exits_with 0 "$python" -m pip install meson-python ninja patchelf pybind11 torch
+  exits_with 0 "$python" -m pip install --upgrade pip # Old ones take only one setup-args.
   PATH=$stage/clean/bin:$PATH exits_with 0 "$python" -m pip install --no-build-isolation \
-    -Csetup-args=-Dcuda=disabled -Csetup-args=-Doptimization=0 "git+file://$root"
+    --config-settings=setup-args=-Dcuda=disabled \
+    --config-settings=setup-args=-Doptimization=0 "git+file://$root"
   reduces_with "$python" "$stage/clean" cpu
 }
 
