@@ -85,7 +85,7 @@ prepare_python() {
     python3 -c 'import os, sys, sysconfig
 sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
       install_packages python3-dev
-    install_from_pypi --requirement "$wanted"
+    install_from_pypi --no-compile --requirement "$wanted"
     cp "$wanted" "$tools/requirements.txt"
   fi
   # shellcheck disable=SC2034

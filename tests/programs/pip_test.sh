@@ -4,12 +4,17 @@
 source "$(dirname "$0")/harness.sh"
 
 unset PYTHONPATH LD_LIBRARY_PATH
-export GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_COMPILE=0
+export GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_COMPILE=0
 oldest=$1 # It has the oldest PyTorch that the package supports. pip takes the newest.
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 "$oldest" -m venv "$stage/clean"
 python=$stage/clean/bin/python
+"$python" -m pip install --quiet --upgrade pip # Old ones take only one setup-args.
+
+# Short builds: unoptimised, and with kernels only where they can run.
+settings=(--config-settings=setup-args=-Doptimization=0)
+nvidia-smi --list-gpus &>/dev/null || settings+=(--config-settings=setup-args=-Dcuda=disabled)
 
 # Two ranks add up their numbers, with the package under the folder $2.
 reduces_with() {
@@ -17,7 +22,7 @@ reduces_with() {
 import sys, torch, torch.distributed as dist, userbuffers
 assert userbuffers.__file__.startswith(sys.argv[1]), userbuffers.__file__
 dist.init_process_group("gloo")
-manager = userbuffers.initialize(device=sys.argv[2], log="off")
+manager = userbuffers.initialize(device="local-rank", log="off")
 x = torch.ops.userbuffers.create_userbuffers_tensor((4,), torch.bfloat16).fill_(manager.rank + 1)
 all_reduce = torch.compile(torch.ops.userbuffers.all_reduce, fullgraph=True, backend="aot_eager")
 total = all_reduce(x, "sum")
@@ -26,14 +31,12 @@ sys.stdout.write(f"rank {manager.rank} has {total.tolist()}\n")
 dist.destroy_process_group()
 PYTHON
   exits_with 0 "$1" -m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 \
-    --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 program.py "$2" "${3:-local-rank}"
+    --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 program.py "$2"
   printed 'rank 0 has \[3.0, 3.0, 3.0, 3.0\]' 'rank 1 has \[3.0, 3.0, 3.0, 3.0\]'
 }
 
-# One architecture keeps the build short. Later GPUs run its PTX.
 test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
-  exits_with 0 "$python" -m pip wheel --no-deps "$root" \
-    --config-settings=setup-args=-Dgpu_architectures=80
+  exits_with 0 "$python" -m pip wheel --no-deps "${settings[@]}" "$root"
   exits_with 0 "$python" -m zipfile --list userbuffers-*.whl
   printed userbuffers/py.typed userbuffers/_native.pyi 'userbuffers/libuserbuffers\.so\.[0-9]+ '
   exits_with 0 "$python" -m pip install userbuffers-*.whl
@@ -43,16 +46,14 @@ test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
   PYTHONPATH=$PWD/for_oldest reduces_with "$oldest" "$PWD/for_oldest"
 }
 
-test_pip_installs_from_a_git_url_also_without_cuda() {
+test_pip_installs_from_a_git_url() {
   git -C "$root" rev-parse HEAD &>/dev/null || skip "this is no git checkout"
   exits_with 0 "$python" -m pip uninstall --yes userbuffers
   # The wheel was built in isolation. Doing so again would install PyTorch a third time.
   exits_with 0 "$python" -m pip install meson-python ninja patchelf pybind11 torch
-  exits_with 0 "$python" -m pip install --upgrade pip # Old ones take only one setup-args.
   PATH=$stage/clean/bin:$PATH exits_with 0 "$python" -m pip install --no-build-isolation \
-    --config-settings=setup-args=-Dcuda=disabled \
-    --config-settings=setup-args=-Doptimization=0 "git+file://$root"
-  reduces_with "$python" "$stage/clean" cpu
+    "${settings[@]}" "git+file://$root"
+  reduces_with "$python" "$stage/clean"
 }
 
 run_tests Pip
