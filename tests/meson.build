@@ -116,7 +116,8 @@ if get_option('b_sanitize') == 'thread'
   may_switch_off = run_command('sh', '-c', 'setarch -R true', check: false).returncode() == 0
   launcher = may_switch_off ? ['setarch', '-R'] : []
   too_slow = ['*cuda*', '*host_4', '*host_5', '*host_6', '*host_7', '*host_8', '*host_16',
-              'Formats.*', '*InEveryBatch*', '*ThirtyOne*']
+              'Formats.*', '*InEveryBatch*', '*ThirtyOne*', '*EverySixteenBit*',
+              '*EveryNormedValue*', '*TheWidestRows*host_3']
   test('threads under ThreadSanitizer', find_program('env'),
        args: [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
        env: ['TSAN_OPTIONS=halt_on_error=1'], timeout: 900)
