@@ -35,6 +35,8 @@ if mpi.found()
   )
 endif
 
+ucx = dependency('ucx', version: '>=1.12', required: get_option('ucx'), include_type: 'system')
+
 subdir('src/device/cuda/toolkit')
 subdir('include/userbuffers')
 subdir('src')
@@ -62,6 +64,8 @@ endif
 summary({
   'CUDA': with_cuda ? 'sm_' + ', sm_'.join(cuda_architectures) : false,
   'MPI': mpi.found(),
+  'NCCL': with_nccl,
+  'UCX': ucx.found(),
   'PyTorch': with_torch ? torch_root : false,
   'tests': gtest.found(),
 }, bool_yn: true)

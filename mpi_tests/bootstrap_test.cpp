@@ -6,7 +6,7 @@ namespace ub::test {
 namespace {
 
 TEST_P(Peers, EachGroupOfASplitHasItsOwnManagerAndTheSplitMayBeFreed) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     MPI_Comm half = MPI_COMM_NULL;
     MPI_Comm_split(MPI_COMM_WORLD, rank.index() % 2, rank.index(), &half);
     UserBuffersManager manager(mpi_bootstrap(half), rank.options());
@@ -21,7 +21,7 @@ TEST_P(Peers, EachGroupOfASplitHasItsOwnManagerAndTheSplitMayBeFreed) {
     comm.all_reduce(region.data(), region.data(), many, message.type, rank.stream());
     comm.synchronize(rank.stream());
     EXPECT_TRUE(same_bytes(rank.download(region.data(), region.size()),
-                           message.expected(manager.world_size())));
+                           message.expected(one_node(manager.world_size()))));
   });
 }
 

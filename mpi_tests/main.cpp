@@ -27,14 +27,10 @@ class SharedVerdict final : public testing::EmptyTestEventListener {
 
 }  // namespace
 
-std::vector<int> offered_sizes(const std::vector<int>& wanted) {
-  const int size = mpi_bootstrap(MPI_COMM_WORLD).world_size();
-  return std::ranges::count(wanted, size) != 0 ? std::vector{size} : std::vector<int>();
-}
+bool offers(const World& world) { return world.size == mpi_bootstrap(MPI_COMM_WORLD).world_size(); }
 
 void run_world(const World& world, const Scenario& scenario) {
-  run_rank({world.backend, world_rank(), world.size, [] { return mpi_bootstrap(MPI_COMM_WORLD); }},
-           scenario);
+  run_rank({world, world_rank(), [] { return mpi_bootstrap(MPI_COMM_WORLD); }}, scenario);
 }
 
 }  // namespace ub::test

@@ -2,6 +2,7 @@ mpi_tests = executable(
   'ub-mpi-tests',
   'bootstrap_test.cpp',
   'main.cpp',
+  with_nccl ? 'nccl_test.cpp' : [],
   dependencies: [suite, mpi],
   kwargs: test_options,
 )

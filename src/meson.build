@@ -6,12 +6,13 @@ config.set_quoted('UB_CUDA_BUILD', 'nvcc @0@, for sm_@1@'.format(
   cuda_version, ', sm_'.join(cuda_architectures)))
 config.set10('UB_WITH_CUDA', with_cuda)
 config.set10('UB_WITH_NCCL', with_nccl)
+config.set10('UB_WITH_UCX', ucx.found())
 config.set10('UB_WITH_MPI', mpi.found())
 configure_file(output: 'config.hpp', configuration: config)
 
 private_headers = declare_dependency(
   include_directories: [public_headers, include_directories('.')],
-  dependencies: [fmt, system_libraries, cuda_runtime],
+  dependencies: [fmt, system_libraries, cuda_runtime, ucx.partial_dependency(compile_args: true, includes: true)],
 )
 # ub-bench and the Python package share these helpers, and otherwise see only what users see.
 base = static_library(
@@ -39,18 +40,23 @@ sources = host_launcher_source + files(
   'base/identity.cpp',
   'base/types.cpp',
   'bootstrap/callback.cpp',
+  'bootstrap/nodes.cpp',
   'bootstrap/threads.cpp',
   'collectives/block_budget.cpp',
   'collectives/buffers.cpp',
   'collectives/call_builder.cpp',
   'collectives/communicator.cpp',
   'collectives/communicator_core.cpp',
+  'collectives/crossing_plan.cpp',
+  'collectives/gateway.cpp',
   'collectives/health.cpp',
+  'collectives/host_crossing.cpp',
   'collectives/norm_call.cpp',
   'collectives/plan.cpp',
   'collectives/row_plan.cpp',
   'collectives/shapes.cpp',
   'collectives/signature.cpp',
+  'collectives/wait_chain.cpp',
   'collectives/wait_hook.cpp',
   'device/host_driver.cpp',
   'device/placement.cpp',
@@ -71,9 +77,11 @@ sources = host_launcher_source + files(
   'memory/region.cpp',
   'memory/share.cpp',
   'memory/shared_region.cpp',
+  'memory/wiring.cpp',
 )
 if with_cuda
   sources += compile_cuda.process(
+    'collectives/crossing_kernels.cu',
     'collectives/gather_kernels.cu',
     'collectives/norm_kernels.cu',
     'collectives/reduce_kernels.cu',
@@ -91,6 +99,24 @@ if with_cuda
   )
 else
   sources += files('device/cuda_absent.cpp')
+endif
+if with_nccl
+  sources += files('mapping/nccl/api.cpp', 'mapping/nccl/bootstrap.cpp', 'mapping/nccl/windows.cpp')
+else
+  sources += files('mapping/nccl_absent.cpp')
+endif
+if ucx.found()
+  sources += files(
+    'network/ucx/api.cpp',
+    'network/ucx/context.cpp',
+    'network/ucx/fabric.cpp',
+    'network/ucx/notices.cpp',
+    'network/ucx/port.cpp',
+    'network/ucx/progress.cpp',
+    'network/ucx/worker.cpp',
+  )
+else
+  sources += files('network/ucx_absent.cpp')
 endif
 
 objects = static_library(

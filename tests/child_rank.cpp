@@ -6,24 +6,25 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <cstdlib>
 
 #include "support/expectations.hpp"
 #include "support/gpu.hpp"
 
 namespace ub::test {
 
-ChildRank::ChildRank(const Bootstrap& proxy, Backend backend, int calls) {
+ChildRank::ChildRank(const Bootstrap& proxy, const World& world, int calls) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     detail::fail_with_errno("socketpair");
   }
   socket_ = detail::FileDescriptor(ends[0]);
   const detail::FileDescriptor theirs(ends[1]);
-  std::array<std::string, 4> words{"/proc/self/exe", std::string(flag),
-                                   backend == Backend::cuda ? "cuda" : "host",
-                                   std::to_string(calls)};
-  const std::array<char*, 5> arguments{words[0].data(), words[1].data(), words[2].data(),
-                                       words[3].data(), nullptr};
+  std::array<std::string, 5> words{
+      "/proc/self/exe", std::string(flag), world.backend == Backend::cuda ? "cuda" : "host",
+      std::to_string(calls), std::string(world.spans_nodes() ? world.nodes.substr(2) : "")};
+  const std::array<char*, 6> arguments{words[0].data(), words[1].data(), words[2].data(),
+                                       words[3].data(), words[4].data(), nullptr};
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
   ::posix_spawn_file_actions_adddup2(&actions, theirs.get(), STDIN_FILENO);
@@ -32,7 +33,7 @@ ChildRank::ChildRank(const Bootstrap& proxy, Backend backend, int calls) {
   ::posix_spawn_file_actions_destroy(&actions);
 
   relay_ = std::jthread([this, proxy] {
-    Bytes mine(4096);
+    Bytes mine(1 << 16);
     for (ssize_t size = 0; (size = ::recv(socket_.get(), mine.data(), mine.size(), 0)) > 0;) {
       Bytes all(3 * size);
       if (error_from([&] { proxy.all_gather()(std::span(mine).first(size), all, 60s); })) return;
@@ -55,8 +56,9 @@ int ChildRank::wait() {
   return status;
 }
 
-int ChildRank::run(std::string_view backend, std::string_view calls) {
+int ChildRank::run(std::string_view backend, std::string_view calls, std::string_view node) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (!node.empty()) ::setenv("USERBUFFERS_NODE_ID", std::string(node).c_str(), 1);
   const bool on_gpu = backend == "cuda";
   const auto gather = [](auto mine, auto all, auto /*timeout*/) {
     if (::send(STDIN_FILENO, mine.data(), mine.size(), MSG_NOSIGNAL) < 0 ||

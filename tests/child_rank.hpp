@@ -9,6 +9,7 @@
 
 #include "base/file_descriptor.hpp"
 #include "support/reference.hpp"
+#include "support/world.hpp"
 
 namespace ub::test {
 
@@ -21,7 +22,7 @@ class ChildRank {
   static constexpr Message message{300'007};
 
   /// It makes `calls` calls and exits, with its manager and regions still alive.
-  ChildRank(const Bootstrap& proxy, Backend backend, int calls);
+  ChildRank(const Bootstrap& proxy, const World& world, int calls);
   ChildRank(const ChildRank&) = delete;
   ChildRank& operator=(const ChildRank&) = delete;
   ~ChildRank();
@@ -31,7 +32,7 @@ class ChildRank {
   int wait();
 
   /// The child's main.
-  static int run(std::string_view backend, std::string_view calls);
+  static int run(std::string_view backend, std::string_view calls, std::string_view node);
 
  private:
   pid_t pid_ = 0;

@@ -61,7 +61,8 @@ TEST(BenchPattern, AcceptsTheRightSumAndCountsEachWrongElement) {
     bench::Pattern(DataType::bf16, ReduceOp::sum, rank, 3).fill(inputs[rank]);
   }
   const bench::Pattern pattern(DataType::bf16, ReduceOp::sum, 0, 3);
-  Bytes output = reduce(DataType::bf16, ReduceOp::sum, inputs);
+  Bytes output =
+      reduce(DataType::bf16, ReduceOp::sum, inputs, one_node(static_cast<int>(inputs.size())));
   EXPECT_EQ(pattern.count_wrong(output, false), 0U);
   output.front() ^= std::byte{1};
   output.back() ^= std::byte{1};

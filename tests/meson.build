@@ -25,6 +25,7 @@ suite_objects = static_library(
   'suite/failures_test.cpp',
   'suite/graph_pools_test.cpp',
   'suite/graphs_test.cpp',
+  'suite/nodes_test.cpp',
   'suite/norm_arguments_test.cpp',
   'suite/norm_test.cpp',
   'suite/regions_test.cpp',
@@ -61,6 +62,7 @@ thread_tests = executable(
   get_option('tensorrt_include_dirs').length() == 0 ? 'adapters/tensorrt_test.cpp' : [],
   with_resource ? compile_cuda.process('adapters/thrust_user.cu', extra_args: '-I' + meson.current_source_dir()) : [],
   'child_rank.cpp',
+  'crossing_test.cpp',
   'formats_test.cpp',
   'heap_property_test.cpp',
   'heap_test.cpp',
@@ -68,6 +70,7 @@ thread_tests = executable(
   'host_memory_test.cpp',
   'main.cpp',
   'manager_test.cpp',
+  with_nccl ? 'nccl_mapping_test.cpp' : [],
   'one_thread_test.cpp',
   'placement_test.cpp',
   'plan_test.cpp',
@@ -136,6 +139,10 @@ else
   if with_tools and mpi.found()
     test('programs', find_program('programs/tools_test.sh'), args: meson.project_build_root(),
          depends: [ub_info, ub_bench, allocation_bench, examples], timeout: 900)
+    looping_rank = executable(
+      'ub-looping-rank', 'programs/looping_rank.cpp', dependencies: userbuffers_dep, kwargs: test_options)
+    test('networks', find_program('programs/network_test.sh'), args: meson.project_build_root(),
+         depends: [ub_info, looping_rank], timeout: 300)
     test('installation', find_program('programs/install_test.sh'), args: meson.project_build_root(),
          depends: [ub_info, ub_bench, library], timeout: 900)
   endif

@@ -19,7 +19,7 @@ TEST_P(OneThread, MakesEveryRankAndReservesAndReducesForAll) {
   std::vector<Rank> ranks;
   ranks.reserve(unused.size());
   for (const Bootstrap& bootstrap : unused) {
-    ranks.emplace_back(world.backend, bootstrap.rank(), world.size, [=] { return bootstrap; });
+    ranks.emplace_back(world, bootstrap.rank(), [=] { return bootstrap; });
   }
   auto managers = UserBuffersManager::create_all(
       world.size, {.backend = world.backend, .heap_size = 0, .timeout = 30s});

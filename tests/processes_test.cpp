@@ -27,10 +27,9 @@ class Processes : public WorldTest {
 
   static void beside_child(int calls, std::chrono::milliseconds timeout, const Survivor& survivor) {
     const std::vector<Bootstrap> bootstraps = thread_bootstraps(3);
-    ChildRank child(bootstraps[2], GetParam().backend, calls);
+    ChildRank child(bootstraps[2], GetParam(), calls);
     detail::run_together(2, [&](std::size_t index) {
-      const Rank rank(GetParam().backend, static_cast<int>(index), 3,
-                      [&] { return bootstraps[index]; });
+      const Rank rank(GetParam(), static_cast<int>(index), [&] { return bootstraps[index]; });
       auto manager = rank.manager();
       Communicator comm(manager, {.timeout = timeout});
       Trial trial(rank, manager, ChildRank::message);
@@ -52,7 +51,12 @@ class Processes : public WorldTest {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Processes,
-                         testing::Values(World{Backend::host, 3}, World{Backend::cuda, 3}),
+                         testing::Values(World{Backend::host, 3}, World{Backend::cuda, 3},
+                                         World{Backend::host, 3, "abb", "tcp"},
+                                         World{Backend::host, 3, "aab", "tcp"},
+                                         World{Backend::host, 3, "abc", "tcp"},
+                                         World{Backend::host, 3, "aab", "sm"},
+                                         World{Backend::cuda, 3, "aab", "tcp"}),
                          testing::PrintToStringParamName());
 
 TEST_P(Processes, ARankKilledInACallIsNamedAndLaterCallsFailAtOnce) {

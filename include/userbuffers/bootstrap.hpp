@@ -9,7 +9,13 @@
 
 #include <userbuffers/export.hpp>
 
+struct ncclComm;  // NOLINT(readability-identifier-naming): what an ncclComm_t points to
+
 namespace ub {
+
+namespace detail {
+struct Access;
+}
 
 /// Gathers every rank's `mine`, in rank order, into `all`. Every rank passes the same size.
 /// It throws if it fails, and should give up after `timeout`: the library cannot interrupt it.
@@ -26,6 +32,11 @@ class Bootstrap;
 /// One bootstrap for each of `world_size` ranks that are threads of this process.
 [[nodiscard]] USERBUFFERS_API std::vector<Bootstrap> thread_bootstraps(int world_size);
 
+/// A bootstrap over the ranks of an ncclComm_t, which needs no MPI. Local. Set-up calls run
+/// all-gathers on `comm`, so it must be alive then, and no other thread may be using it. If one of
+/// them times out, abort `comm` to end it.
+[[nodiscard]] USERBUFFERS_API Bootstrap nccl_bootstrap(ncclComm* comm);
+
 /// How ranks find each other. No tensor data travels through it.
 class Bootstrap {
  public:
@@ -35,6 +46,8 @@ class Bootstrap {
 
  private:
   friend Bootstrap callback_bootstrap(int rank, int world_size, AllGather all_gather);
+  friend Bootstrap nccl_bootstrap(ncclComm* comm);
+  friend struct detail::Access;
 
   Bootstrap(int rank, int world_size, AllGather all_gather)
       : rank_(rank), world_size_(world_size), all_gather_(std::move(all_gather)) {}
@@ -42,6 +55,7 @@ class Bootstrap {
   int rank_;
   int world_size_;
   AllGather all_gather_;
+  bool is_nccl_ = false;
 };
 
 }  // namespace ub

@@ -11,11 +11,13 @@ namespace ub {
 /// `automatic` takes the host only when no rank sees a GPU.
 enum class Backend { automatic = 0, cuda = 1, host = 2 };
 
-/// How the ranks of a node get pointers to each other's memory.
-enum class Mapping { automatic = 0, ipc = 1 };
+/// How the ranks of a node get pointers to each other's memory. `automatic` is `ipc`, but first
+/// tries `nccl` where NCCL is the bootstrap.
+enum class Mapping { automatic = 0, ipc = 1, nccl = 2 };
 
-/// How ranks that cannot be mapped are reached. No network exists yet, so a job is one node.
-enum class Network { automatic = 0, off = 1 };
+/// How ranks that cannot map each other are reached. A job of one node opens no network. Under
+/// `off`, a job of several is an error.
+enum class Network { automatic = 0, ucx = 1, off = 2 };
 
 /// Results have the same bits under every algorithm. A message too large for the packet scratch
 /// takes `two_shot` even where `packet` is forced.
@@ -49,8 +51,8 @@ class Device {
 struct ManagerOptions {
   std::optional<Backend> backend{};                    ///< automatic. Alike on all ranks.
   std::optional<Device> device{};                      ///< current
-  std::optional<Mapping> mapping{};                    ///< automatic
-  std::optional<Network> network{};                    ///< automatic
+  std::optional<Mapping> mapping{};                    ///< automatic. Alike on all ranks.
+  std::optional<Network> network{};                    ///< automatic. Alike on all ranks.
   std::optional<std::string> node_id{};                ///< Detected.
   std::optional<std::size_t> heap_size{};              ///< 256 MiB. May differ by rank.
   std::optional<std::chrono::milliseconds> timeout{};  ///< 300 s, for any one wait on a peer.

@@ -94,9 +94,9 @@ enum { UB_SCALES_ROW_MAJOR = 0, UB_SCALES_COLUMN_MAJOR = 1, UB_SCALES_SWIZZLED =
 typedef int32_t ub_backend;
 enum { UB_BACKEND_AUTO = 1, UB_BACKEND_CUDA = 2, UB_BACKEND_HOST = 3 };
 typedef int32_t ub_mapping;
-enum { UB_MAPPING_AUTO = 1, UB_MAPPING_IPC = 2 };
+enum { UB_MAPPING_AUTO = 1, UB_MAPPING_IPC = 2, UB_MAPPING_NCCL = 3 };
 typedef int32_t ub_network;
-enum { UB_NETWORK_AUTO = 1, UB_NETWORK_OFF = 2 };
+enum { UB_NETWORK_AUTO = 1, UB_NETWORK_UCX = 2, UB_NETWORK_OFF = 3 };
 typedef int32_t ub_algorithm;
 enum { UB_ALGORITHM_AUTO = 1, UB_ALGORITHM_PACKET = 2, UB_ALGORITHM_TWO_SHOT = 3 };
 typedef int32_t ub_log_level;
@@ -122,6 +122,8 @@ typedef struct ub_bootstrap {
    * on their thread, until the manager ends. */
   int (*all_gather)(void* context, const void* mine, void* all, size_t bytes, int64_t timeout_ms);
   void* context;
+  /* An ncclComm_t. It takes the place of the members above, which then stay 0. */
+  struct ncclComm* nccl_comm;
 } ub_bootstrap;
 
 typedef struct ub_manager_options {

@@ -42,6 +42,7 @@ class CustomAllreduce:
 
     It takes messages of up to `max_size` bytes, or of any size with None. Where the ranks cannot
     map each other, it logs why and is `disabled` on all of them, and the engine goes on without.
+    With `network="ucx"` it takes such ranks too.
 
     A replay that fails gives NaN and raises nothing, so `on_error` is called on another thread. By
     default it logs the cause and ends the process. `options` go to `userbuffers.initialize`.
@@ -61,6 +62,8 @@ class CustomAllreduce:
         """For the operators, `mem_pool` and `check`. None where it did not start, or is closed."""
         self.disabled = True
         self._name = options.setdefault("name", _free_name())
+        if not os.environ.get("USERBUFFERS_NETWORK"):
+            options.setdefault("network", "off")  # NCCL can use RDMA from GPU memory.
         self._world_size = group.size()
         if self._world_size == 1:
             return

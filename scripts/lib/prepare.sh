@@ -59,7 +59,7 @@ prepare() {
   local entry missing=()
   for entry in "${CXX:-c++}:g++" ninja:ninja-build meson:meson pkg-config:pkg-config \
     mpirun:openmpi-bin mpicxx:libopenmpi-dev \
-    fmt=libfmt-dev CLI11=libcli11-dev nlohmann_json=nlohmann-json3-dev "$@"; do
+    ucx=libucx-dev fmt=libfmt-dev CLI11=libcli11-dev nlohmann_json=nlohmann-json3-dev "$@"; do
     case $entry in
       *=*) pkg-config --exists "${entry%%=*}" 2>/dev/null || missing+=("${entry#*=}") ;;
       *@*) "${CXX:-c++}" -E -x c++ - <<<"#include <${entry%@*}>" &>/dev/null || missing+=("${entry#*@}") ;;

@@ -22,7 +22,7 @@ std::uint64_t process_identity() {
   return inherited + static_cast<std::uint64_t>(::getpid());
 }
 
-std::string detect_node() {
+std::string detect_machine() {
   std::string kernel;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> kernel;
   if (kernel.empty()) {
@@ -30,9 +30,13 @@ std::string detect_node() {
     ::gethostname(host.data(), host.size() - 1);
     kernel = host.data();
   }
+  return kernel;
+}
+
+std::string detect_node() {
   struct stat network{};
   ::stat("/proc/self/ns/net", &network);
-  return fmt::format("{}/net:{}", kernel, network.st_ino);
+  return fmt::format("{}/net:{}", detect_machine(), network.st_ino);
 }
 
 }  // namespace ub::detail

@@ -1,5 +1,6 @@
 #include "bootstrap/group.hpp"
 
+#include <algorithm>
 #include <cstdint>
 #include <new>
 #include <span>
@@ -73,6 +74,28 @@ std::vector<Group::Record> Group::all_gather(std::string_view step, const Record
     throw Error(broken_.emplace(
         cause.code(), fmt::format("the bootstrap failed while {}: {}", step, cause.what()),
         cause.rank()));
+  }
+  return all;
+}
+
+std::vector<std::string> Group::gather_bytes(std::string_view step,
+                                             const std::function<std::string()>& work) {
+  std::string mine;
+  const auto lengths = gather(step, [&] { return (mine = work()).size(); });
+  std::vector<std::string> all(lengths.size());
+  const std::size_t longest = std::ranges::max(lengths);
+  mine.resize(longest);
+  using Piece = std::array<char, sizeof(Payload)>;
+  for (std::size_t at = 0; at < longest; at += sizeof(Piece)) {
+    const auto pieces = gather(step, [&] {
+      Piece piece{};
+      mine.copy(piece.data(), piece.size(), at);
+      return piece;
+    });
+    for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      all[rank].append(pieces[rank].data(),
+                       std::min(sizeof(Piece), lengths[rank] - all[rank].size()));
+    }
   }
   return all;
 }

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -28,6 +29,9 @@ class Group {
   [[nodiscard]] int size() const noexcept { return size_; }
   [[nodiscard]] std::chrono::milliseconds timeout() const noexcept { return timeout_; }
 
+  /// For a wait within a step. The other ranks are then still there to hear of its failure.
+  [[nodiscard]] std::chrono::milliseconds patience() const noexcept { return timeout_ / 2; }
+
   /// Every rank's result of `work`. `step` says what the ranks are doing, as in "reserving memory".
   template <class Work, class Result = std::invoke_result_t<Work>>
   std::vector<Result> gather(std::string_view step, Work work) {
@@ -42,6 +46,10 @@ class Group {
     }
     return results;
   }
+
+  /// The same for results of any length.
+  std::vector<std::string> gather_bytes(std::string_view step,
+                                        const std::function<std::string()>& work);
 
   /// A step with no result.
   void agree(std::string_view step, const std::function<void()>& work) {

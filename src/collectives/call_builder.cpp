@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "collectives/crossing_plan.hpp"
 #include "collectives/shapes.hpp"
 #include "memory/directory.hpp"
 
@@ -75,17 +76,21 @@ void CallBuilder::sign(Call& call, Signature signature) {
 
 void CallBuilder::plan_and_sign(Call& call, const Signature& signature, std::size_t bytes) const {
   call.bytes = bytes;
+  if (nodes().are_several()) {
+    call.plan = plan_crossing(planner_, nodes(), call);
+    return sign(call, signature);
+  }
   call.plan = planner_.plan_bytes(call.operation, bytes);
-  for (int rank = 0; rank < max_ranks && call.plan.algorithm == Algorithm::packet; ++rank) {
-    const std::size_t size = rank < team_.size ? call.part_of(rank).size() : 0;
-    call.part_starts[rank + 1] = call.part_starts[rank] + static_cast<std::uint32_t>(size);
+  for (int part = 0; part < max_ranks && call.plan.algorithm == Algorithm::packet; ++part) {
+    const std::size_t size = part < world_size() ? call.part_of(part).size() : 0;
+    call.part_starts[part + 1] = call.part_starts[part] + static_cast<std::uint32_t>(size);
   }
   sign(call, signature);
 }
 
 Call CallBuilder::all_reduce(const void* input, void* output, std::size_t count, DataType type,
                              const CallOptions& options) const {
-  require(judge(Collective::all_reduce, count, type, options, team_.size));
+  require(judge(Collective::all_reduce, count, type, options, world_size()));
   const Signature signature{Operation::all_reduce, type, count, options};
   const Buffer from{"the input", input, size_in_bytes(type, count)};
   const Buffer to{"the output", output, from.bytes};
@@ -99,11 +104,11 @@ Call CallBuilder::all_reduce(const void* input, void* output, std::size_t count,
 
 Call CallBuilder::reduce_scatter(const void* input, void* output, std::size_t count, DataType type,
                                  const CallOptions& options) const {
-  require(judge(Collective::reduce_scatter, count, type, options, team_.size));
+  require(judge(Collective::reduce_scatter, count, type, options, world_size()));
   const Signature signature{Operation::reduce_scatter, type, count, options};
   const Buffer to{"the output", output, size_in_bytes(type, count)};
-  const Buffer from{"the input", input, to.bytes * team_.size};
-  check_pair(from, to, to.bytes * team_.rank);
+  const Buffer from{"the input", input, to.bytes * world_size()};
+  check_pair(from, to, to.bytes * rank());
   Call call = begin(signature);
   attach(call, side::input, from, Reach::peers);
   attach(call, side::output, to, Reach::own);
@@ -114,9 +119,9 @@ Call CallBuilder::reduce_scatter(const void* input, void* output, std::size_t co
 Call CallBuilder::gather(const Signature& signature, const void* input, void* output,
                          std::size_t rows, std::size_t row_bytes) const {
   Call call = begin(signature);
-  call.shares = Shares::among(team_.size, rows);
+  call.shares = Shares::among(world_size(), rows);
   call.row_bytes = row_bytes;
-  const Range own = call.part_of(team_.rank);
+  const Range own = call.part_of(rank());
   const Buffer from{"the input", input, own.size()};
   const Buffer to{"the output", output, rows * row_bytes};
   check_pair(to, from, own.begin);
@@ -128,8 +133,8 @@ Call CallBuilder::gather(const Signature& signature, const void* input, void* ou
 
 Call CallBuilder::all_gather(const void* input, void* output, std::size_t count, DataType type,
                              const CallOptions& options) const {
-  require(judge(Collective::all_gather, count, type, options, team_.size));
-  return gather({Operation::all_gather, type, count, options}, input, output, team_.size,
+  require(judge(Collective::all_gather, count, type, options, world_size()));
+  return gather({Operation::all_gather, type, count, options}, input, output, world_size(),
                 size_in_bytes(type, count));
 }
 
@@ -143,24 +148,24 @@ Call CallBuilder::all_gather_rows(const void* input, void* output, std::size_t r
 
 Call CallBuilder::broadcast(const void* input, void* output, std::size_t count, DataType type,
                             int root, const CallOptions& options) const {
-  require(judge(Collective::broadcast, count, type, options, team_.size));
-  check_rank("the root", root, team_.size);
+  require(judge(Collective::broadcast, count, type, options, world_size()));
+  check_rank("the root", root, world_size());
   const Signature signature{Operation::broadcast, type, count, options, static_cast<Word>(root)};
-  const bool is_root = team_.rank == root;
+  const bool is_root = rank() == root;
   const Buffer to{"the output", output, size_in_bytes(type, count)};
   const Buffer from{"the input", input, is_root ? to.bytes : 0};
   check_pair(from, to, 0);
   Call call = begin(signature);
   call.root = root;
   attach(call, side::input, from, Reach::peers);
-  attach(call, side::output, to, is_root ? Reach::own : Reach::peers);
+  attach(call, side::output, to, is_root && !nodes().are_several() ? Reach::own : Reach::peers);
   std::ranges::fill_n(call.extents, side::plain, to.bytes);  // Each rank has one, and reaches both.
   plan_and_sign(call, signature, to.bytes);
   return call;
 }
 
 Call CallBuilder::barrier(const CallOptions& options) const {
-  require(judge(Collective::barrier, 0, DataType::u8, options, team_.size));
+  require(judge(Collective::barrier, 0, DataType::u8, options, world_size()));
   return gather({Operation::barrier, DataType::u8, 0, options}, nullptr, nullptr, 0, 0);
 }
 

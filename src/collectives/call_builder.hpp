@@ -36,6 +36,9 @@ class CallBuilder {
 
   [[nodiscard]] Call begin(const Signature& signature) const;
   void attach(Call& call, int which, const Buffer& buffer, Reach reach) const;
+  [[nodiscard]] int rank() const { return manager_.rank(); }
+  [[nodiscard]] int world_size() const { return manager_.world_size(); }
+  [[nodiscard]] const Nodes& nodes() const { return manager_.nodes(); }
   /// Puts the signature of a planned call into its header.
   static void sign(Call& call, Signature signature);
   /// The last steps of every call but the fused one.

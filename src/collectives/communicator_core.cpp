@@ -10,6 +10,7 @@
 #include "base/identity.hpp"
 #include "base/names.hpp"
 #include "base/quantities.hpp"
+#include "collectives/crossing_plan.hpp"
 #include "collectives/wait_hook.hpp"
 #include "config.hpp"
 #include "memory/directory.hpp"
@@ -27,7 +28,7 @@ std::unique_ptr<Launcher> make_launcher([[maybe_unused]] const ManagerCore& mana
                                         const Tuning& tuning) {
 #if UB_WITH_CUDA
   if (manager.placement().backend == Backend::cuda) {
-    return cuda_launcher(manager.placement().ordinal, manager.world_size());
+    return cuda_launcher(manager.placement().ordinal, manager.nodes());
   }
 #endif
   return host_launcher(tuning.host_threads);
@@ -44,28 +45,18 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
   agree_on_options(options);
   if (manager_->placement().backend == Backend::host) while_waiting_ = options.while_waiting;
 
-  team_.rank = manager_->rank();
-  team_.size = manager_->world_size();
-  team_.stamp_mask = ~0U >> (32 - tuning.stamp_bits);
-  team_.cells_per_sender = static_cast<std::uint32_t>(tuning.packet_capacity / sizeof(Word));
-  team_.timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
-  team_.segments = manager_->segment_table();
-  team_.manager_failed = manager_->failure()->word();
-  workspaces_ = manager_->map_memory(team_.staging_offset() + planner_.staging_capacity());
-  std::ranges::transform(workspaces_, team_.controls, [](const MemoryPointer& memory) {
-    return reinterpret_cast<Control*>(memory->data());
-  });
-  team_.own = team_.controls[team_.rank];
+  map_workspaces();
+  if (manager_->nodes().are_several()) gateway_.emplace(*manager_, planner_);
 
   // No rank sends anything, an abort included, before every rank has cleared and is listening.
   manager_->group().agree("clearing its flags", [&] {
     clear_workspace();
-    health_ = std::make_shared<Health>(*manager_, id_, options.on_error);
+    health_ = std::make_shared<Health>(*manager_, id_, workspaces_[team_.rank], options.on_error);
     team_.mailbox = health_->mailbox();
     manager_->links().add_listener(health_);
     manager_->failure()->add_source(health_);
   });
-  manager_->add_overhead(workspaces_[team_.rank]->size());
+  manager_->add_overhead(overhead());
   manager_->log().info(fmt::format("communicator: algorithm {}, at most {} blocks, time-out {}",
                                    name_of(settings_.algorithm), planner_.max_blocks,
                                    format_duration(settings_.timeout)));
@@ -73,7 +64,11 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
 
 CommunicatorCore::~CommunicatorCore() {
   health_->failure();  // The manager learns the cause, if nobody has asked yet.
-  manager_->remove_overhead(workspaces_[team_.rank]->size());
+  manager_->remove_overhead(overhead());
+}
+
+std::size_t CommunicatorCore::overhead() const {
+  return workspaces_[team_.rank]->size() + (gateway_ ? gateway_->overhead() : 0);
 }
 
 void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
@@ -89,12 +84,13 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
             : std::min(planner_.tuning.host_blocks, settings_.max_blocks.value_or(max_grid));
     return Proposal{random_word(), settings_.algorithm, blocks};
   });
-  std::vector<Algorithm> algorithms(proposals.size());
-  std::ranges::transform(proposals, algorithms.begin(), &Proposal::algorithm);
-  check_same_algorithm(algorithms);
+  check_alike("algorithm", proposals, &Proposal::algorithm);
   id_ = proposals.front().id;
   planner_.preference = settings_.algorithm;
   planner_.max_blocks = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
+  if (manager_->nodes().are_several()) {
+    planner_.max_blocks = std::min(planner_.max_blocks, most_channels(manager_->nodes()));
+  }
   if (!budget_) return;
   const int wanted = settings_.max_blocks.value_or(0);
   if (budget_->blocks() < wanted) {
@@ -103,6 +99,27 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
         wanted, budget_->blocks()));
   }
   budget_->shrink_to(planner_.max_blocks);
+}
+
+void CommunicatorCore::map_workspaces() {
+  const Nodes& nodes = manager_->nodes();
+  const Tuning& tuning = planner_.tuning;
+  // Calls across nodes send no packets. A few cells keep the staging area aligned.
+  const std::size_t packet_bytes = nodes.are_several() ? 32 : tuning.packet_capacity;
+  const std::size_t staging_bytes =
+      nodes.are_several() ? crossing_staging_bytes(planner_, nodes) : planner_.staging_capacity();
+  team_.rank = nodes.seat_of(nodes.rank());
+  team_.size = static_cast<int>(nodes.near().size());
+  team_.stamp_mask = ~0U >> (32 - tuning.stamp_bits);
+  team_.cells_per_sender = static_cast<std::uint32_t>(packet_bytes / sizeof(Word));
+  team_.timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
+  team_.segments = manager_->segment_table();
+  team_.manager_failed = manager_->failure()->word();
+  workspaces_ = manager_->map_memory(team_.staging_offset() + staging_bytes);
+  std::ranges::transform(workspaces_, team_.controls, [](const MemoryPointer& memory) {
+    return reinterpret_cast<Control*>(memory->data());
+  });
+  team_.own = team_.controls[team_.rank];
 }
 
 void CommunicatorCore::clear_workspace() {
@@ -169,28 +186,25 @@ void CommunicatorCore::run(const Call& call, Stream stream) {
   // A graph's holds can fail, so they come before the launch. The marks need the call's event.
   if (lane.is_captured()) mark_buffers(call, lane, nullptr);
   const EventPointer event = order_.enqueue(
-      stream, lane.state, [&] { launcher_->launch(call, stream); },
-      [this] { return shared_from_this(); });
+      stream, lane.state, [&] { enqueue(call, stream); }, [this] { return shared_from_this(); });
   if (event) mark_buffers(call, lane, event);
 
-  if (call.plan.algorithm == Algorithm::two_shot &&
+  if ((gateway_ || call.plan.algorithm == Algorithm::two_shot) &&
       std::ranges::count(std::span(call.header).subspan(field::signature), staged) != 0) {
     manager_->count_staged_call();
   }
   if (manager_->placement().backend == Backend::host) health_->check_report();
 }
 
+void CommunicatorCore::enqueue(const Call& call, Stream stream) {
+  if (!gateway_) return launcher_->launch(call, stream);
+  launcher_->launch_across_nodes(call, {gateway_->routes(), itinerary_of(manager_->nodes(), call)},
+                                 gateway_->port_to_serve(), stream);
+}
+
 void CommunicatorCore::synchronize(Stream stream) {
   wait_for(*manager_->driver().streams, stream);
   check();
-}
-
-void CommunicatorCore::abort(std::string_view reason) {
-  health_->abort(reason);
-  // Kernels read the mailbox only while they are stuck. Without this, a later replay here could
-  // pair up with the call that this rank skipped.
-  const Word error = Control::see_request;
-  manager_->driver().memory->write(&team_.own->error, std::as_bytes(std::span(&error, 1)));
 }
 
 }  // namespace ub::detail

@@ -11,6 +11,7 @@
 #include "collectives/block_budget.hpp"
 #include "collectives/call_builder.hpp"
 #include "collectives/call_order.hpp"
+#include "collectives/gateway.hpp"
 #include "collectives/health.hpp"
 #include "collectives/launcher.hpp"
 #include "collectives/plan.hpp"
@@ -38,13 +39,16 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
 
   void synchronize(Stream stream);
   void check() const { health_->check(); }
-  void abort(std::string_view reason);
+  void abort(std::string_view reason) { health_->abort(reason); }
 
   [[nodiscard]] const ManagerCore& manager() const { return *manager_; }
 
  private:
   void agree_on_options(const CommunicatorOptions& options);
+  void map_workspaces();
   void clear_workspace();
+  void enqueue(const Call& call, Stream stream);
+  [[nodiscard]] std::size_t overhead() const;
   void run(const Call& call, Stream stream);
   void mark_buffers(const Call& call, const Lane& lane, const EventPointer& event) const;
 
@@ -56,6 +60,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   std::unique_ptr<Launcher> launcher_;
   SharedMemory workspaces_;
   Team team_{};
+  std::optional<Gateway> gateway_;  ///< Where there are several nodes.
   std::shared_ptr<Health> health_;
 
   std::function<void()> while_waiting_;  ///< Empty on CUDA.

@@ -4,7 +4,7 @@
 
 namespace ub::detail {
 
-/// Its one parameter is a Call.
+/// Its parameter is a Call, and across nodes a Crossing too.
 struct CudaKernel {
   const void* function;
   int threads;
@@ -16,5 +16,6 @@ CudaKernel reduce_kernel(Algorithm algorithm, DataType type, ReduceOp op, int wo
 /// For all-gather, broadcast and barrier.
 CudaKernel gather_kernel(Algorithm algorithm, int world_size);
 CudaKernel norm_kernel(Algorithm algorithm, DataType type, int world_size, bool is_aligned);
+CudaKernel crossing_kernel(DataType type);
 
 }  // namespace ub::detail

@@ -1,4 +1,7 @@
+#include <algorithm>
 #include <array>
+#include <iterator>
+#include <vector>
 
 #include "base/fail.hpp"
 #include "collectives/cuda_kernels.hpp"
@@ -47,38 +50,58 @@ int shared_memory_percent(int ordinal, int world_size) {
   return divide_up(100 * needed, total);
 }
 
+std::vector<CudaKernel> kernels_for(const Nodes& nodes) {
+  std::vector<CudaKernel> kernels;
+  if (nodes.are_several()) {
+    std::ranges::transform(reducible_types, std::back_inserter(kernels), crossing_kernel);
+    return kernels;
+  }
+  const int world_size = nodes.world_size();
+  for (const Algorithm algorithm : {Algorithm::packet, Algorithm::two_shot}) {
+    kernels.push_back(gather_kernel(algorithm, world_size));
+    for (const DataType type : normed_types) {
+      kernels.push_back(norm_kernel(algorithm, type, world_size, true));
+      kernels.push_back(norm_kernel(algorithm, type, world_size, false));
+    }
+    for (const DataType type : reducible_types) {
+      kernels.push_back(reduce_kernel(algorithm, type, ReduceOp::sum, world_size));
+      kernels.push_back(reduce_kernel(algorithm, type, ReduceOp::max, world_size));
+    }
+  }
+  return kernels;
+}
+
 class CudaLauncher final : public Launcher {
  public:
-  CudaLauncher(int ordinal, int world_size) : context_(CudaContext::of(ordinal)) {
+  CudaLauncher(int ordinal, const Nodes& nodes) : context_(CudaContext::of(ordinal)) {
     const CudaContext::Scope scope(context_);
-    const int percent = shared_memory_percent(ordinal, world_size);
+    const int percent = shared_memory_percent(ordinal, nodes.world_size());
     cudaFuncAttributes attributes{};
-    const auto load = [&](CudaKernel kernel) {
+    for (const CudaKernel kernel : kernels_for(nodes)) {
       check_cuda(cudaFuncGetAttributes(&attributes, kernel.function), "loading a kernel");
-      if (attributes.preferredShmemCarveout == percent) return;
+      if (attributes.preferredShmemCarveout == percent) continue;
       check_cuda(cudaFuncSetAttribute(kernel.function,
                                       cudaFuncAttributePreferredSharedMemoryCarveout, percent),
                  "cudaFuncSetAttribute");
-    };
-    for (const Algorithm algorithm : {Algorithm::packet, Algorithm::two_shot}) {
-      load(gather_kernel(algorithm, world_size));
-      for (const DataType type : normed_types) {
-        load(norm_kernel(algorithm, type, world_size, true));
-        load(norm_kernel(algorithm, type, world_size, false));
-      }
-      for (const DataType type : reducible_types) {
-        load(reduce_kernel(algorithm, type, ReduceOp::sum, world_size));
-        load(reduce_kernel(algorithm, type, ReduceOp::max, world_size));
-      }
     }
     // Code for an older GPU does not wait for its predecessor, and older drivers cannot capture it.
+    // Across nodes, a microsecond is not worth loads that bypass the cache.
     int driver_version = 0;
     check_cuda(cudaDriverGetVersion(&driver_version), "cudaDriverGetVersion");
-    starts_early_ = attributes.ptxVersion >= 90 && driver_version >= 12030;
+    starts_early_ = attributes.ptxVersion >= 90 && driver_version >= 12030 && !nodes.are_several();
   }
 
   void launch(const Call& call, Stream stream) override {
-    const CudaKernel kernel = kernel_for(call);
+    enqueue(kernel_for(call), call, nullptr, stream);
+  }
+
+  void launch_across_nodes(const Call& call, const Crossing& crossing, Port* /*port*/,
+                           Stream stream) override {
+    enqueue(crossing_kernel(call.type), call, &crossing, stream);
+  }
+
+ private:
+  void enqueue(CudaKernel kernel, const Call& call, const Crossing* crossing, Stream stream) {
     cudaLaunchAttribute dependent_launch{};
     dependent_launch.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     dependent_launch.val.programmaticStreamSerializationAllowed = 1;
@@ -88,21 +111,20 @@ class CudaLauncher final : public Launcher {
     config.stream = stream.handle();
     config.attrs = &dependent_launch;
     config.numAttrs = starts_early_ ? 1 : 0;
-    std::array<void*, 1> arguments{const_cast<Call*>(&call)};
+    std::array<void*, 2> arguments{const_cast<Call*>(&call), const_cast<Crossing*>(crossing)};
     const CudaContext::Scope scope(context_);
     check_cuda(cudaLaunchKernelExC(&config, kernel.function, arguments.data()),
                "launching a collective");
   }
 
- private:
   CudaContext& context_;
   bool starts_early_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Launcher> cuda_launcher(int ordinal, int world_size) {
-  return std::make_unique<CudaLauncher>(ordinal, world_size);
+std::unique_ptr<Launcher> cuda_launcher(int ordinal, const Nodes& nodes) {
+  return std::make_unique<CudaLauncher>(ordinal, nodes);
 }
 
 }  // namespace ub::detail

@@ -1,5 +1,6 @@
 #include "collectives/health.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <chrono>
 #include <cstring>
@@ -13,8 +14,24 @@ namespace ub::detail {
 namespace {
 
 using Reason = FixedText<sizeof(Fault::reason)>;
-static_assert(sizeof(Fault::reason) == PeerLinks::max_notice_length);
 static_assert(sizeof(Mailbox) <= MemoryDriver::mailbox_bytes);
+
+/// What a Notice holds.
+struct News {
+  enum class Kind : Word { fault, waiting };
+  Kind kind{};
+  Word awaited_ranks = 0;
+  Fault fault{};
+};
+static_assert(sizeof(News) <= sizeof(Notice::words));
+
+Notice notice_of(std::uint64_t topic, const News& news) {
+  Notice notice{topic};
+  std::memcpy(notice.words.data(), &news, sizeof news);
+  return notice;
+}
+
+bool has_code(const Fault& fault, ErrorCode code) { return fault.code == static_cast<Word>(code); }
 
 bool is_set(Word& flag) { return std::atomic_ref(flag).load(std::memory_order_acquire) != 0; }
 
@@ -53,11 +70,14 @@ std::string describe(const Fault& fault) {
 
 }  // namespace
 
-Health::Health(const ManagerCore& manager, std::uint64_t topic, Callback on_error)
+Health::Health(const ManagerCore& manager, std::uint64_t topic, MemoryPointer workspace,
+               Callback on_error)
     : mailbox_(manager.driver().memory->create_mailbox()),
-      rank_(manager.rank()),
+      driver_(manager.driver().memory),
+      workspace_(std::move(workspace)),
+      nodes_(manager.nodes()),
       topic_(topic),
-      announce_(manager.links().announcer(topic)),
+      announce_(manager.links().announcer()),
       manager_(manager.failure()),
       on_error_(std::move(on_error)) {}
 
@@ -65,19 +85,38 @@ std::optional<Error> Health::failure() {
   Mailbox& box = *mailbox();
   // Read first: a kernel of this communicator sets it after its report.
   const bool manager_has_failed = manager_->is_set();
-  if (!is_set(box.has_report) && !is_set(box.has_request)) {
+  if (!is_set(box.has_report) && !is_aborted_) {
     if (!manager_has_failed) return std::nullopt;
     request_everywhere(
         fmt::format("another collective of its manager has failed: {}", manager_->cause().what()));
   }
   const std::scoped_lock lock(mutex_);
   if (!failure_) {
-    const Fault& fault = is_set(box.has_report) ? box.report : box.request;
+    const Fault fault = found_fault();
+    // Also one that came from afar, or this rank's leaving could outrun it and take the blame.
+    if (nodes_.are_several()) announce(fault);
     failure_.emplace(static_cast<ErrorCode>(fault.code), describe(fault),
                      static_cast<int>(fault.culprit));
     manager_->note(*failure_);
   }
   return failure_;
+}
+
+Fault Health::found_fault() const {
+  Mailbox& box = *mailbox();
+  // Whoever sent a time-out has traced it while the waits were fresh.
+  const bool is_traced = is_set(box.has_request) && has_code(box.request, ErrorCode::timeout);
+  const bool is_reported =
+      is_set(box.has_report) && !(is_traced && has_code(box.report, ErrorCode::timeout));
+  Fault fault = is_reported ? box.report : box.request;
+  const int reporter = nodes_.rank_at(static_cast<int>(fault.reporter));
+  int culprit = nodes_.rank_at(static_cast<int>(fault.culprit));
+  if (is_reported && has_code(fault, ErrorCode::timeout)) {
+    culprit = waits_.trace(reporter, culprit, WaitChain::Clock::now());
+  }
+  fault.reporter = reporter;
+  fault.culprit = culprit;
+  return fault;
 }
 
 void Health::check() {
@@ -91,21 +130,46 @@ void Health::check_report() {
 void Health::abort(std::string_view reason) {
   request_everywhere(reason);
   failure();
+  raise_error_word();  // Or a later replay here could pair up with the call that this rank skipped.
+}
+
+void Health::raise_error_word() const {
+  const Word error = Control::see_request;
+  driver_->write(&reinterpret_cast<Control*>(workspace_->data())->error,
+                 std::as_bytes(std::span(&error, 1)));
 }
 
 void Health::request_everywhere(std::string_view reason) {
-  request_abort(rank_, reason);
-  announce_(reason);
+  Fault fault{};
+  fault.code = static_cast<Word>(ErrorCode::aborted);
+  fault.culprit = nodes_.rank();
+  const Reason text(reason);
+  std::memcpy(fault.reason, &text, sizeof text);
+  request(fault);
+  announce(fault);
 }
 
-void Health::request_abort(int rank, std::string_view reason) {
+void Health::request(const Fault& fault) {
   Mailbox& box = *mailbox();
   if (const std::scoped_lock lock(mutex_); !is_set(box.has_request)) {
-    box.request.code = static_cast<Word>(ErrorCode::aborted);
-    box.request.culprit = rank;
-    const Reason text(reason);
-    std::memcpy(box.request.reason, &text, sizeof text);
+    box.request = fault;
+    box.request.reporter = nodes_.seat_of(static_cast<int>(fault.reporter));
+    box.request.culprit = nodes_.seat_of(static_cast<int>(fault.culprit));
     std::atomic_ref(box.has_request).store(1, std::memory_order_release);
+  }
+  if (has_code(fault, ErrorCode::aborted)) is_aborted_ = true;
+}
+
+void Health::announce(const Fault& fault) const {
+  announce_(notice_of(topic_, {.kind = News::Kind::fault, .fault = fault}));
+}
+
+void Health::announce_waits() {
+  const auto seats = static_cast<std::uint32_t>(std::atomic_ref(mailbox()->waiting).exchange(0));
+  const std::scoped_lock lock(mutex_);
+  if (const auto ranks =
+          waits_.observe(nodes_.rank(), nodes_.ranks_at(seats), WaitChain::Clock::now())) {
+    announce_(notice_of(topic_, {.kind = News::Kind::waiting, .awaited_ranks = *ranks}));
   }
 }
 
@@ -119,18 +183,34 @@ void Health::note_report() {
 }
 
 void Health::on_ranks_gone(std::uint32_t ranks) {
-  std::atomic_ref(mailbox()->gone).store(ranks, std::memory_order_release);
+  std::atomic_ref(mailbox()->gone).store(nodes_.seats_of(ranks), std::memory_order_release);
 }
 
-void Health::on_notice(int rank, std::uint64_t topic, const std::string& text) {
-  if (topic != topic_) return;
-  request_abort(rank, text);
-  failure();
+void Health::on_notice(int rank, const Notice& notice) {
+  if (notice.topic != topic_) return;
+  News news;
+  std::memcpy(static_cast<void*>(&news), notice.words.data(), sizeof news);
+  if (news.kind == News::Kind::waiting) {
+    const std::scoped_lock lock(mutex_);
+    return waits_.note(rank, static_cast<std::uint32_t>(news.awaited_ranks),
+                       WaitChain::Clock::now());
+  }
+  if (std::max(news.fault.reporter, news.fault.culprit) >= static_cast<Word>(nodes_.world_size()))
+    return;
+  request(news.fault);
+  if (failure()) return;
+  try {
+    raise_error_word();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a kernel that waits still finds it.
+  }
 }
 
 void Health::on_tick() {
   const auto error = failure();
-  if (!error) return;
+  if (!error) {
+    if (nodes_.are_several()) announce_waits();
+    return;
+  }
   const std::scoped_lock lock(callback_mutex_);
   try {
     if (const Callback callback = std::exchange(on_error_, nullptr)) callback(*error);

@@ -8,18 +8,22 @@
 #include <string>
 
 #include "collectives/kernel/layout.hpp"
+#include "collectives/wait_chain.hpp"
 #include "memory/manager_core.hpp"
 
 namespace ub::detail {
 
 /// The host's side of a communicator's mailbox. It tells kernels of lost peers and aborts, and
 /// turns what they report into the one Error that the communicator has from then on.
+///
+/// Kernels tell only their own node of a fault, so this passes it on to the others.
 class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
  public:
   using Callback = std::function<void(const Error&)>;
 
-  /// `topic` is the communicator's name among the ranks.
-  Health(const ManagerCore& manager, std::uint64_t topic, Callback on_error);
+  /// `topic` is the communicator's name among the ranks, and `workspace` this rank's.
+  Health(const ManagerCore& manager, std::uint64_t topic, MemoryPointer workspace,
+         Callback on_error);
 
   [[nodiscard]] Mailbox* mailbox() const { return reinterpret_cast<Mailbox*>(mailbox_->data()); }
 
@@ -39,21 +43,35 @@ class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
 
   void note_report() override;
   void on_ranks_gone(std::uint32_t ranks) override;
-  void on_notice(int rank, std::uint64_t topic, const std::string& text) override;
+  void on_notice(int rank, const Notice& notice) override;
   void on_tick() override;
 
  private:
   void request_everywhere(std::string_view reason);
-  /// Asks this rank's kernels to give up, since `rank` has aborted.
-  void request_abort(int rank, std::string_view reason);
+  // Here a Fault names ranks. In the mailbox it names seats.
+  /// Asks this rank's kernels to give up.
+  void request(const Fault& fault);
+  /// Kernels read the mailbox only while they are stuck. This makes later ones see it on entry.
+  void raise_error_word() const;
+  void announce(const Fault& fault) const;
+  /// What has been reported, or else requested. It needs the lock.
+  [[nodiscard]] Fault found_fault() const;
+  void announce_waits();
 
   MemoryPointer mailbox_;
-  int rank_;
+  std::shared_ptr<MemoryDriver> driver_;
+  MemoryPointer workspace_;
+  Nodes nodes_;
   std::uint64_t topic_;
   PeerLinks::Announcer announce_;
   std::shared_ptr<ManagerFailure> manager_;
 
+  /// An abort is a failure at once. A fault of another node is one when a kernel here has met it,
+  /// as that of a peer on this node is.
+  std::atomic<bool> is_aborted_ = false;
+
   std::mutex mutex_;
+  WaitChain waits_;
   std::optional<Error> failure_;
 
   std::recursive_mutex callback_mutex_;  ///< The callback may destroy its communicator.

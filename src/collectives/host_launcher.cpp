@@ -1,57 +1,17 @@
 #include <vector>
 
 #include "bootstrap/threads.hpp"
+#include "collectives/host_threads.hpp"
 #include "collectives/kernel/fused_packet.hpp"
 #include "collectives/kernel/fused_two_shot.hpp"
 #include "collectives/kernel/gather_packet.hpp"
 #include "collectives/kernel/gather_two_shot.hpp"
-#include "collectives/kernel/host_block.hpp"
 #include "collectives/kernel/packet.hpp"
 #include "collectives/kernel/two_shot.hpp"
 #include "collectives/launcher.hpp"
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 namespace ub::detail {
 namespace {
-
-#ifdef __x86_64__
-
-template <class Work>
-[[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(Work work) {
-  work();
-}
-
-/// Programs switch on flush-to-zero for speed. Every rank must still get the same bits.
-class StandardArithmetic {
- public:
-  StandardArithmetic() {
-    if (differs()) _mm_setcsr(standard);
-  }
-  StandardArithmetic(const StandardArithmetic&) = delete;
-  StandardArithmetic& operator=(const StandardArithmetic&) = delete;
-  ~StandardArithmetic() {
-    if (differs()) _mm_setcsr(callers_);
-  }
-
- private:
-  static constexpr unsigned standard = _MM_MASK_MASK;
-  [[nodiscard]] bool differs() const { return (callers_ & ~_MM_EXCEPT_MASK) != standard; }
-  unsigned callers_ = _mm_getcsr();
-};
-
-#endif
-
-template <class Work>
-void compute(Work work) {
-#ifdef __x86_64__
-  const StandardArithmetic arithmetic;
-  if (__builtin_cpu_supports("avx2")) return run_with_avx2(work);
-#endif
-  work();
-}
 
 void run_thread(HostBlock block, const Call& call) {
   const bool by_packets = call.plan.algorithm == Algorithm::packet;
@@ -83,16 +43,28 @@ class HostLauncher final : public Launcher {
   explicit HostLauncher(int threads) : threads_(threads) {}
 
   void launch(const Call& call, Stream /*stream*/) override {
-    const int rank = call.team.rank;
-    if (call.plan.grid == 1 && threads_ == 1) return run_thread({only_block_, 0, 0, 1, rank}, call);
-    std::vector<HostBlockState> blocks(call.plan.grid);
-    run_together(blocks.size() * threads_, [&](std::size_t number) {
-      const auto index = static_cast<int>(number) / threads_;
-      run_thread({blocks[index], index, static_cast<int>(number) % threads_, threads_, rank}, call);
-    });
+    on_every_thread(call, [&](const HostBlock& block) { run_thread(block, call); });
+  }
+
+  void launch_across_nodes(const Call& call, const Crossing& crossing, Port* port,
+                           Stream /*stream*/) override {
+    on_every_thread(
+        call, [&](const HostBlock& block) { run_crossing_thread(block, call, crossing, port); });
+    if (port != nullptr) port->drain();
   }
 
  private:
+  template <class Run>
+  void on_every_thread(const Call& call, Run run) {
+    const int rank = call.team.rank;
+    if (call.plan.grid == 1 && threads_ == 1) return run({only_block_, 0, 0, 1, rank});
+    std::vector<HostBlockState> blocks(call.plan.grid);
+    run_together(blocks.size() * threads_, [&](std::size_t number) {
+      const auto index = static_cast<int>(number) / threads_;
+      run({blocks[index], index, static_cast<int>(number) % threads_, threads_, rank});
+    });
+  }
+
   int threads_;
   HostBlockState only_block_{};
 };

@@ -2,9 +2,12 @@
 
 #include <memory>
 
-#include "collectives/kernel/call.hpp"
+#include "bootstrap/nodes.hpp"
+#include "collectives/kernel/crossing/crossing.hpp"
 
 namespace ub::detail {
+
+class Port;
 
 /// Packets of a word want many threads. The other kernels want twice the registers, for the loads
 /// in flight.
@@ -19,10 +22,13 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
   virtual void launch(const Call& call, Stream stream) = 0;
+  /// The caller's thread serves `port`, unless that is null, as it always is on CUDA.
+  virtual void launch_across_nodes(const Call& call, const Crossing& crossing, Port* port,
+                                   Stream stream) = 0;
 };
 
 std::unique_ptr<Launcher> host_launcher(int threads_per_block);
-/// Loads every kernel that `world_size` ranks can need: a lazy load could wait for a peer's kernel.
-std::unique_ptr<Launcher> cuda_launcher(int ordinal, int world_size);
+/// Loads every kernel that these nodes can need: a lazy load could wait for a peer's kernel.
+std::unique_ptr<Launcher> cuda_launcher(int ordinal, const Nodes& nodes);
 
 }  // namespace ub::detail

@@ -6,6 +6,7 @@
 #include "base/fail.hpp"
 #include "base/names.hpp"
 #include "collectives/call_builder.hpp"
+#include "collectives/crossing_plan.hpp"
 #include "collectives/shapes.hpp"
 
 namespace ub::detail {
@@ -153,8 +154,8 @@ Call CallBuilder::all_reduce_rms_norm(const RmsNormArguments& arguments,
   Signature signature{Operation::all_reduce_rms_norm, arguments.type, arguments.rows, options,
                       arguments.hidden};
   Call call = begin(signature);
-  call.shares = Shares::among(team_.size, arguments.rows);
-  Epilogue& epilogue = call.epilogue = epilogue_of(arguments, call.shares.of(team_.rank));
+  call.shares = Shares::among(world_size(), arguments.rows);
+  Epilogue& epilogue = call.epilogue = epilogue_of(arguments, call.shares.of(rank()));
   const NormBuffers buffers = buffers_of(arguments, epilogue);
   check(buffers);
 
@@ -174,12 +175,13 @@ Call CallBuilder::all_reduce_rms_norm(const RmsNormArguments& arguments,
   epilogue.global_scale = reinterpret_cast<const float*>(checked(buffers.global_scale));
   epilogue.is_aligned = is_aligned(buffers, epilogue);
 
-  call.plan = planner_.plan_rows(call);
+  call.plan =
+      nodes().are_several() ? plan_crossing(planner_, nodes(), call) : planner_.plan_rows(call);
   signature.form = form_of(buffers, call);
   sign(call, signature);
   // A rank with an empty shard cannot say whether there is a residual.
   if (epilogue.is_sharded && call.shares.each == 0) {
-    call.silent_ranks = ~0U << call.shares.extra;
+    call.silent_ranks = nodes().seats_of(~0U << call.shares.extra);
     call.silent_bits = Signature::residual_bits();
   }
   return call;

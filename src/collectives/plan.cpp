@@ -49,10 +49,8 @@ Tuning default_tuning(Backend backend, int world_size) {
 }
 
 std::size_t Planner::staging_capacity() const {
-  // Two sections of fp32, one of FP8, and scales.
-  constexpr std::size_t widest_row = max_hidden * (2 * sizeof(float) + 1) + 4096;
-  static_assert(widest_row >= max_grid * cut_bytes);
-  return std::max(tuning.staging_bytes, world_size * widest_row);
+  static_assert(widest_row_bytes >= max_grid * cut_bytes);
+  return std::max(tuning.staging_bytes, world_size * widest_row_bytes);
 }
 
 std::size_t Planner::workers_per_block() const {

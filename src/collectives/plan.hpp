@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "collectives/kernel/call.hpp"
+#include "collectives/kernel/crossing/crossing.hpp"
 
 namespace ub::detail {
 
@@ -17,6 +17,9 @@ struct Tuning {
   std::size_t staging_bytes = 0;      ///< What a round should stage, if that can hold its least.
   /// Blocks share a row if that takes this much traffic off each, since they then have to meet.
   std::size_t row_sharing_gain = 0;
+  /// Across nodes: what a chunk may fill of a message, and the least that is worth a block.
+  std::size_t chunk_bytes = most_chunk_bytes;
+  std::size_t channel_bytes = 32 << 10;
   int host_blocks = 1;
   int host_threads = 1;  ///< In each block.
   int stamp_bits = 32;   ///< 2^stamp_bits is at least 4 times a sender's cells.

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -56,6 +57,11 @@ class MemoryDriver {
   /// Up to `mailbox_bytes` of zeroed host memory, which running kernels can read and write.
   virtual MemoryPointer create_mailbox() = 0;
   static constexpr std::size_t mailbox_bytes = 2048;
+  /// The same for any size, and not zeroed. Dropping it makes no CUDA call.
+  virtual MemoryPointer create_pinned(std::size_t bytes) = 0;
+
+  /// Runs another library's calls with this rank's GPU as the current one.
+  virtual void on_device(const std::function<void()>& work) = 0;
 
   /// These return when they are done, and are ordered with no stream of the user's.
   virtual void write(void* destination, std::span<const std::byte> source) = 0;

@@ -89,6 +89,8 @@ class HostMemoryDriver final : public MemoryDriver {
   }
 
   MemoryPointer create_mailbox() override { return create_private(mailbox_bytes); }
+  MemoryPointer create_pinned(std::size_t bytes) override { return create_private(bytes); }
+  void on_device(const std::function<void()>& work) override { work(); }
 
   void write(void* destination, std::span<const std::byte> source) override {
     if (source.size() == sizeof(std::uint64_t)) {  // A flag, perhaps one that is being polled.

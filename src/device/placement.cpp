@@ -15,6 +15,7 @@ namespace {
 
 struct Wish {
   FixedText<max_node_id_length> node;
+  FixedText<64> machine;
   Backend backend{};
   bool sees_gpu = false;
   int launchers_rank = -1;
@@ -40,25 +41,35 @@ int launchers_rank() {
   return -1;
 }
 
-/// A group may be one of several on its node, and only the launcher knows of the others. Ranks that
-/// it cannot tell apart, such as threads, count within their group.
+/// A rank's place on its machine, whose GPUs several nodes may share. A group may be one of several
+/// there, and only the launcher knows of the others. Ranks that it cannot tell apart, such as
+/// threads, count within their group.
 int local_rank(const std::vector<Wish>& wishes, int rank) {
+  const Wish& mine = wishes[rank];
+  const auto is_here = [&](const Wish& wish) { return wish.machine == mine.machine; };
   std::set<int> seen;
   for (const Wish& wish : wishes) {
-    if (wish.launchers_rank < 0 || !seen.insert(wish.launchers_rank).second) return rank;
+    if (is_here(wish) && (wish.launchers_rank < 0 || !seen.insert(wish.launchers_rank).second)) {
+      return static_cast<int>(std::count_if(wishes.begin(), wishes.begin() + rank, is_here));
+    }
   }
-  return wishes[static_cast<std::size_t>(rank)].launchers_rank;
+  return mine.launchers_rank;
 }
 
-void check_one_node(const std::vector<Wish>& wishes) {
-  for (std::size_t rank = 1; rank < wishes.size(); ++rank) {
-    if (wishes[rank].node == wishes[0].node) continue;
-    throw Error(ErrorCode::unsupported,
-                fmt::format("rank 0 is on node {} and rank {} on node {}, and this version joins "
-                            "only ranks of one machine and network namespace",
-                            wishes[0].node.str(), rank, wishes[rank].node.str()),
-                static_cast<int>(rank));
+Nodes nodes_of(const std::vector<Wish>& wishes, int rank, Network network) {
+  std::vector<int> labels;
+  for (const Wish& wish : wishes) {
+    if (network == Network::off && wish.node != wishes[0].node) {
+      const auto stray = static_cast<int>(labels.size());
+      throw Error(ErrorCode::unsupported,
+                  fmt::format("rank 0 is on node {} and rank {} on node {}, and the network is off",
+                              wishes[0].node.str(), stray, wish.node.str()),
+                  stray);
+    }
+    labels.push_back(
+        static_cast<int>(std::ranges::find(wishes, wish.node, &Wish::node) - wishes.begin()));
   }
+  return {labels, rank};
 }
 
 Backend agree_on_backend(const std::vector<Wish>& wishes) {
@@ -156,10 +167,10 @@ Placement place_rank(Group& group, const Settings& settings, const Log& log,
            "a GPU is present but unusable: {}; USERBUFFERS_BACKEND=host runs without it",
            survey.absence);
     }
-    return Wish{FixedText<max_node_id_length>(placement.node), settings.backend,
-                !survey.gpus.empty(), launchers_rank()};
+    return Wish{FixedText<max_node_id_length>(placement.node), FixedText<64>(detect_machine()),
+                settings.backend, !survey.gpus.empty(), launchers_rank()};
   });
-  check_one_node(wishes);
+  placement.nodes = nodes_of(wishes, group.rank(), settings.network);
   placement.backend = agree_on_backend(wishes);
 
   if (settings.backend != Backend::automatic) {

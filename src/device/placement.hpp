@@ -6,6 +6,7 @@
 #include "base/log.hpp"
 #include "base/settings.hpp"
 #include "bootstrap/group.hpp"
+#include "bootstrap/nodes.hpp"
 #include "device/gpus.hpp"
 
 namespace ub::detail {
@@ -15,6 +16,7 @@ struct Placement {
   Backend backend = Backend::host;
   std::string backend_reason;
   std::string node;
+  Nodes nodes;  ///< By their names. Ranks that then fail to map each other are split further.
 
   // On CUDA:
   int ordinal = -1;

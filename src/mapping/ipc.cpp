@@ -41,9 +41,13 @@ class Noticeboard {
 
 }  // namespace
 
-SharedMemory map_by_ipc(Group& group, MemoryDriver& driver, PeerLinks& links, std::size_t bytes) {
-  SharedMemory memory(static_cast<std::size_t>(group.size()));
-  MemoryPointer& mine = memory[static_cast<std::size_t>(group.rank())];
+SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t bytes,
+                        Unmappable unmappable) {
+  Group& group = site.group;
+  MemoryDriver& driver = site.driver;
+  const Nodes& nodes = site.nodes;
+  SharedMemory memory(nodes.near().size());
+  MemoryPointer& mine = memory[nodes.seat_of(group.rank())];
   const auto offers = group.gather("creating memory", [&] {
     mine = driver.create_shared(std::max(bytes, probe_bytes));
     const Offer offer{process_identity(), random_word(), mine->size()};
@@ -51,33 +55,38 @@ SharedMemory map_by_ipc(Group& group, MemoryDriver& driver, PeerLinks& links, st
     return offer;
   });
   const std::uint64_t topic = offers.front().id;
-  const auto is_elsewhere = [&](int peer) {
-    return offers[static_cast<std::size_t>(peer)].process != process_identity();
-  };
+  const auto is_elsewhere = [&](int peer) { return offers[peer].process != process_identity(); };
   const auto map_peer = [&](int peer) {
-    const Offer& offer = offers[static_cast<std::size_t>(peer)];
     if (is_elsewhere(peer)) {
       return driver.import_shared(links.receive_descriptor(peer, topic, group.timeout()),
-                                  offer.bytes);
+                                  offers[peer].bytes);
     }
-    MemoryPointer theirs = Noticeboard::instance().find(offer.id);
+    MemoryPointer theirs = Noticeboard::instance().find(offers[peer].id);
     if (!theirs) fail(ErrorCode::peer_lost, "rank {} has given up", peer);
     driver.adopt_shared(*theirs);
     return theirs;
+  };
+  const auto try_peer = [&](int peer) -> MemoryPointer {
+    try {
+      return map_peer(peer);
+    } catch (const Error& error) {
+      if (unmappable == Unmappable::fails || !may_lack_a_path(error)) throw;
+      return nullptr;
+    }
   };
 
   try {
     group.agree("exporting memory", [&] {
       FileDescriptor exported;
-      for (int peer = 0; peer < group.size(); ++peer) {
+      for (const int peer : nodes.near()) {
         if (!is_elsewhere(peer)) continue;
         if (!exported) exported = driver.export_shared(*mine);
         links.send_descriptor(peer, topic, exported);
       }
     });
     group.agree("mapping its peers' memory", [&] {
-      for (int peer = 0; peer < group.size(); ++peer) {
-        if (peer != group.rank()) memory[static_cast<std::size_t>(peer)] = map_peer(peer);
+      for (const int peer : nodes.near()) {
+        if (peer != group.rank()) memory[nodes.seat_of(peer)] = try_peer(peer);
       }
     });
   } catch (...) {

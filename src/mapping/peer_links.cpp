@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "base/fail.hpp"
-#include "base/fixed_text.hpp"
 #include "base/quantities.hpp"
 #include "mapping/fork_guard.hpp"
 #include "mapping/sockets.hpp"
@@ -21,8 +20,7 @@ namespace {
 struct Message {
   enum class Kind : std::uint64_t { descriptor, notice };
   Kind kind{};
-  std::uint64_t topic = 0;
-  FixedText<PeerLinks::max_notice_length> text;
+  Notice notice;
 };
 
 constexpr int tick_milliseconds = 10;
@@ -43,6 +41,7 @@ class PeerLinks::Watcher {
       for (std::size_t peer = 0; peer < sockets.size(); ++peer) {
         if (watched[peer].revents != 0 && !read_from(static_cast<int>(peer))) watched[peer].fd = -1;
       }
+      read_from_far();
       // Only this thread writes `gone`.
       for (const auto& listener : live_listeners()) {
         listener->on_ranks_gone(gone);
@@ -62,8 +61,27 @@ class PeerLinks::Watcher {
   std::map<std::pair<std::uint64_t, int>, FileDescriptor> descriptors;  ///< By topic and sender.
   std::set<std::uint64_t> discarded;
   std::uint32_t gone = 0;
+  std::shared_ptr<FarLinks> far;
+
+  std::shared_ptr<FarLinks> far_links() {
+    const std::scoped_lock lock(mutex);
+    return far;
+  }
 
  private:
+  void pass_on(int peer, const Notice& notice) {
+    for (const auto& listener : live_listeners()) listener->on_notice(peer, notice);
+  }
+
+  void read_from_far() {
+    const auto links = far_links();
+    if (!links) return;
+    const FarLinks::News news = links->take_news();
+    for (const auto& [peer, notice] : news.notices) pass_on(peer, notice);
+    const std::scoped_lock lock(mutex);
+    gone |= news.gone;
+  }
+
   /// False once the peer has closed its end.
   bool read_from(int peer) {
     Message message;
@@ -73,16 +91,14 @@ class PeerLinks::Watcher {
                         std::as_writable_bytes(std::span(&message, 1)), attachment);
     if (receipt == Receipt::nothing) return true;
     if (receipt == Receipt::message && message.kind == Message::Kind::notice) {
-      for (const auto& listener : live_listeners()) {
-        listener->on_notice(peer, message.topic, message.text.str());
-      }
+      pass_on(peer, message.notice);
       return true;
     }
     const std::scoped_lock lock(mutex);
     if (receipt == Receipt::closed) {
       gone |= 1U << peer;
-    } else if (!discarded.contains(message.topic)) {
-      descriptors[{message.topic, peer}] = std::move(attachment);
+    } else if (!discarded.contains(message.notice.topic)) {
+      descriptors[{message.notice.topic, peer}] = std::move(attachment);
     }
     changed.notify_all();
     return receipt != Receipt::closed;
@@ -114,16 +130,22 @@ PeerLinks::~PeerLinks() {
   }
 }
 
+void PeerLinks::attach(std::shared_ptr<FarLinks> far) {
+  const std::scoped_lock lock(watcher_->mutex);
+  watcher_->far = std::move(far);
+}
+
 void PeerLinks::add_listener(const std::shared_ptr<Listener>& listener) {
   const std::scoped_lock lock(watcher_->mutex);
   watcher_->listeners.push_back(listener);
 }
 
-PeerLinks::Announcer PeerLinks::announcer(std::uint64_t topic) const {
-  return [topic, weak = std::weak_ptr(watcher_)](std::string_view text) {
+PeerLinks::Announcer PeerLinks::announcer() const {
+  return [weak = std::weak_ptr(watcher_)](const Notice& notice) {
     const auto watcher = weak.lock();
     if (!watcher) return;
-    const Message message{Message::Kind::notice, topic, FixedText<max_notice_length>(text)};
+    const Message message{Message::Kind::notice, notice};
+    if (const auto far = watcher->far_links()) far->announce(notice);
     for (const FileDescriptor& socket : watcher->sockets) {
       if (socket) send_message(socket, std::as_bytes(std::span(&message, 1)));
     }
@@ -132,7 +154,7 @@ PeerLinks::Announcer PeerLinks::announcer(std::uint64_t topic) const {
 
 void PeerLinks::send_descriptor(int peer, std::uint64_t topic,
                                 const FileDescriptor& descriptor) const {
-  const Message message{Message::Kind::descriptor, topic, {}};
+  const Message message{Message::Kind::descriptor, {topic}};
   if (!send_message(watcher_->sockets[static_cast<std::size_t>(peer)],
                     std::as_bytes(std::span(&message, 1)), descriptor)) {
     fail_with_errno(fmt::format("sending a descriptor to rank {}", peer));

@@ -1,17 +1,36 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
-#include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "base/file_descriptor.hpp"
 
 namespace ub::detail {
+
+/// What ranks tell each other outside of calls.
+struct Notice {
+  std::uint64_t topic = 0;
+  std::array<std::uint64_t, 72> words{};
+};
+
+/// The way to the ranks of other nodes, which have no socket here. Thread-safe, and never waits.
+class FarLinks {
+ public:
+  struct News {
+    std::vector<std::pair<int, Notice>> notices;  ///< With their senders.
+    std::uint32_t gone = 0;  ///< A bit for each rank so far. Its notices are here, or came earlier.
+  };
+
+  virtual ~FarLinks() = default;
+  virtual void announce(const Notice& notice) = 0;
+  virtual News take_news() = 0;
+};
 
 /// The sockets between a node's ranks, and the thread that watches them. They stay open after
 /// set-up: a mapping outlives its exporter, so a closed socket is the only sign of a dead peer.
@@ -21,27 +40,28 @@ class PeerLinks {
   class Listener {
    public:
     virtual ~Listener() = default;
-    /// A bit for each rank whose socket has closed so far.
+    /// A bit for each rank that has died or left so far.
     virtual void on_ranks_gone(std::uint32_t ranks) = 0;
-    virtual void on_notice(int rank, std::uint64_t topic, const std::string& text) = 0;
+    virtual void on_notice(int rank, const Notice& notice) = 0;
     /// About every 10 ms.
     virtual void on_tick() = 0;
   };
-
-  static constexpr std::size_t max_notice_length = 400;
 
   explicit PeerLinks(std::vector<FileDescriptor> sockets);
   PeerLinks(const PeerLinks&) = delete;
   PeerLinks& operator=(const PeerLinks&) = delete;
   ~PeerLinks();
 
+  /// From now on, notices and losses include those of other nodes.
+  void attach(std::shared_ptr<FarLinks> far);
+
   /// Until the listener dies.
   void add_listener(const std::shared_ptr<Listener>& listener);
 
-  /// Sends a text to the listeners of every peer that is still there. It never waits, and may
+  /// Sends a notice to the listeners of every peer that is still there. It never waits, and may
   /// outlive the links.
-  using Announcer = std::function<void(std::string_view)>;
-  [[nodiscard]] Announcer announcer(std::uint64_t topic) const;
+  using Announcer = std::function<void(const Notice&)>;
+  [[nodiscard]] Announcer announcer() const;
 
   void send_descriptor(int peer, std::uint64_t topic, const FileDescriptor& descriptor) const;
   FileDescriptor receive_descriptor(int peer, std::uint64_t topic,

@@ -4,21 +4,42 @@
 #include <vector>
 
 #include "bootstrap/group.hpp"
+#include "bootstrap/nodes.hpp"
 #include "device/driver.hpp"
 #include "mapping/peer_links.hpp"
 
 namespace ub::detail {
 
-/// One piece of memory from each rank, as mapped here. By rank.
+/// One piece of memory from each rank of this node, as mapped here. By seat.
 using SharedMemory = std::vector<MemoryPointer>;
 
-/// The `ipc` mapping: every rank commits at least its `bytes`, and maps all the others'.
-/// Collective. Ranks of one process use the same addresses.
-SharedMemory map_by_ipc(Group& group, MemoryDriver& driver, PeerLinks& links, std::size_t bytes);
+/// Who maps what. The ranks of all nodes go through the group's steps together.
+struct MappingSite {
+  Group& group;
+  const Nodes& nodes;
+  MemoryDriver& driver;
+};
 
-/// Proves with real stores and loads that every rank reaches every other's memory. Collective.
-/// It overwrites the first `probe_bytes`.
-void prove_mapping(Group& group, MemoryDriver& driver, const SharedMemory& memory);
+/// Whether another way of reaching the peers could succeed where this error came.
+inline bool may_lack_a_path(const Error& error) {
+  return error.code() == ErrorCode::unsupported || error.code() == ErrorCode::system;
+}
+
+/// What becomes of a peer's memory that this rank has no path to.
+enum class Unmappable { fails, is_null };
+
+/// The `ipc` mapping: every rank commits at least its `bytes`, and maps that of its node's others.
+/// Collective. Ranks of one process use the same addresses.
+SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t bytes,
+                        Unmappable unmappable = Unmappable::fails);
+
+/// Proves with real stores and loads that every rank reaches the memory of its node's others.
+/// Collective. It overwrites the first `probe_bytes`.
+void prove_mapping(const MappingSite& site, const SharedMemory& memory);
+
+/// The same test, of memory that may have gaps. It splits the nodes, so that all pairs within each
+/// have passed. Collective.
+Nodes split_by_reach(const MappingSite& site, const SharedMemory& memory);
 
 inline constexpr std::size_t probe_bytes = 128;
 

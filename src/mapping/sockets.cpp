@@ -3,8 +3,10 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <set>
 #include <string>
 
 #include "base/fail.hpp"
@@ -53,20 +55,20 @@ FileDescriptor call_on(int peer, const Invitation& invitation, int rank) {
 }
 
 /// Every peer has connected and greeted by now, so this waits for nobody, strangers included.
-void admit_peers(const FileDescriptor& listener, const Secret& secret, int rank,
+void admit_peers(const FileDescriptor& listener, const Secret& secret, const Nodes& nodes,
                  std::vector<FileDescriptor>& sockets) {
-  const auto size = static_cast<std::int64_t>(sockets.size());
-  for (std::int64_t missing = size - 1 - rank; missing > 0;) {
+  std::set<std::int64_t> missing(std::ranges::upper_bound(nodes.near(), nodes.rank()),
+                                 nodes.near().end());
+  while (!missing.empty()) {
     FileDescriptor socket(::accept4(listener.get(), nullptr, nullptr, socket_flags),
                           "accepting a peer's connection");
     Greeting greeting;
     FileDescriptor unused;
     const Receipt receipt =
         receive_message(socket, std::as_writable_bytes(std::span(&greeting, 1)), unused);
-    if (receipt == Receipt::message && greeting.secret == secret && greeting.rank > rank &&
-        greeting.rank < size) {
+    if (receipt == Receipt::message && greeting.secret == secret &&
+        missing.erase(greeting.rank) != 0) {
       sockets[static_cast<std::size_t>(greeting.rank)] = std::move(socket);
-      --missing;
     }
   }
 }
@@ -87,7 +89,7 @@ struct Envelope {
 
 }  // namespace
 
-std::vector<FileDescriptor> connect_ranks(Group& group) {
+std::vector<FileDescriptor> connect_ranks(Group& group, const Nodes& nodes) {
   const auto rank = static_cast<std::size_t>(group.rank());
   std::vector<FileDescriptor> sockets(static_cast<std::size_t>(group.size()));
   FileDescriptor listener;
@@ -101,12 +103,12 @@ std::vector<FileDescriptor> connect_ranks(Group& group) {
     return invitation;
   });
   group.agree("connecting to its peers", [&] {
-    for (std::size_t peer = 0; peer < rank; ++peer) {
-      sockets[peer] = call_on(static_cast<int>(peer), invitations[peer], group.rank());
+    for (const int peer : nodes.near()) {
+      if (peer < group.rank()) sockets[peer] = call_on(peer, invitations[peer], group.rank());
     }
   });
   group.agree("admitting its peers",
-              [&] { admit_peers(listener, invitations[rank].secret, group.rank(), sockets); });
+              [&] { admit_peers(listener, invitations[rank].secret, nodes, sockets); });
   return sockets;
 }
 

@@ -29,6 +29,12 @@ struct Access {
     handle.core_.reset();
   }
 
+  /// Whether `nccl_bootstrap` made it.
+  template <class MaybeConstBootstrap>
+  static auto& is_nccl(MaybeConstBootstrap& bootstrap) {
+    return bootstrap.is_nccl_;
+  }
+
   static SharedRegion shared_region(std::shared_ptr<ManagerCore> manager,
                                     const std::shared_ptr<Share>& share) {
     SharedRegion shared;

@@ -1,5 +1,6 @@
 #include "memory/manager_core.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "base/arithmetic.hpp"
@@ -7,28 +8,17 @@
 #include "base/identity.hpp"
 #include "base/names.hpp"
 #include "base/quantities.hpp"
-#include "mapping/sockets.hpp"
+#include "memory/access.hpp"
 
 namespace ub::detail {
-
-void check_same_algorithm(const std::vector<Algorithm>& by_rank) {
-  for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
-    if (by_rank[rank] == by_rank[0]) continue;
-    throw Error(ErrorCode::mismatch,
-                fmt::format("ranks disagree on the algorithm: rank 0 has {}, rank {} has {}",
-                            name_of(by_rank[0]), rank, name_of(by_rank[rank])),
-                static_cast<int>(rank));
-  }
-}
 
 ManagerCore::ManagerCore(const Bootstrap& bootstrap, const ManagerOptions& options,
                          const Machine& machine)
     : group_(bootstrap, setup_timeout(options)) {
-  agree_on_settings(options);
+  Wiring::Wishes wishes = agree_on_settings(options, Access::is_nccl(bootstrap));
+  wishes.nccl = machine.nccl;
   placement_ = place_rank(group_, settings_, log(), machine.survey);
-  std::vector<FileDescriptor> sockets = connect_ranks(group_);
   const auto proposed_ids = group_.gather("opening its device", [&] {
-    links_ = std::make_unique<PeerLinks>(std::move(sockets));
     driver_ = machine.open(placement_);
     heap_ = std::make_shared<Heap>(driver_);
     failure_ = std::make_shared<ManagerFailure>(driver_.memory->create_mailbox());
@@ -38,30 +28,37 @@ ManagerCore::ManagerCore(const Bootstrap& bootstrap, const ManagerOptions& optio
     return random_word();
   });
   group_id_ = proposed_ids.front();
+  wiring_ = std::make_unique<Wiring>(group_, placement_.nodes, driver_, wishes, log());
   reserve(settings_.heap_size);
   log().info(describe());
 }
 
-void ManagerCore::agree_on_settings(const ManagerOptions& options) {
-  check_same_algorithm(group_.gather("reading its settings", [&] {
+Wiring::Wishes ManagerCore::agree_on_settings(const ManagerOptions& options,
+                                              bool has_nccl_bootstrap) {
+  struct Choices {
+    Algorithm algorithm;
+    Mapping mapping;
+    Network network;
+    bool has_nccl_bootstrap;
+  };
+  const auto all = group_.gather("reading its settings", [&] {
     settings_ = resolve_settings(options);
     static std::atomic<bool> warned = false;
     if (settings_.log != LogLevel::off && !warned.exchange(true)) {
       for (const std::string& warning : misspelt_variables()) log().warn(warning);
     }
-    return settings_.algorithm;
-  }));
+    return Choices{settings_.algorithm, settings_.mapping, settings_.network, has_nccl_bootstrap};
+  });
+  check_alike("algorithm", all, &Choices::algorithm);
+  check_alike("mapping", all, &Choices::mapping);
+  check_alike("network", all, &Choices::network);
+  return {settings_.mapping, settings_.network,
+          std::ranges::all_of(all, &Choices::has_nccl_bootstrap)};
 }
 
 void ManagerCore::close() noexcept {
   const auto setup = begin_setup();
   group_.close();
-}
-
-SharedMemory ManagerCore::map_memory(std::size_t bytes) {
-  SharedMemory memory = map_by_ipc(group_, *driver_.memory, *links_, bytes);
-  prove_mapping(group_, *driver_.memory, memory);
-  return memory;
 }
 
 void ManagerCore::reserve(std::size_t bytes) {
@@ -77,20 +74,22 @@ void ManagerCore::reserve(std::size_t bytes) {
     }
     return round_up(bytes, Heap::granule);
   });
-  const auto me = static_cast<std::size_t>(rank());
-  SharedMemory memory = map_memory(capacities[me]);
+  const std::size_t capacity = capacities[rank()];
+  SharedMemory memory = map_memory(capacity);
+  const MemoryPointer& own = memory[nodes().seat_of(rank())];
 
   // No rank hands the segment out before every rank's kernels can look it up.
   group_.agree("recording the segment", [&] {
     std::array<SegmentTable::Entry, max_ranks> row{};
-    for (std::size_t peer = 0; peer < memory.size(); ++peer) {
-      row[peer] = {reinterpret_cast<std::uintptr_t>(memory[peer]->data()), capacities[peer]};
+    for (const int peer : nodes().near()) {
+      const int seat = nodes().seat_of(peer);
+      row[seat] = {reinterpret_cast<std::uintptr_t>(memory[seat]->data()), capacities[peer]};
     }
     driver_.memory->write(segment_table()->entries + segments_.size(),
                           std::as_bytes(std::span(row)));
   });
-  add_overhead(memory[me]->size() - capacities[me]);
-  heap_->add_segment(memory[me], capacities[me]);
+  add_overhead(own->size() - capacity);
+  heap_->add_segment(own, capacity);
   segments_.push_back(std::move(memory));
 }
 
@@ -102,7 +101,7 @@ Descriptor ManagerCore::allocate(std::size_t bytes, Stream stream, const Allocat
 void* ManagerCore::peer_address(int peer, std::size_t segment, std::size_t offset,
                                 std::size_t bytes) const {
   if (segment < segments_.size()) {
-    const Memory& memory = *segments_[segment][static_cast<std::size_t>(peer)];
+    const Memory& memory = *segments_[segment][nodes().seat_of(peer)];
     if (offset <= memory.size() && bytes <= memory.size() - offset) return memory.data() + offset;
   }
   fail(ErrorCode::system, "rank {} named a buffer that is outside its heap", peer);
@@ -112,7 +111,7 @@ std::shared_ptr<Share> ManagerCore::share(const void* pointer) {
   const auto setup = begin_setup();
   auto share = std::make_shared<Share>(*this, pointer);
   shares_.insert(share);
-  links_->add_listener(share);
+  links().add_listener(share);
   failure_->add_source(share);
   add_overhead(share->overhead());
   return share;
@@ -157,12 +156,8 @@ std::string ManagerCore::describe() const {
         placement_.device_reason,
         placement_.sharers > 1 ? fmt::format("; {} ranks share it", placement_.sharers) : "");
   }
-  return text + fmt::format(
-                    "mapping: ipc, over {} ({}; proven by stores and loads)\n"
-                    "network: off (all ranks are on one node)\nheap: {}",
-                    on_cuda ? "CUDA virtual memory" : "memfd",
-                    settings_.mapping == Mapping::ipc ? "asked for" : "auto, one node",
-                    format_size(heap_->usage().capacity));
+  return text +
+         fmt::format("{}\nheap: {}", wiring_->describe(), format_size(heap_->usage().capacity));
 }
 
 }  // namespace ub::detail

@@ -9,14 +9,15 @@
 #include <vector>
 
 #include "base/log.hpp"
+#include "base/names.hpp"
 #include "base/settings.hpp"
 #include "bootstrap/group.hpp"
 #include "device/placement.hpp"
-#include "mapping/shared_memory.hpp"
 #include "memory/heap.hpp"
 #include "memory/manager_failure.hpp"
 #include "memory/segment_table.hpp"
 #include "memory/share.hpp"
+#include "memory/wiring.hpp"
 
 namespace ub::detail {
 
@@ -26,6 +27,7 @@ struct Machine {
   std::function<Driver(const Placement&)> open = [](const Placement& placement) {
     return placement.backend == Backend::cuda ? cuda_driver(placement.ordinal) : host_driver();
   };
+  const NcclApi* nccl = nullptr;  ///< Null for the library itself.
 };
 
 /// What a UserBuffersManager stands for. Communicators and their queued work share it.
@@ -49,10 +51,11 @@ class ManagerCore {
     return std::unique_lock(setup_mutex_);
   }
   [[nodiscard]] Group& group() { return group_; }
-  /// Memory of every rank, mapped and proven. Collective.
-  SharedMemory map_memory(std::size_t bytes);
+  /// Memory of every rank of this node, mapped and proven. Collective.
+  SharedMemory map_memory(std::size_t bytes) { return wiring_->map(bytes); }
 
-  /// Where a range of a rank's heap is mapped here. Throws if there is no such range.
+  /// Where a range of the heap of a rank of this node is mapped here. Throws if there is no such
+  /// range.
   [[nodiscard]] void* peer_address(int peer, std::size_t segment, std::size_t offset,
                                    std::size_t bytes) const;
 
@@ -68,7 +71,9 @@ class ManagerCore {
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] Log log() const { return {settings_.log, rank()}; }
   [[nodiscard]] const Driver& driver() const { return driver_; }
-  [[nodiscard]] PeerLinks& links() const { return *links_; }
+  [[nodiscard]] PeerLinks& links() const { return wiring_->links(); }
+  [[nodiscard]] const Nodes& nodes() const { return wiring_->nodes(); }
+  [[nodiscard]] Fabric& fabric() const { return wiring_->fabric(); }
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
   [[nodiscard]] const std::shared_ptr<ManagerFailure>& failure() const { return failure_; }
   [[nodiscard]] SegmentTable* segment_table() const {
@@ -76,14 +81,14 @@ class ManagerCore {
   }
 
  private:
-  void agree_on_settings(const ManagerOptions& options);
+  Wiring::Wishes agree_on_settings(const ManagerOptions& options, bool has_nccl_bootstrap);
 
   Group group_;
   std::uint64_t group_id_ = 0;
   Settings settings_;
   Placement placement_;
   Driver driver_;
-  std::unique_ptr<PeerLinks> links_;
+  std::unique_ptr<Wiring> wiring_;
   std::shared_ptr<Heap> heap_;
   MemoryPointer table_;
   std::shared_ptr<ManagerFailure> failure_;
@@ -96,7 +101,17 @@ class ManagerCore {
   std::atomic<std::uint64_t> staged_calls_ = 0;
 };
 
-/// Throws unless every rank has the same `algorithm`.
-void check_same_algorithm(const std::vector<Algorithm>& by_rank);
+/// Throws unless every rank has made the same choice of `what`.
+template <class Record, class Choice>
+void check_alike(std::string_view what, const std::vector<Record>& by_rank,
+                 Choice Record::* member) {
+  for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
+    if (by_rank[rank].*member == by_rank[0].*member) continue;
+    throw Error(ErrorCode::mismatch,
+                fmt::format("ranks disagree on the {}: rank 0 has {}, rank {} has {}", what,
+                            name_of(by_rank[0].*member), rank, name_of(by_rank[rank].*member)),
+                static_cast<int>(rank));
+  }
+}
 
 }  // namespace ub::detail

@@ -49,6 +49,10 @@ Share::Share(ManagerCore& manager, const void* pointer)
 void Share::connect(ManagerCore& manager, const void* pointer) {
   const auto offers = manager.group().gather("sharing a region", [&] {
     manager_failure_->check();
+    if (manager.nodes().are_several()) {
+      fail(ErrorCode::unsupported, "no pointer reaches another node, and the nodes are {}",
+           manager.nodes().describe());
+    }
     region_ = heap_->pin(pointer);
     const std::size_t skipped =
         static_cast<const std::byte*>(pointer) - static_cast<const std::byte*>(region_.address);

@@ -36,7 +36,7 @@ class Share final : public PeerLinks::Listener, public ManagerFailure::Source {
 
   void note_report() override { failure(); }
   void on_ranks_gone(std::uint32_t ranks) override;
-  void on_notice(int /*rank*/, std::uint64_t /*topic*/, const std::string& /*text*/) override {}
+  void on_notice(int /*rank*/, const Notice& /*notice*/) override {}
   void on_tick() override;
 
  private:

@@ -7,13 +7,14 @@
 
 #include <userbuffers/userbuffers.hpp>
 
-#include "base/dynamic_library.hpp"
 #include "base/fail.hpp"
 #include "base/limits.hpp"
 #include "base/settings.hpp"
 #include "bootstrap/threads.hpp"
 #include "config.hpp"
 #include "device/gpus.hpp"
+#include "mapping/nccl.hpp"
+#include "network/fabric.hpp"
 #include "tools/node_check.hpp"
 
 #if UB_WITH_MPI
@@ -32,14 +33,9 @@ void print_section(std::string_view title, const std::string& body) {
 
 std::string describe_libraries() {
   const GpuSurvey& survey = survey_gpus();
-  std::string text =
-      fmt::format("CUDA driver: {}\n", survey.driver.empty() ? "not loaded" : survey.driver);
-  const DynamicLibrary nccl("libnccl.so.2");
-  int version = 0;
-  if (auto* get_version = nccl.find<int(int*)>("ncclGetVersion")) get_version(&version);
-  return text + (nccl ? fmt::format("NCCL: {} ({}.{}.{}), for ub-bench --compare", nccl.path(),
-                                    version / 10000, version / 100 % 100, version % 100)
-                      : "NCCL: not found; only ub-bench --compare uses it");
+  return fmt::format("CUDA driver: {}\nNCCL: {}\nUCX: {}",
+                     survey.driver.empty() ? "not loaded" : survey.driver, describe_nccl(),
+                     describe_ucx());
 }
 
 std::string describe_devices() {

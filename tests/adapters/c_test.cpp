@@ -48,7 +48,9 @@ ub_manager_options options_for(Backend backend) {
 
 /// `inner` outlives the result.
 ub_bootstrap over(Bootstrap& inner) {
-  return {sizeof(ub_bootstrap), inner.rank(), inner.world_size(),
+  return {sizeof(ub_bootstrap),
+          inner.rank(),
+          inner.world_size(),
           [](void* context, const void* mine, void* all, size_t bytes, int64_t timeout_ms) {
             const Bootstrap& bootstrap = *static_cast<Bootstrap*>(context);
             const auto error = error_from([&] {
@@ -58,7 +60,8 @@ ub_bootstrap over(Bootstrap& inner) {
             });
             return error ? static_cast<int>(error->code()) : 0;
           },
-          &inner};
+          &inner,
+          nullptr};
 }
 
 ub_usage usage_of(const ub_manager* manager) {
@@ -132,7 +135,7 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
     const ub_call_options call{sizeof call, 7, UB_MAX, 0};
     ok(ub_all_reduce(comm, data, data, few, UB_BF16, stream, &call));
     ok(ub_synchronize(comm, stream));
-    EXPECT_EQ(rank.download(data, message.bytes()), message.expected(2));
+    EXPECT_EQ(rank.download(data, message.bytes()), message.expected(rank.layout()));
 
     rank.barrier();
     if (rank.is_last()) ok(ub_abort(comm, "a reason from C"));

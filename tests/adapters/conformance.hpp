@@ -21,7 +21,7 @@ class Solo : public testing::Test {
  protected:
   void start(Backend backend) {
     if (backend == Backend::cuda && gpu::count() == 0) GTEST_SKIP() << "no GPU";
-    rank.emplace(backend, 0, 1, [] { return thread_bootstraps(1)[0]; });
+    rank.emplace(World{backend, 1}, 0, [] { return thread_bootstraps(1)[0]; });
     manager.emplace(rank->manager(heap_bytes));
   }
 };

@@ -73,7 +73,8 @@ TEST_P(Pair, BuffersThatOnlyTouchAreFine) {
     rank.upload(both.data(), message.input(rank.index()));
     comm.all_reduce(both.data(), output, many, message.type, rank.stream());
     comm.synchronize(rank.stream());
-    EXPECT_TRUE(same_bytes(rank.download(output, message.bytes()), message.expected(2)));
+    EXPECT_TRUE(
+        same_bytes(rank.download(output, message.bytes()), message.expected(rank.layout())));
   });
 }
 
@@ -93,7 +94,7 @@ TEST_P(GpuPeers, HostMemoryThatTheGpuCannotReachIsRefused) {
       gpu::capture(rank.stream(),
                    [&] { EXPECT_TRUE(fails(call, ErrorCode::invalid_argument, {"host memory"})); });
     } else {  // Some systems let a GPU reach all of it.
-      EXPECT_TRUE(same_bytes(pageable, message.expected(rank.size())));
+      EXPECT_TRUE(same_bytes(pageable, message.expected(rank.layout())));
     }
     EXPECT_TRUE(Trial(rank, manager, message).run(comm));
   });

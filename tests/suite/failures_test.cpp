@@ -50,7 +50,10 @@ TEST_P(Peers, TheTagAndTheCollectiveAndTheAlgorithmArePartOfTheAgreement) {
   const std::vector<std::pair<std::string, std::function<void(Signature&)>>> changes{
       {"tag", [](Signature& call) { call.options.tag = 1ULL << 40; }},
       {"collective", [](Signature& call) { call.operation = detail::Operation::all_gather; }},
-      {"algorithm", [](Signature& call) { call.algorithm = Algorithm::two_shot; }},
+      {"algorithm",
+       [](Signature& call) {
+         call.algorithm = call.algorithm == algorithms[0] ? algorithms[1] : algorithms[0];
+       }},
   };
   run([&](const Rank& rank) {
     for (const auto& [part, change] : changes) {
@@ -64,7 +67,7 @@ TEST_P(Peers, TheTagAndTheCollectiveAndTheAlgorithmArePartOfTheAgreement) {
           Signature::decode(std::span(call.header).first<detail::field::signature>());
       if (rank.is_last()) change(signature);
       std::ranges::copy(signature.encode(), call.header);
-      call.plan.algorithm = signature.algorithm;
+      if (!rank.world().spans_nodes()) call.plan.algorithm = signature.algorithm;
       const auto launch = [&] {
         core.launch(call, rank.stream());
         comm.synchronize(rank.stream());
@@ -89,7 +92,7 @@ TEST_P(Pair, TheCallersTagMustAgree) {
 }
 
 TEST_P(Pair, AnOffsetBeyondAPeersHeapIsNeverFollowed) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     for (const detail::Word location : {1ULL << 40, 5ULL << 56, 200ULL << 56}) {
       auto manager = rank.manager();
       Communicator comm(manager);
@@ -115,7 +118,10 @@ TEST_P(Peers, AnAbsentRankIsNamedInATimeOutThatEverybodySees) {
       Communicator comm(manager, {.timeout = rank.index() == 0 ? 1s : 30s});
       const Trial trial(rank, manager, {count}, {.in_place = true});
       rank.barrier();
-      if (rank.is_last()) rank.barrier();
+      if (rank.is_last()) {
+        rank.barrier();
+        if (rank.world().spans_nodes()) std::this_thread::sleep_for(300ms);  // For the news.
+      }
       EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::timeout,
                         {last_rank(rank) + " timed out", "rank 0 waited 1 s", "call 1"}));
       EXPECT_TRUE(trial.output_is_nan());

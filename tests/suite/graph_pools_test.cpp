@@ -39,7 +39,8 @@ TEST_P(GpuPeers, FiftyGraphsOnOnePoolCostWhatTheLargestDoesAndReplayInAnyOrder) 
       rank.upload(input.get(), one.input(rank.index()));
       graphs[turn * 17 % 50](stream);
       comm.synchronize(stream);
-      EXPECT_TRUE(same_bytes(rank.download(output.get(), one.bytes()), one.expected(rank.size())));
+      EXPECT_TRUE(
+          same_bytes(rank.download(output.get(), one.bytes()), one.expected(rank.layout())));
     }
     EXPECT_TRUE(same_bytes(rank.download(rest.data(), rest.size()), contents));
     EXPECT_EQ(manager.usage().staged_calls, 0U);

@@ -212,7 +212,7 @@ TEST_P(Pair, EverySixteenBitPatternIsLegalInTheFusedCall) {
         for (const NormCase& one : plain(512, 128, type).in_every_quantization()) {
           NormData data = one.data(rank);
           data.input = inputs[rank.index()];
-          data.sum = reduce(type, ReduceOp::sum, inputs);
+          data.sum = reduce(type, ReduceOp::sum, inputs, rank.layout());
           data.residual =
               every_pattern(0x8000, one.form.scale_layout == ScaleLayout::row_major ? 1 : 40503);
           EXPECT_TRUE(NormTrial(rank, manager, one, {}, data).run(comm));

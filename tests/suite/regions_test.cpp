@@ -74,7 +74,7 @@ TEST_P(Peers, ReservedSegmentsMayDifferInSizeAndServeOlderCommunicators) {
 }
 
 TEST_P(Peers, UsageCountsScratchAndTheCallsThatStaged) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     auto manager = rank.manager();
     const std::size_t bare = manager.usage().overhead;
     {
@@ -104,7 +104,7 @@ TEST_P(Peers, AFullHeapCanGiveOrdinaryMemoryThatStillReduces) {
     comm.all_reduce(region.data(), region.data(), many, message.type, rank.stream());
     comm.synchronize(rank.stream());
     EXPECT_TRUE(
-        same_bytes(rank.download(region.data(), region.size()), message.expected(rank.size())));
+        same_bytes(rank.download(region.data(), region.size()), message.expected(rank.layout())));
   });
 }
 
@@ -118,7 +118,7 @@ TEST_P(Peers, ALaterManagerMayBeLargerAndUsedToItsLastByte) {
       rank.upload(all.data(), message.input(rank.index()));
       comm.all_reduce(all.data(), all.data(), message.count, message.type, rank.stream());
       comm.synchronize(rank.stream());
-      EXPECT_TRUE(same_bytes(rank.download(all.data(), bytes), message.expected(rank.size())));
+      EXPECT_TRUE(same_bytes(rank.download(all.data(), bytes), message.expected(rank.layout())));
     }
   });
 }

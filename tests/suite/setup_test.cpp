@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <thread>
 
+#include "config.hpp"
 #include "memory/access.hpp"
 #include "memory/manager_core.hpp"
 #include "support/worlds.hpp"
@@ -12,7 +14,7 @@ using detail::Memory;
 using detail::MemoryPointer;
 using detail::WordAccess;
 
-enum class Flaw { none, create, share, map, private_mapping, late_clearing };
+enum class Flaw { none, create, share, map, pin, private_mapping, no_path, late_clearing };
 
 /// The real driver, with one flaw that a test can switch on and off.
 class FlawedDriver final : public detail::MemoryDriver {
@@ -29,14 +31,14 @@ class FlawedDriver final : public detail::MemoryDriver {
     return real_->export_shared(memory);
   }
   MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) override {
-    fail_if(Flaw::map);
+    fail_to_map();
     if (flaw_ == Flaw::private_mapping) return real_->create_shared(bytes);
     return real_->import_shared(descriptor, bytes);
   }
   // Threads neither export nor import, so each of those flaws shows here.
   void adopt_shared(const Memory& memory) override {
     fail_if(Flaw::share);
-    fail_if(Flaw::map);
+    fail_to_map();
     are_threads_ = true;
     real_->adopt_shared(memory);
   }
@@ -54,6 +56,11 @@ class FlawedDriver final : public detail::MemoryDriver {
 
   MemoryPointer create_private(std::size_t bytes) override { return real_->create_private(bytes); }
   MemoryPointer create_mailbox() override { return real_->create_mailbox(); }
+  MemoryPointer create_pinned(std::size_t bytes) override {
+    fail_if(Flaw::pin);
+    return real_->create_pinned(bytes);
+  }
+  void on_device(const std::function<void()>& work) override { real_->on_device(work); }
   void load_words(std::span<WordAccess> words) override { real_->load_words(words); }
   void check_reachable(const void* pointer, std::size_t bytes, Stream stream,
                        std::string_view name) override {
@@ -65,13 +72,21 @@ class FlawedDriver final : public detail::MemoryDriver {
     if (flaw_ == flaw) throw Error(ErrorCode::out_of_memory, "a planted failure");
   }
 
+  void fail_to_map() const {
+    fail_if(Flaw::map);
+    if (flaw_ == Flaw::no_path) throw Error(ErrorCode::unsupported, "no peer access");
+  }
+
   std::shared_ptr<MemoryDriver> real_;
   const Flaw& flaw_;
   bool are_threads_ = false;
 };
 
 /// The last rank has the flaw.
-UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw) {
+UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw,
+                                  Network network = Network::automatic) {
+  ManagerOptions options = rank.options();
+  options.network = network;
   detail::Machine machine;
   if (rank.is_last()) {
     machine.open = [&](const detail::Placement& placement) {
@@ -81,7 +96,14 @@ UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw) {
     };
   }
   return detail::Access::wrap<UserBuffersManager>(
-      std::make_shared<detail::ManagerCore>(rank.bootstrap(), rank.options(), machine));
+      std::make_shared<detail::ManagerCore>(rank.bootstrap(), options, machine));
+}
+
+/// Those that the last rank can have in mapping memory.
+std::vector<Flaw> flaws_of_mapping(const Rank& rank) {
+  const Layout layout = rank.layout();
+  if (std::ranges::count(layout, layout.back()) == 1) return {Flaw::create};
+  return {Flaw::create, Flaw::share, Flaw::map};
 }
 
 void expect_working(const Rank& rank, UserBuffersManager& manager) {
@@ -91,13 +113,14 @@ void expect_working(const Rank& rank, UserBuffersManager& manager) {
 }
 
 TEST_P(Peers, AFailureOfOneRankInSetUpReachesAllAndLeaksNothing) {
+  if (GetParam().mapping == Mapping::nccl) GTEST_SKIP() << "the flaws are those of ipc";
   run([](const Rank& rank) {
     auto lasting = rank.manager();  // The driver opens what it keeps for good.
     expect_working(rank, lasting);
     rank.barrier();
     const std::size_t descriptors = open_descriptors();
     rank.barrier();
-    for (const Flaw flaw : {Flaw::create, Flaw::share, Flaw::map}) {
+    for (const Flaw flaw : flaws_of_mapping(rank)) {
       EXPECT_TRUE(fails([&] { flawed_manager(rank, flaw); }, ErrorCode::out_of_memory,
                         {last_rank(rank), "a planted failure"}));
     }
@@ -107,14 +130,20 @@ TEST_P(Peers, AFailureOfOneRankInSetUpReachesAllAndLeaksNothing) {
 }
 
 TEST_P(Peers, AFailedReserveOrCommunicatorLeavesTheManagerAsItWas) {
+  if (GetParam().mapping == Mapping::nccl) GTEST_SKIP() << "the flaws are those of ipc";
   run([](const Rank& rank) {
     Flaw flaw = Flaw::none;
     auto manager = flawed_manager(rank, flaw);
     const Usage before = manager.usage();
-    for (const Flaw next : {Flaw::create, Flaw::share, Flaw::map}) {
+    for (const Flaw next : flaws_of_mapping(rank)) {
       flaw = next;
       EXPECT_TRUE(
           fails([&] { manager.reserve(1 << 20); }, ErrorCode::out_of_memory, {last_rank(rank)}));
+      EXPECT_TRUE(
+          fails([&] { Communicator{manager}; }, ErrorCode::out_of_memory, {last_rank(rank)}));
+    }
+    if (rank.world().spans_nodes()) {
+      flaw = Flaw::pin;
       EXPECT_TRUE(
           fails([&] { Communicator{manager}; }, ErrorCode::out_of_memory, {last_rank(rank)}));
     }
@@ -138,9 +167,29 @@ TEST_P(Peers, AHeapThatIsTooLargeOnOneRankFailsEverywhereAndASmallerRetryWorks) 
 }
 
 TEST_P(Peers, AMappingThatIsOnlyPrivateIsNoticedAtStartUp) {
-  run([](const Rank& rank) {
-    EXPECT_TRUE(fails([&] { flawed_manager(rank, Flaw::private_mapping); }, ErrorCode::unsupported,
-                      {last_rank(rank) + "'s stores do not reach"}));
+  if (GetParam().mapping == Mapping::nccl) GTEST_SKIP() << "the flaw is one of ipc";
+  run_on_one_node([](const Rank& rank) {
+    EXPECT_TRUE(fails([&] { flawed_manager(rank, Flaw::private_mapping, Network::off); },
+                      ErrorCode::unsupported, {last_rank(rank) + "'s stores do not reach"}));
+  });
+}
+
+TEST_P(Peers, ARankThatCannotMapTheOthersBecomesANodeOfItsOwn) {
+  if (GetParam().mapping == Mapping::nccl) GTEST_SKIP() << "the flaw is one of ipc";
+  if (UB_WITH_UCX == 0) GTEST_SKIP() << "this build has no UCX";
+  const ScopedVariable transport("UCX_TLS", "sm");
+  run_on_one_node([](const Rank& rank) {
+    const Layout layout = one_node(rank.size() - 1) + 'b';
+    const Rank apart({rank.world().backend, rank.size(), layout}, rank.index(),
+                     [&] { return rank.bootstrap(); });
+    for (const Flaw flaw : {Flaw::no_path, Flaw::private_mapping}) {
+      auto manager = flawed_manager(rank, flaw);
+      EXPECT_TRUE(contains(manager.describe(), {"network: ucx", "were split",
+                                                " | " + std::to_string(rank.size() - 1) + ';'}));
+      expect_working(apart, manager);
+    }
+    EXPECT_TRUE(fails([&] { flawed_manager(rank, Flaw::no_path, Network::off); },
+                      ErrorCode::unsupported, {last_rank(rank), "no peer access"}));
   });
 }
 
@@ -168,8 +217,10 @@ TEST_P(Peers, ABadOrDifferingSettingOnOneRankIsAnErrorOnAll) {
                       ErrorCode::invalid_argument, {last_rank(rank), "max_blocks", "-3"}));
     EXPECT_TRUE(fails(made_with([](auto& options) { options.algorithm = Algorithm::packet; }),
                       ErrorCode::mismatch, {"rank 0 has auto", last_rank(rank) + " has packet"}));
-    EXPECT_TRUE(fails(made_with([](auto& options) { options.node_id = "elsewhere"; }),
-                      ErrorCode::unsupported, {last_rank(rank) + " on node elsewhere"}));
+    EXPECT_TRUE(fails(made_with([](auto& options) { options.network = Network::off; }),
+                      ErrorCode::mismatch, {"the network", last_rank(rank) + " has off"}));
+    EXPECT_TRUE(fails(made_with([](auto& options) { options.mapping = Mapping::ipc; }),
+                      ErrorCode::mismatch, {"the mapping", last_rank(rank) + " has ipc"}));
 
     auto manager = rank.manager();
     const Algorithm forced = rank.is_last() ? Algorithm::two_shot : Algorithm::packet;
@@ -200,8 +251,11 @@ TEST_P(Peers, TheManagerSaysWhatItChoseAndLeavesTheCurrentDeviceAlone) {
     EXPECT_EQ(manager.rank(), rank.index());
     EXPECT_EQ(manager.world_size(), rank.size());
     EXPECT_EQ(manager.device(), rank.on_gpu() ? rank.index() % gpu::count() : -1);
-    EXPECT_TRUE(contains(manager.describe(), {rank.on_gpu() ? "backend: cuda" : "backend: host",
-                                              "asked for", "mapping: ipc"}));
+    EXPECT_TRUE(contains(manager.describe(),
+                         {rank.on_gpu() ? "backend: cuda" : "backend: host", "asked for"}));
+    EXPECT_TRUE(contains(manager.describe(),
+                         {rank.world().mapping == Mapping::nccl ? "mapping: nccl" : "mapping: ipc",
+                          rank.world().spans_nodes() ? "network: ucx" : "network: off"}));
     if (rank.on_gpu()) {
       EXPECT_EQ(gpu::selected(), 0);
     }

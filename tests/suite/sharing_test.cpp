@@ -56,7 +56,7 @@ class Ring {
 };
 
 TEST_P(AnyWorld, TheUsersOwnKernelReachesEveryPeerAndMeetsThemAtBarriers) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     auto manager = rank.manager(rank.index() % 2 == 0 ? 1 << 20 : 0);
     manager.reserve(1 << 20);
     for (const int threads : {1, 40}) {
@@ -73,7 +73,7 @@ TEST_P(AnyWorld, TheUsersOwnKernelReachesEveryPeerAndMeetsThemAtBarriers) {
 }
 
 TEST_P(Peers, ASharedRegionIsNotReusedBeforeUnshareEvenIfDropped) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     auto manager = rank.manager(4096);
     const std::size_t overhead = manager.usage().overhead;
     Ring ring(rank, manager);
@@ -91,7 +91,7 @@ TEST_P(Peers, ASharedRegionIsNotReusedBeforeUnshareEvenIfDropped) {
 }
 
 TEST_P(Peers, OneRanksMistakeInSharingIsAnErrorOnAllAndChangesNothing) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     auto manager = rank.manager(4096);
     {
       const Region region = manager.allocate(4096, rank.stream());
@@ -114,7 +114,7 @@ TEST_P(Peers, OneRanksMistakeInSharingIsAnErrorOnAllAndChangesNothing) {
 }
 
 TEST_P(Peers, ABarrierHasADeadlineAndEveryRankLearnsWhoWasLate) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     ManagerOptions options = rank.options();
     if (rank.index() == 0) options.timeout = 2s;
     UserBuffersManager manager(rank.bootstrap(), options);
@@ -132,7 +132,7 @@ TEST_P(Peers, ABarrierHasADeadlineAndEveryRankLearnsWhoWasLate) {
 }
 
 TEST_P(Peers, ABarrierEndsWhenAPeerLeavesOrAborts) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     for (const bool leaves : {false, true}) {
       auto manager = rank.manager();
       Communicator comm(manager);
@@ -153,7 +153,7 @@ TEST_P(Peers, ABarrierEndsWhenAPeerLeavesOrAborts) {
 }
 
 TEST_P(GpuPeers, BarriersWorkInGraphsAndRefuseTooLargeAGrid) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     auto manager = rank.manager();
     Ring ring(rank, manager);
     const gpu::Graph graph = gpu::capture(rank.stream(), [&] { ring.pass(3); });

@@ -77,7 +77,7 @@ TEST_P(GpuPeers, ACollectiveOnAnotherStreamKeepsADroppedRegionFromReuse) {
     gpu::fill(next.data(), 0xff, next.size(), rank.stream(0));
     comm.synchronize(rank.stream(1));
     EXPECT_TRUE(
-        same_bytes(rank.download(output.get(), message.bytes()), message.expected(rank.size())));
+        same_bytes(rank.download(output.get(), message.bytes()), message.expected(rank.layout())));
   });
 }
 
@@ -109,7 +109,7 @@ TEST_P(GpuPeers, KernelsThatStartEarlyByDependentLaunchSeeOnlyFinishedData) {
         if (round % rank.size() == rank.index()) rank.delay(2ms);
         round % 2 == 0 ? chain() : graph(stream);
         comm.synchronize(stream);
-        EXPECT_TRUE(same_bytes(rank.download(seen.get(), bytes), message.expected(rank.size())));
+        EXPECT_TRUE(same_bytes(rank.download(seen.get(), bytes), message.expected(rank.layout())));
       }
     }
   });

@@ -89,7 +89,7 @@ TEST_P(Peers, EverySixteenBitPatternIsLegalInBothHalvesOfAWord) {
     auto in_two_shots = tuned_communicator(manager, tuning, {.algorithm = Algorithm::two_shot});
     for (const DataType type : {DataType::f16, DataType::bf16}) {
       for (const ReduceOp op : all_ops) {
-        const Bytes expected = reduce(type, op, inputs);
+        const Bytes expected = reduce(type, op, inputs, rank.layout());
         for (Communicator* comm : {&by_packets, &in_two_shots}) {
           EXPECT_TRUE(
               same_bytes(reduced(rank, manager, *comm, type, op, inputs[rank.index()]), expected));
@@ -99,7 +99,7 @@ TEST_P(Peers, EverySixteenBitPatternIsLegalInBothHalvesOfAWord) {
   });
 }
 
-TEST_P(Peers, SumsGoInRankOrderAndRoundOnce) {
+TEST_P(Peers, SumsGoInRankOrderAndThenInNodeOrderAndRoundOnce) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
     const double ones = rank.size() - 1;
@@ -111,7 +111,9 @@ TEST_P(Peers, SumsGoInRankOrderAndRoundOnce) {
       };
       // In bf16, each 1 would be lost. In f32 it is, unless the ones are added up first.
       EXPECT_EQ(sum(DataType::bf16, 256, 1), encoded(DataType::bf16, {256 + ones}));
-      EXPECT_EQ(sum(DataType::f32, 0x1p24, 1), encoded(DataType::f32, {0x1p24}));
+      const bool has_a_node_of_two_ones = rank.layout() == "aabb";
+      EXPECT_EQ(sum(DataType::f32, 0x1p24, 1),
+                encoded(DataType::f32, {0x1p24 + (has_a_node_of_two_ones ? 2 : 0)}));
       EXPECT_EQ(sum(DataType::f64, 0x1p24, 1), encoded(DataType::f64, {0x1p24 + ones}));
       EXPECT_EQ(sum(DataType::f32, -0.0, -0.0), encoded(DataType::f32, {-0.0}));
       EXPECT_EQ(sum(DataType::f32, 0x1p-149, 0x1p-149),
@@ -125,7 +127,7 @@ TEST_P(Peers, ARowHasTheSameBitsInEveryBatchUnderEveryAlgorithm) {
   run([](const Rank& rank) {
     auto manager = rank.manager(33 << 20);
     const Message row{4096, DataType::bf16, ReduceOp::sum, 5};
-    const Bytes alone = row.expected(rank.size());
+    const Bytes alone = row.expected(rank.layout());
     for (const Algorithm algorithm :
          {Algorithm::automatic, Algorithm::packet, Algorithm::two_shot}) {
       Communicator comm(manager, {.algorithm = algorithm});
@@ -155,7 +157,7 @@ TEST_P(Pair, CountsBeyondThirtyOneBitsWork) {
     for (std::size_t i = 0; i < tiles; ++i) rank.upload(part(i), input);
     comm.all_reduce(region.data(), region.data(), tiles * tile.count, tile.type, rank.stream());
     comm.synchronize(rank.stream());
-    const Bytes expected = tile.expected(rank.size());
+    const Bytes expected = tile.expected(rank.layout());
     for (std::size_t i = 0; i < tiles; i += 8) {
       EXPECT_TRUE(same_bytes(rank.download(part(i), tile.bytes()), expected)) << "tile " << i;
     }

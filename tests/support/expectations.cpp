@@ -65,13 +65,21 @@ std::size_t open_descriptors() {
 
 ScopedVariable::ScopedVariable(std::string name, const std::string& value)
     : name_(std::move(name)) {
+  if (const char* before = std::getenv(name_.c_str())) before_ = before;
   ::setenv(name_.c_str(), value.c_str(), 1);
 }
 
-ScopedVariable::~ScopedVariable() { ::unsetenv(name_.c_str()); }
+ScopedVariable::~ScopedVariable() {
+  if (before_) {
+    ::setenv(name_.c_str(), before_->c_str(), 1);
+  } else {
+    ::unsetenv(name_.c_str());
+  }
+}
 
 void prepare_environment(int hardware_queues) {
   for (const auto& setting : detail::list_settings()) ::unsetenv(setting.variable.c_str());
+  ::setenv("UCX_NET_DEVICES", "lo", 1);
   ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", std::to_string(hardware_queues).c_str(), 1);
 }
 

@@ -42,6 +42,7 @@ class ScopedVariable {
 
  private:
   std::string name_;
+  std::optional<std::string> before_;
 };
 
 /// Makes a test program independent of its caller's settings. Call it first. Every stream needs a

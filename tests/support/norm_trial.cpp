@@ -60,7 +60,7 @@ NormData NormCase::data(const Rank& rank) const {
   };
   // With that scale, the largest values saturate and the smallest vanish.
   return {message.input(rank.index()),
-          message.expected(rank.size()),
+          message.expected(rank.layout()),
           other(has_bias ? form.hidden : 0, form.type, 0),
           other(has_residual ? message.count : 0, form.type, 1),
           other(form.hidden, form.weight_is_f32 ? DataType::f32 : form.type, 2),

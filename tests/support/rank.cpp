@@ -20,10 +20,9 @@ struct Rank::Resources {
   detail::FreeSpace arena;
 };
 
-Rank::Rank(Backend backend, int index, int size, std::function<Bootstrap()> make_bootstrap)
-    : backend_(backend),
+Rank::Rank(const World& world, int index, std::function<Bootstrap()> make_bootstrap)
+    : world_(world),
       index_(index),
-      size_(size),
       make_bootstrap_(std::move(make_bootstrap)),
       for_barriers_(bootstrap()) {
   if (!on_gpu()) return;
@@ -44,13 +43,18 @@ Rank::Rank(Backend backend, int index, int size, std::function<Bootstrap()> make
 
 void Rank::barrier() const {
   const Bytes mine(1);
-  Bytes all(size_);
+  Bytes all(size());
   for_barriers_.all_gather()(mine, all, 60s);
 }
 
 ManagerOptions Rank::options(std::size_t heap_size) const {
-  return {
-      .backend = backend_, .device = Device::local_rank(), .heap_size = heap_size, .timeout = 30s};
+  ManagerOptions options{.backend = world_.backend,
+                         .device = Device::local_rank(),
+                         .heap_size = heap_size,
+                         .timeout = 30s};
+  options.mapping = world_.mapping;
+  if (world_.spans_nodes()) options.node_id = std::string(1, world_.nodes[index_]);
+  return options;
 }
 
 UserBuffersManager Rank::manager(std::size_t heap_size) const {
@@ -58,14 +62,16 @@ UserBuffersManager Rank::manager(std::size_t heap_size) const {
 }
 
 detail::Tuning Rank::cramped_tuning() const {
-  detail::Tuning tuning = detail::default_tuning(backend_, size_);
+  detail::Tuning tuning = detail::default_tuning(world_.backend, size());
   tuning.packet_capacity = 16 << 10;
   tuning.packet_limit = 10 << 10;
   tuning.norm_packet_limit = 10 << 10;
   tuning.staging_bytes = 32 << 10;
   tuning.row_sharing_gain = 0;
+  tuning.chunk_bytes = 8 << 10;
+  tuning.channel_bytes = 1 << 10;
   tuning.host_blocks = 3;
-  tuning.host_threads = size_ <= 4 ? 3 : 2;
+  tuning.host_threads = size() <= 4 ? 3 : 2;
   return tuning;
 }
 

@@ -8,18 +8,23 @@
 
 #include "collectives/plan.hpp"
 #include "support/reference.hpp"
+#include "support/world.hpp"
 
 namespace ub::test {
 
 /// One rank of a test, whether it is a thread or a process, with memory and streams on its backend.
 class Rank {
  public:
-  Rank(Backend backend, int index, int size, std::function<Bootstrap()> make_bootstrap);
+  Rank(const World& world, int index, std::function<Bootstrap()> make_bootstrap);
 
   [[nodiscard]] int index() const { return index_; }
-  [[nodiscard]] int size() const { return size_; }
-  [[nodiscard]] bool is_last() const { return index_ == size_ - 1; }
-  [[nodiscard]] bool on_gpu() const { return backend_ == Backend::cuda; }
+  [[nodiscard]] int size() const { return world_.size; }
+  [[nodiscard]] bool is_last() const { return index_ == size() - 1; }
+  [[nodiscard]] bool on_gpu() const { return world_.backend == Backend::cuda; }
+  [[nodiscard]] const World& world() const { return world_; }
+  [[nodiscard]] Layout layout() const {
+    return world_.spans_nodes() ? Layout(world_.nodes) : one_node(size());
+  }
 
   /// A new one each time.
   [[nodiscard]] Bootstrap bootstrap() const { return make_bootstrap_(); }
@@ -48,9 +53,8 @@ class Rank {
 
   void copy(void* to, const void* from, std::size_t bytes) const;
 
-  Backend backend_;
+  World world_;
   int index_;
-  int size_;
   std::function<Bootstrap()> make_bootstrap_;
   Bootstrap for_barriers_;
   Resources* resources_ = nullptr;

@@ -31,16 +31,23 @@ Number fold(ReduceOp op, const std::vector<Number>& terms) {
   if (op == ReduceOp::max) return *std::ranges::max_element(terms);
   Number total = terms[0];
   for (std::size_t i = 1; i < terms.size(); ++i) total += terms[i];
-  return op == ReduceOp::avg ? total / static_cast<Number>(terms.size()) : total;
+  return total;
 }
 
 template <class Number>
-std::uint64_t reduce_floats(DataType type, ReduceOp op, const std::vector<std::uint64_t>& bits) {
-  std::vector<Number> terms(bits.size());
-  std::ranges::transform(bits, terms.begin(), [&](std::uint64_t term) {
-    return static_cast<Number>(decode(type, term));
-  });
-  return encode(type, fold(op, terms));
+std::uint64_t reduce_floats(DataType type, ReduceOp op, const std::vector<std::uint64_t>& bits,
+                            const Layout& layout) {
+  std::vector<Number> partials;
+  std::vector<Number> terms;
+  for (char node = 'a'; node <= std::ranges::max(layout); ++node) {
+    terms.clear();
+    for (std::size_t rank = 0; rank < bits.size(); ++rank) {
+      if (layout[rank] == node) terms.push_back(static_cast<Number>(decode(type, bits[rank])));
+    }
+    partials.push_back(fold(op, terms));
+  }
+  const Number total = fold(op, partials);
+  return encode(type, op == ReduceOp::avg ? total / static_cast<Number>(bits.size()) : total);
 }
 
 template <class Integer>
@@ -108,7 +115,7 @@ std::uint64_t encode(DataType type, double value) {
   return sign | std::min(below + steps, shape.infinity());
 }
 
-Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs) {
+Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs, const Layout& layout) {
   const std::size_t width = width_of(type);
   Bytes output(inputs.front().size());
   std::vector<std::uint64_t> terms(inputs.size());
@@ -121,9 +128,9 @@ Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs) {
     } else if (type == DataType::i64) {
       result = reduce_integers<std::int64_t>(op, terms);
     } else if (type == DataType::f64) {
-      result = reduce_floats<double>(type, op, terms);
+      result = reduce_floats<double>(type, op, terms, layout);
     } else {
-      result = reduce_floats<float>(type, op, terms);
+      result = reduce_floats<float>(type, op, terms, layout);
     }
     std::memcpy(&output[i * width], &result, width);
   }
@@ -161,10 +168,11 @@ std::uint64_t element(const Bytes& buffer, std::size_t index, std::size_t width)
 
 Bytes Message::input(int rank) const { return repeat(one_period(*this, rank), bytes()); }
 
-Bytes Message::expected(int world_size) const {
+Bytes Message::expected(const Layout& layout) const {
+  const auto world_size = static_cast<int>(layout.size());
   std::vector<Bytes> inputs(world_size);
   for (int rank = 0; rank < world_size; ++rank) inputs[rank] = one_period(*this, rank);
-  return repeat(reduce(type, op, inputs), bytes());
+  return repeat(reduce(type, op, inputs, layout), bytes());
 }
 
 }  // namespace ub::test

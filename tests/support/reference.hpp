@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include <userbuffers/types.hpp>
@@ -19,8 +20,16 @@ bool is_floating(DataType type);
 double decode(DataType type, std::uint64_t bits);
 std::uint64_t encode(DataType type, double value);
 
-/// Reduces one buffer of each rank as the contract says: in rank order, and rounding once.
-Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs);
+/// A letter for each rank's node. The nodes come in alphabetical order.
+using Layout = std::string;
+inline Layout one_node(int ranks) {
+  Layout layout(ranks, 'a');
+  return layout;
+}
+
+/// Reduces one buffer of each rank as the contract says: in rank order within each node, then in
+/// the order of the nodes, and rounding once.
+Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs, const Layout& layout);
 
 /// A call whose data follows from a seed. Sums of it depend on their order.
 struct Message {
@@ -34,7 +43,7 @@ struct Message {
 
   [[nodiscard]] std::size_t bytes() const { return count * width_of(type); }
   [[nodiscard]] Bytes input(int rank) const;
-  [[nodiscard]] Bytes expected(int world_size) const;
+  [[nodiscard]] Bytes expected(const Layout& layout) const;
 };
 
 Bytes repeat(const Bytes& piece, std::size_t bytes);

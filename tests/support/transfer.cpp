@@ -53,7 +53,7 @@ Bytes Transfer::expected() const {
   if (scatters()) {
     Message whole = message_;
     whole.count *= rank_->size();
-    return slice(whole.expected(rank_->size()), bytes_before(rank_->index()), message_.bytes());
+    return slice(whole.expected(rank_->layout()), bytes_before(rank_->index()), message_.bytes());
   }
   Bytes all(output_.size());
   for (int rank = 0; rank < rank_->size(); ++rank) {

@@ -35,7 +35,7 @@ void Trial::enqueue(Communicator& comm, int stream_number) const {
 }
 
 testing::AssertionResult Trial::verify() const {
-  testing::AssertionResult result = output_.holds(message_.expected(rank_->size()));
+  testing::AssertionResult result = output_.holds(message_.expected(rank_->layout()));
   if (result && input() != output()) {
     result = input_.holds(message_.input(rank_->index())) << " in the input";
   }

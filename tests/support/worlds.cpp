@@ -1,18 +1,50 @@
 #include "support/worlds.hpp"
 
+#include <cstdlib>
+
+#include "config.hpp"
+#include "mapping/nccl.hpp"
+
 namespace ub::test {
 namespace {
 
-auto worlds(const std::vector<int>& sizes,
+using Layouts = std::vector<std::string_view>;
+
+auto worlds(const std::vector<int>& sizes, const Layouts& layouts,
             const std::vector<Backend>& backends = {Backend::host, Backend::cuda}) {
   std::vector<World> list;
   for (const Backend backend : backends) {
-    for (const int size : offered_sizes(sizes)) list.push_back({backend, size});
+    for (const int size : sizes) {
+      list.push_back({backend, size});
+      if (backend == Backend::cuda) list.push_back({backend, size, {}, {}, Mapping::nccl});
+    }
+    for (const std::string_view nodes : layouts) {
+      const auto size = static_cast<int>(nodes.size());
+      if (size <= 4) list.push_back({backend, size, nodes, "tcp"});
+      list.push_back({backend, size, nodes, "sm"});
+    }
   }
+  std::erase_if(list, [](const World& world) { return !offers(world); });
   return testing::ValuesIn(list);
 }
 
+Layouts of_four() { return {"aabb", "aaab", "abcd"}; }
+
 }  // namespace
+
+void WorldTest::SetUp() {
+  const World& world = GetParam();
+  if (world.backend == Backend::cuda && gpu::count() == 0) GTEST_SKIP() << "no GPU";
+  if (world.mapping == Mapping::nccl) {
+    if (!detail::nccl_has_windows()) GTEST_SKIP() << "NCCL: " << detail::describe_nccl();
+    if (gpu::count() < world.size && std::getenv("NCCL_MULTI_RANK_GPU_ENABLE") == nullptr) {
+      GTEST_SKIP() << "NCCL wants a GPU for each rank";
+    }
+  }
+  if (!world.spans_nodes()) return;
+  if (UB_WITH_UCX == 0) GTEST_SKIP() << "this build has no UCX";
+  transport_.emplace("UCX_TLS", std::string(world.transport));
+}
 
 void run_rank(const Rank& rank, const Scenario& scenario) {
   SCOPED_TRACE("rank " + std::to_string(rank.index()));
@@ -24,17 +56,22 @@ void run_rank(const Rank& rank, const Scenario& scenario) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, AnyWorld, worlds({1, 2, 3, 4, 5, 6, 7, 8, 16}),
+// The last has three unequal nodes, whose ranks are not consecutive.
+INSTANTIATE_TEST_SUITE_P(, AnyWorld,
+                         worlds({1, 2, 3, 4, 5, 6, 7, 8, 16}, {"aabb", "aaab", "abcd", "abcbcb"}),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, Peers, worlds({2, 3, 4, 8}), testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, GpuPeers, worlds({2, 3, 4, 8}, {Backend::cuda}),
+INSTANTIATE_TEST_SUITE_P(, Peers, worlds({2, 3, 4, 8}, of_four()),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, Pair, worlds({2}), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, GpuPeers, worlds({2, 3, 4, 8}, {"aabb"}, {Backend::cuda}),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Pair, worlds({2}, {"ab"}), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, SeveralNodes, worlds({}, of_four()), testing::PrintToStringParamName());
 
 // Under mpirun, a fixture that does not want the job's size has no cases.
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(AnyWorld);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Peers);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(GpuPeers);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Pair);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(SeveralNodes);
 
 }  // namespace ub::test

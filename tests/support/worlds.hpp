@@ -6,7 +6,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
-#include <ostream>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,20 +17,11 @@
 
 namespace ub::test {
 
-struct World {
-  Backend backend;
-  int size;
-
-  friend std::ostream& operator<<(std::ostream& out, const World& world) {
-    return out << (world.backend == Backend::cuda ? "cuda_" : "host_") << world.size;
-  }
-};
-
 using Scenario = std::function<void(const Rank&)>;
 
 // Each test program defines these two.
-/// Of the sizes that a fixture wants, those that this program runs.
-std::vector<int> offered_sizes(const std::vector<int>& wanted);
+/// Whether this program runs a world that a fixture wants.
+bool offers(const World& world);
 void run_world(const World& world, const Scenario& scenario);
 
 /// Runs one rank, and turns an exception into a failure.
@@ -38,16 +29,24 @@ void run_rank(const Rank& rank, const Scenario& scenario);
 
 class WorldTest : public testing::TestWithParam<World> {
  protected:
-  void SetUp() override {
-    if (GetParam().backend == Backend::cuda && gpu::count() == 0) GTEST_SKIP() << "no GPU";
-  }
+  void SetUp() override;
   static void run(const Scenario& scenario) { run_world(GetParam(), scenario); }
+  /// For what needs a pointer to every peer.
+  static void run_on_one_node(const Scenario& scenario) {
+    if (GetParam().spans_nodes()) GTEST_SKIP() << "it is about one node";
+    run(scenario);
+  }
+
+ private:
+  std::optional<ScopedVariable> transport_;
 };
 
+// Each but the last has worlds of one node, and each has worlds of several.
 class AnyWorld : public WorldTest {};  ///< 1 to 8 ranks, and 16.
 class Peers : public WorldTest {};     ///< 2, 3, 4 and 8.
 class GpuPeers : public WorldTest {};  ///< The same, for what only CUDA has.
 class Pair : public WorldTest {};
+class SeveralNodes : public WorldTest {};
 
 /// As errors name it.
 inline std::string last_rank(const Rank& rank) { return "rank " + std::to_string(rank.size() - 1); }

@@ -12,6 +12,10 @@ namespace {
 
 Bootstrap convert(const ub_bootstrap* given) {
   const ub_bootstrap bootstrap = read_struct(&required(given, "bootstrap"), "the bootstrap");
+  if (bootstrap.nccl_comm != nullptr) {
+    if (bootstrap.all_gather == nullptr) return nccl_bootstrap(bootstrap.nccl_comm);
+    fail(ErrorCode::invalid_argument, "the bootstrap has both an all_gather and an nccl_comm");
+  }
   if (bootstrap.all_gather == nullptr) fail(ErrorCode::invalid_argument, "all_gather is NULL");
   return callback_bootstrap(
       bootstrap.rank, bootstrap.world_size, [bootstrap](auto mine, auto all, auto timeout) {

@@ -60,6 +60,8 @@ inline constexpr std::uint32_t strip_bytes = 512;
 inline constexpr std::uint32_t max_hidden = 32768;
 inline constexpr std::uint32_t max_rows = 1U << 31;
 inline constexpr std::uint32_t max_strips = max_hidden * sizeof(float) / strip_bytes;
+/// Of all that the fused call stages or sends for a row: two sides of fp32, one of FP8, and scales.
+inline constexpr std::size_t widest_row_bytes = max_hidden * (2 * sizeof(float) + 1) + 4096;
 inline constexpr std::uint32_t strip_cells = strip_bytes / sizeof(Word);
 
 /// A GPU has no instruction that divides integers. This is exact while a dividend times the value
@@ -104,7 +106,8 @@ struct RowPlan {
   std::uint32_t sections[side::total];  ///< Where each side starts in the staging area.
 };
 
-/// How a call is cut up. It follows only from what all ranks share.
+/// How a call is cut up. It follows only from what all ranks share. Across nodes, the two sizes
+/// count a share's units, and a round is a chunk.
 struct Plan {
   Algorithm algorithm;
   int grid;

@@ -72,14 +72,18 @@ class Exchange {
   UB_KERNEL void check_signatures() {
     for_each_peer(0, [&](int peer) {
       Word theirs[field::signature];
-      if (!await_header(peer, field::kind, theirs)) return;
-      const bool is_silent = (call_.silent_ranks & (1U << peer | 1U << team().rank)) != 0;
-      bool differs = ((theirs[0] ^ call_.header[0]) & ~(is_silent ? call_.silent_bits : 0)) != 0;
-      UB_UNROLL
-      for (int i = 1; i < field::signature; ++i) differs |= theirs[i] != call_.header[i];
-      if (differs) [[unlikely]]
+      if (await_header(peer, field::kind, theirs) && differs(peer, theirs)) [[unlikely]]
         fail(ErrorCode::mismatch, 1U << peer, Awaited::header);
     });
+  }
+
+  /// The same for a rank of another node. Its header's cells are free to tell of the difference.
+  UB_KERNEL void check_far_signature(int peer, const Word* theirs) {
+    if (!differs(peer, theirs)) return;
+    for (int i = 0; i < field::signature; ++i) {
+      store_cell(&own().headers[parity()][peer][i], pack(theirs[i], stamp_));
+    }
+    fail(ErrorCode::mismatch, 1U << peer, Awaited::header);
   }
 
   /// Waits for words of a peer's header, from `first` on.
@@ -139,9 +143,20 @@ class Exchange {
             [&] { return has_reached(load_acquire(flag), barriers_) ? 0U : 1U << peer; });
       // Rule 6: a peer may have arrived and then given up, and its buffers have changed under us.
       // If the block has read such a change, the fence above makes this load see the error.
-      if (ok_ && load_relaxed(&own().error) != 0) fail(known_fault, 0, Awaited::nothing);
+      check_error();
     });
     return all_ok();
+  }
+
+  /// Whether this thread may go on.
+  UB_KERNEL bool check_error() {
+    if (ok_ && load_relaxed(&own().error) != 0) fail(known_fault, 0, Awaited::nothing);
+    return ok_;
+  }
+
+  /// Moves the network's data, where the block does that itself.
+  UB_KERNEL void serve() {
+    if constexpr (requires(Block& block) { block.serve(); }) block_.serve();
   }
 
   /// The one wait loop. `missing` gives a bit for each rank that it still waits for.
@@ -160,6 +175,7 @@ class Exchange {
       }
       verdict = no_fault;
       relax();
+      serve();
       if (spins % spins_per_check != 0) [[likely]]
         continue;
       if (since == 0) since = now_nanoseconds();
@@ -198,6 +214,13 @@ class Exchange {
   [[nodiscard]] UB_KERNEL const Team& team() const { return call_.team; }
 
  private:
+  [[nodiscard]] UB_KERNEL bool differs(int peer, const Word* theirs) const {
+    const bool is_silent = (call_.silent_ranks & (1U << peer | 1U << team().rank)) != 0;
+    bool found = ((theirs[0] ^ call_.header[0]) & ~(is_silent ? call_.silent_bits : 0)) != 0;
+    UB_UNROLL
+    for (int i = 1; i < field::signature; ++i) found |= theirs[i] != call_.header[i];
+    return found;
+  }
   UB_KERNEL static bool has_reached(Word count, Word wanted) {
     return static_cast<std::int64_t>(count - wanted) >= 0;
   }

@@ -19,13 +19,14 @@ UB_KERNEL int lowest_rank(unsigned ranks) {
 }
 
 /// One thread in each interval reads host memory, and passes on what it finds to the others.
-UB_KERNEL void relay_mailbox(const Team& team, Word now) {
+UB_KERNEL void relay_mailbox(const Team& team, Word now, unsigned long_awaited) {
   Control& own = *team.own;
   const Word interval = now >> 18;
   if (load_relaxed(&own.last_poll) == interval ||
       exchange_locally(&own.last_poll, interval) == interval) {
     return;
   }
+  if (long_awaited != 0) store_relaxed(&team.mailbox->waiting, long_awaited);
   // In this order: a rank that aborts and then leaves is reported with its reason.
   const Word gone = load_acquire(&team.mailbox->gone);
   if (load_acquire(&team.mailbox->has_request) != 0) {
@@ -41,7 +42,7 @@ UB_KERNEL_OUT_OF_LINE ErrorCode judge_wait(const Team& team, unsigned missing, W
   const Word now = now_nanoseconds();
   const Word waited = now > since ? now - since : 0;
   if (waited > 500'000) {
-    relay_mailbox(team, now);
+    relay_mailbox(team, now, waited > 10'000'000 ? missing : 0);
     if ((load_acquire(&team.own->gone) & missing) != 0) return ErrorCode::peer_lost;
     // Results may be late because their sender waits too. It gets the time to say for whom.
     const Word grace = awaited == Awaited::results ? team.timeout_nanoseconds / 8 + 10'000'000 : 0;

@@ -64,6 +64,7 @@ struct Mailbox {
   Fault request;  ///< Give up, with this.
 
   // Written by a kernel.
+  Word waiting;  ///< Ranks that it has long waited for. The host clears it.
   Word has_report;
   Fault report;
 };
@@ -95,8 +96,9 @@ inline constexpr int sequence_shift = 10;
 static_assert(max_grid < (1 << sequence_shift));
 static_assert(field::total <= 16);
 
-/// A communicator as its kernels see it. Each workspace is a Control, then the packet cells by
-/// parity and sender, then the staging area. A rank's blocks use its own cells among themselves.
+/// A communicator's ranks on this node, by seat, as its kernels see them. Each workspace is a
+/// Control, then the packet cells by parity and sender, then the staging area. A rank's blocks use
+/// its own cells among themselves.
 struct Team {
   int rank;
   int size;

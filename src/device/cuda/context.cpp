@@ -1,6 +1,5 @@
 #include "device/cuda/context.hpp"
 
-#include <cstring>
 #include <map>
 
 #include "base/fail.hpp"
@@ -89,37 +88,38 @@ void CudaContext::return_event(cudaEvent_t event) {
   events_.push_back(event);
 }
 
-class CudaContext::Mailbox final : public Memory {
+class CudaContext::Pinned final : public Memory {
  public:
-  Mailbox(CudaContext& context, std::byte* bytes) : context_(context) {
-    set_bytes(std::memset(bytes, 0, MemoryDriver::mailbox_bytes), MemoryDriver::mailbox_bytes);
+  Pinned(CudaContext& context, std::byte* data, std::size_t bytes) : context_(context) {
+    set_bytes(data, bytes);
   }
-  Mailbox(const Mailbox&) = delete;
-  Mailbox& operator=(const Mailbox&) = delete;
-  ~Mailbox() override {
+  Pinned(const Pinned&) = delete;
+  Pinned& operator=(const Pinned&) = delete;
+  ~Pinned() override {
     const std::scoped_lock lock(context_.mutex_);
-    context_.mailboxes_.push_back(data());
+    context_.pinned_[size()].push_back(data());
   }
 
  private:
   CudaContext& context_;
 };
 
-MemoryPointer CudaContext::take_mailbox() {
-  constexpr std::size_t batch = 128;
-  const std::scoped_lock lock(mutex_);
-  if (mailboxes_.empty()) {
+MemoryPointer CudaContext::take_pinned(std::size_t bytes, std::size_t batch) {
+  std::unique_lock lock(mutex_);
+  std::vector<std::byte*>& spare = pinned_[bytes];
+  if (spare.empty()) {
+    lock.unlock();  // A thread that gives memory back must not wait for CUDA.
     const Scope scope(*this);
     void* pinned = nullptr;
-    check_cuda(cudaHostAlloc(&pinned, batch * MemoryDriver::mailbox_bytes, cudaHostAllocMapped),
-               "pinning host memory");
+    check_cuda(cudaHostAlloc(&pinned, batch * bytes, cudaHostAllocMapped), "pinning host memory");
+    lock.lock();
     for (std::size_t i = 0; i < batch; ++i) {
-      mailboxes_.push_back(static_cast<std::byte*>(pinned) + i * MemoryDriver::mailbox_bytes);
+      spare.push_back(static_cast<std::byte*>(pinned) + i * bytes);
     }
   }
-  auto mailbox = std::make_shared<Mailbox>(*this, mailboxes_.back());
-  mailboxes_.pop_back();
-  return mailbox;
+  auto memory = std::make_shared<Pinned>(*this, spare.back(), bytes);
+  spare.pop_back();
+  return memory;
 }
 
 Driver cuda_driver(int ordinal) {

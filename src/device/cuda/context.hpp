@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -56,10 +57,11 @@ class CudaContext {
   /// for the device.
   cudaEvent_t take_event();
   void return_event(cudaEvent_t event);
-  MemoryPointer take_mailbox();
+  /// Where none of this size is spare, it pins `batch` of them.
+  MemoryPointer take_pinned(std::size_t bytes, std::size_t batch);
 
  private:
-  class Mailbox;
+  class Pinned;
 
   explicit CudaContext(int ordinal);
 
@@ -69,7 +71,7 @@ class CudaContext {
   cudaStream_t stream_ = nullptr;
   std::mutex mutex_;
   std::vector<cudaEvent_t> events_;
-  std::vector<std::byte*> mailboxes_;
+  std::map<std::size_t, std::vector<std::byte*>> pinned_;  ///< Spare, by size.
 };
 
 /// In the current context.

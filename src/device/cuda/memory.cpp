@@ -156,7 +156,19 @@ class CudaMemoryDriver final : public MemoryDriver {
     return memory;
   }
 
-  MemoryPointer create_mailbox() override { return context_.take_mailbox(); }
+  MemoryPointer create_mailbox() override {
+    constexpr std::size_t batch = 128;
+    MemoryPointer mailbox = context_.take_pinned(mailbox_bytes, batch);
+    std::memset(mailbox->data(), 0, mailbox_bytes);
+    return mailbox;
+  }
+
+  MemoryPointer create_pinned(std::size_t bytes) override { return context_.take_pinned(bytes, 1); }
+
+  void on_device(const std::function<void()>& work) override {
+    const Scope scope(context_);
+    work();
+  }
 
   void write(void* destination, std::span<const std::byte> source) override {
     const Scope scope(context_);

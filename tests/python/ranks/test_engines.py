@@ -68,7 +68,7 @@ def test_dropping_it_spares_a_later_manager_of_its_name(cpu_group):
 
 def test_across_nodes_it_is_disabled_on_every_rank_and_says_why(cpu_group, caplog):
     with caplog.at_level(logging.WARNING):
-        comm = make(cpu_group, "cpu", node_id=f"node {dist.get_rank()}", network="off")
+        comm = make(cpu_group, "cpu", node_id=f"node {dist.get_rank()}")
     assert comm.disabled
     assert "rank 1 on node node 1" in caplog.text
     with comm.capture():

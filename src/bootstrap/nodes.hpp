@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace ub::detail {
+
+/// Which ranks map each other's memory, as one rank sees it. Nodes are numbered in the order of
+/// their lowest ranks, and a node's ranks need not be consecutive.
+///
+/// Kernels and mappings know ranks by *seat*: this node's ranks come first, in rank order, and then
+/// all the others. So a node's ranks agree on every seat, and on one node a seat is a rank.
+class Nodes {
+ public:
+  Nodes() = default;
+  /// Ranks whose labels are equal share a node.
+  Nodes(std::span<const int> labels, int rank);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int world_size() const { return static_cast<int>(node_of_.size()); }
+  [[nodiscard]] int count() const { return static_cast<int>(members_.size()); }
+  [[nodiscard]] bool are_several() const { return count() > 1; }
+  /// All have the same number of ranks.
+  [[nodiscard]] bool are_equal() const;
+
+  [[nodiscard]] int node_of(int rank) const { return node_of_[rank]; }
+  [[nodiscard]] const std::vector<int>& members(int node) const { return members_[node]; }
+  /// The ranks of this rank's node, itself included.
+  [[nodiscard]] const std::vector<int>& near() const { return members(node_of(rank_)); }
+  [[nodiscard]] bool is_near(int rank) const { return node_of(rank) == node_of(rank_); }
+  /// Within its own node.
+  [[nodiscard]] int place_of(int rank) const;
+
+  [[nodiscard]] int seat_of(int rank) const;
+  [[nodiscard]] int rank_at(int seat) const { return seating_[seat]; }
+  /// These turn a bit for each rank into a bit for each seat, and back.
+  [[nodiscard]] std::uint32_t seats_of(std::uint32_t ranks) const;
+  [[nodiscard]] std::uint32_t ranks_at(std::uint32_t seats) const;
+
+  /// The rank of `node` that handles the data of `owner` there. In the owner's node, the owner.
+  [[nodiscard]] int delegate(int owner, int node) const;
+  /// The ranks of other nodes that are delegates of `rank`, or whose delegate it is. Ascending.
+  [[nodiscard]] std::vector<int> counterparts(int rank) const;
+
+  /// As in "0 1 | 2 3".
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  int rank_ = 0;
+  std::vector<int> node_of_;
+  std::vector<std::vector<int>> members_;
+  std::vector<int> seating_;
+};
+
+}  // namespace ub::detail

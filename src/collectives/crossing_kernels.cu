@@ -1,0 +1,25 @@
+#include "collectives/cuda_kernels.hpp"
+#include "collectives/kernel/crossing/across_nodes.hpp"
+#include "collectives/kernel/cuda_block.cuh"
+#include "collectives/launcher.hpp"
+
+namespace ub::detail {
+namespace {
+
+template <class Format>
+__global__ void __launch_bounds__(cuda_wide_threads, cuda_blocks_per_multiprocessor)
+    across_nodes(const __grid_constant__ Call call, const __grid_constant__ Crossing crossing) {
+  __shared__ BlockScratch scratch;
+  CudaBlock<cuda_wide_threads, 1> block(scratch, call.team.rank);
+  run_across_nodes<Format>(block, call, crossing);
+}
+
+}  // namespace
+
+CudaKernel crossing_kernel(DataType type) {
+  return with_format(type, []<class Format>(Format /*format*/) {
+    return CudaKernel{reinterpret_cast<const void*>(across_nodes<Format>), cuda_wide_threads};
+  });
+}
+
+}  // namespace ub::detail

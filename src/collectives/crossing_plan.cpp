@@ -1,0 +1,125 @@
+#include "collectives/crossing_plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace ub::detail {
+namespace {
+
+/// What a network carries in the time of one more one-way trip.
+constexpr std::size_t trip_bytes = 64 << 10;
+
+bool is_fused(const Call& call) { return call.operation == Operation::all_reduce_rms_norm; }
+
+bool reduces(const Call& call) {
+  return call.operation == Operation::all_reduce || call.operation == Operation::reduce_scatter ||
+         is_fused(call);
+}
+
+/// A rank that is alone in its node sends its input as it is.
+std::uint32_t widening_of(const Nodes& nodes, const Call& call) {
+  const bool is_narrow = call.type == DataType::f16 || call.type == DataType::bf16;
+  return is_narrow && nodes.count() < nodes.world_size() ? 2 : 1;
+}
+
+/// Whether every rank takes all partial sums of its place's slice, and so needs no results.
+bool takes_one_step(const Planner& planner, const Nodes& nodes, const Call& call) {
+  if (call.operation != Operation::all_reduce || !nodes.are_equal()) return false;
+  if (planner.preference != Algorithm::automatic) return planner.preference == Algorithm::packet;
+  const std::size_t others = nodes.count() - 1;
+  const std::size_t widening = widening_of(nodes, call);
+  const std::size_t in_one = others * widening * (call.bytes / nodes.near().size());
+  const std::size_t in_two = others * (widening + 1) * (call.bytes / nodes.world_size());
+  return in_one <= in_two + trip_bytes;
+}
+
+Range share_of(const Nodes& nodes, const Call& call, Algorithm algorithm, int rank) {
+  const auto slice = [&](std::size_t index, std::size_t count) {
+    return Range{0, call.bytes}.piece(index, divide_up(call.bytes, count * cut_bytes) * cut_bytes);
+  };
+  const auto slice_of_node = [&] {
+    return slice(nodes.place_of(rank), nodes.members(nodes.node_of(rank)).size());
+  };
+  switch (call.operation) {
+    case Operation::all_reduce:
+      return algorithm == Algorithm::packet ? slice_of_node() : slice(rank, nodes.world_size());
+    case Operation::reduce_scatter:
+      return {rank * call.bytes, (rank + 1) * call.bytes};
+    case Operation::broadcast:
+      return nodes.node_of(rank) == nodes.node_of(call.root) ? slice_of_node() : Range{0, 0};
+    case Operation::all_reduce_rms_norm:
+      return call.shares.of(rank);
+    default:
+      return call.part_of(rank);
+  }
+}
+
+/// All but its steps.
+Itinerary loads_of(const Nodes& nodes, const Call& call, Algorithm algorithm) {
+  Itinerary itinerary{};
+  for (int seat = 0; seat < nodes.world_size(); ++seat) {
+    itinerary.shares[seat] = share_of(nodes, call, algorithm, nodes.rank_at(seat));
+  }
+  for (int which = 0; which < side::total; ++which) {
+    if (which != side::input && call.extents[which] == 0) continue;
+    itinerary.pitches[which] = is_fused(call) ? call.epilogue.pitches[which] : 1;
+  }
+  const bool scatters = call.operation == Operation::reduce_scatter;
+  const bool gathers = !reduces(call) && call.operation != Operation::broadcast;
+  const std::size_t own_start = itinerary.shares[call.team.rank].begin;
+  itinerary.skips[side::input] = gathers ? own_start : 0;
+  itinerary.skips[side::output] = scatters ? own_start : 0;
+  itinerary.widening = widening_of(nodes, call);
+  itinerary.sends_partials = reduces(call);
+  itinerary.sends_results = !scatters && algorithm != Algorithm::packet;
+  itinerary.root = nodes.seat_of(call.root);
+  return itinerary;
+}
+
+}  // namespace
+
+int most_channels(const Nodes& nodes) {
+  std::size_t links = 1;
+  for (int rank = 0; rank < nodes.world_size(); ++rank) {
+    links = std::max(links, nodes.counterparts(rank).size());
+  }
+  return std::min(8, max_ranks / static_cast<int>(links));
+}
+
+std::size_t crossing_staging_bytes(const Planner& planner, const Nodes& nodes) {
+  return nodes.near().size() == 1 ? 0 : widest_row_bytes * nodes.world_size() * planner.max_blocks;
+}
+
+Plan plan_crossing(const Planner& planner, const Nodes& nodes, const Call& call) {
+  Plan plan{};
+  plan.algorithm = takes_one_step(planner, nodes, call) ? Algorithm::packet : Algorithm::two_shot;
+  const Itinerary loads = loads_of(nodes, call, plan.algorithm);
+  const std::size_t pitch = loads.pitches[side::input];
+  const std::size_t cut = is_fused(call) ? 1 : cut_bytes;
+  const std::size_t units = std::ranges::max(loads.shares, {}, &Range::size).size();
+  const std::size_t grid = std::clamp<std::size_t>(
+      std::min(units * pitch / planner.tuning.channel_bytes, units / cut), 1, planner.max_blocks);
+
+  std::size_t unit_bytes = loads.sends_partials ? pitch * loads.widening : 0;
+  if (loads.sends_results) {
+    unit_bytes = std::accumulate(loads.pitches + side::output, std::end(loads.pitches), unit_bytes);
+  }
+  const std::size_t cuts =
+      planner.tuning.chunk_bytes / (std::max<std::size_t>(unit_bytes, 1) * cut);
+  plan.grid = static_cast<int>(grid);
+  plan.block_bytes = divide_up(units, grid * cut) * cut;
+  plan.round_bytes = std::max<std::size_t>(cuts, 1) * cut;
+  plan.rows.strips = SmallDivisor::of(divide_up<std::size_t>(pitch, strip_bytes));
+  return plan;
+}
+
+Itinerary itinerary_of(const Nodes& nodes, const Call& call) {
+  Itinerary itinerary = loads_of(nodes, call, call.plan.algorithm);
+  itinerary.chunks =
+      std::max<std::size_t>(divide_up(call.plan.block_bytes, call.plan.round_bytes), 1);
+  itinerary.lag = itinerary.chunks > 1 ? 2 : 1;
+  itinerary.delay = itinerary.sends_partials && itinerary.sends_results ? itinerary.lag : 0;
+  return itinerary;
+}
+
+}  // namespace ub::detail

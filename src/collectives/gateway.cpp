@@ -1,0 +1,50 @@
+#include "collectives/gateway.hpp"
+
+#include <algorithm>
+
+namespace ub::detail {
+namespace {
+
+Routes routes_of(const Nodes& nodes) {
+  const int me = nodes.rank();
+  const int home = nodes.node_of(me);
+  Routes routes{};
+  routes.ranks = nodes.world_size();
+  routes.nodes = nodes.count();
+  routes.delegate_links[home] = -1;
+  for (int link = 0; const int peer : nodes.counterparts(me)) {
+    const int node = nodes.node_of(peer);
+    routes.links[link] = {static_cast<std::uint8_t>(nodes.seat_of(peer)),
+                          nodes.delegate(me, node) == peer, nodes.delegate(peer, home) == me,
+                          nodes.members(node).size() == 1};
+    if (routes.links[link].is_delegate) routes.delegate_links[node] = link;
+    ++link;
+  }
+  for (int seat = 0; seat < nodes.world_size(); ++seat) {
+    routes.delegates[seat] =
+        static_cast<std::uint8_t>(nodes.seat_of(nodes.delegate(nodes.rank_at(seat), home)));
+  }
+  return routes;
+}
+
+Server server_for(const Tuning& tuning) {
+  const bool is_one_thread = tuning.host_blocks == 1 && tuning.host_threads == 1;
+  return tuning.backend == Backend::host && is_one_thread ? Server::caller
+                                                          : Server::progress_thread;
+}
+
+}  // namespace
+
+Gateway::Gateway(ManagerCore& manager, const Planner& planner)
+    : server_(server_for(planner.tuning)), routes_(routes_of(manager.nodes())) {
+  MemoryDriver& memory = *manager.driver().memory;
+  manager.group().agree("making its trays", [&] {
+    trays_ = memory.create_private(planner.max_blocks * sizeof(Tray));
+    memory.fill(trays_->data(), 0, planner.max_blocks * sizeof(Tray));
+  });
+  port_ = manager.fabric().open_port(manager.group(), memory, planner.max_blocks, server_);
+  routes_.rings = port_->rings();
+  routes_.trays = reinterpret_cast<Tray*>(trays_->data());
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,132 @@
+#pragma once
+
+// Sums across nodes. A partial sum of several ranks keeps the accumulator's digits, so that a
+// result is rounded once.
+
+#include "collectives/kernel/pieces.hpp"
+#include "collectives/kernel/reduction.hpp"
+
+namespace ub::detail {
+
+struct Term {
+  const std::byte* data;
+  bool is_partial;  ///< It has Numbers, and not the Bits of one rank's input.
+};
+
+/// Adds its terms in the order in which they were appended. Offsets and sizes count the input's
+/// bytes, whatever a term holds.
+template <class Format>
+class Terms {
+ public:
+  UB_KERNEL explicit Terms(const Reduction<Format>& reduction) : reduction_(reduction) {}
+
+  UB_KERNEL void append(Term term) { terms_[count_++] = term; }
+
+  template <class Block>
+  UB_KERNEL void store_partial(const Block& block, std::byte* to, std::size_t bytes) const {
+    for_each_piece(block, bytes, [&](std::size_t at, std::uint32_t size) {
+      const auto pieces = bits_as<Pieces>(add(at, size));
+      UB_UNROLL
+      for (std::uint32_t i = 0; i < widening; ++i) {
+        store_chunk<false>(to, widening * at + std::size_t{i} * piece_bytes, wide_size(size, i),
+                           pieces.of[i]);
+      }
+    });
+  }
+
+  template <class Block>
+  UB_KERNEL void store_result(const Block& block, std::byte* to, std::size_t bytes) const {
+    for_each_piece(block, bytes, [&](std::size_t at, std::uint32_t size) {
+      store_chunk<false>(to, at, size, result(at, size));
+    });
+  }
+
+  [[nodiscard]] UB_KERNEL Piece result(std::size_t at, std::uint32_t bytes) const {
+    Totals totals = add(at, bytes);
+    if (reduction_.op == ReduceOp::avg) {
+      UB_UNROLL
+      for (Number& total : totals.of) total = reduction_.scale(total);
+    }
+    Elements elements;
+    UB_UNROLL
+    for (int i = 0; i < lanes; ++i) elements.of[i] = Format::encode(totals.of[i]);
+    return bits_as<Piece>(elements);
+  }
+
+ private:
+  using Bits = typename Format::Bits;
+  using Number = typename Format::Number;
+  static constexpr int lanes = piece_bytes / sizeof(Bits);
+  static constexpr std::uint32_t widening = sizeof(Number) == sizeof(Bits) ? 1 : 2;
+
+  struct Elements {
+    Bits of[lanes];
+  };
+  struct Totals {
+    Number of[lanes];
+  };
+  struct Pieces {
+    Piece of[widening];
+  };
+
+  template <class Block, class Visit>
+  UB_KERNEL static void for_each_piece(const Block& block, std::size_t bytes, Visit visit) {
+    const std::size_t stride = std::size_t{piece_bytes} * block.threads();
+    UB_NO_UNROLL
+    for (std::size_t at = std::size_t{piece_bytes} * block.thread(); at < bytes; at += stride) {
+      visit(at, static_cast<std::uint32_t>(least<std::size_t>(bytes - at, piece_bytes)));
+    }
+  }
+
+  /// How much exists of piece `index` of the Numbers for `bytes` of input.
+  UB_KERNEL static std::uint32_t wide_size(std::uint32_t bytes, std::uint32_t index) {
+    return least(widening * bytes - least(widening * bytes, index * piece_bytes), piece_bytes);
+  }
+
+  UB_KERNEL static Totals load(Term term, std::size_t at, std::uint32_t bytes) {
+    if (term.is_partial || widening == 1) {
+      Pieces pieces;
+      UB_UNROLL
+      for (std::uint32_t i = 0; i < widening; ++i) {
+        pieces.of[i] = load_piece<false>(term.data, widening * at + std::size_t{i} * piece_bytes,
+                                         wide_size(bytes, i));
+      }
+      return bits_as<Totals>(pieces);
+    }
+    const auto elements = bits_as<Elements>(load_piece<false>(term.data, at, bytes));
+    Totals totals;
+    UB_UNROLL
+    for (int i = 0; i < lanes; ++i) totals.of[i] = Format::decode(elements.of[i]);
+    return totals;
+  }
+
+  /// A constant op, so that the host's loop vectorises.
+  template <ReduceOp Op>
+  UB_KERNEL static void combine(Totals& totals, const Totals& next) {
+    const Reduction<Format> reduction{{}, Op, 0};
+    UB_UNROLL
+    for (int i = 0; i < lanes; ++i) totals.of[i] = reduction.combine(totals.of[i], next.of[i]);
+  }
+
+  [[nodiscard]] UB_KERNEL Totals add(std::size_t at, std::uint32_t bytes) const {
+    Totals totals = load(terms_[0], at, bytes);
+    UB_NO_UNROLL
+    for (int i = 1; i < count_; ++i) {
+      const Totals next = load(terms_[i], at, bytes);
+      if (reduction_.op == ReduceOp::min) {
+        combine<ReduceOp::min>(totals, next);
+      } else if (reduction_.op == ReduceOp::max) {
+        combine<ReduceOp::max>(totals, next);
+      } else {
+        combine<ReduceOp::sum>(totals, next);
+      }
+    }
+    return totals;
+  }
+
+  Reduction<Format> reduction_;
+  Term terms_[max_ranks];
+  int count_ = 0;
+};
+
+}  // namespace ub::detail

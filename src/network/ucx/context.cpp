@@ -1,0 +1,66 @@
+#include "network/ucx/context.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <vector>
+
+namespace ub::detail {
+namespace {
+
+struct Tweak {
+  std::string prefix;  ///< Its transport's, which UCX wants left out before 1.17.
+  std::string name;
+  std::string value;
+};
+
+bool user_sets(const Tweak& tweak) {
+  return std::getenv(("UCX_" + tweak.prefix + tweak.name).c_str()) != nullptr;
+}
+
+UcxContext make_context(const std::vector<Tweak>& tweaks) {
+  ucp_config_t* read = nullptr;
+  check_ucx(ucx().read_config(nullptr, nullptr, &read), "reading the UCX_ variables");
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(read, ucx().release_config);
+  for (const Tweak& tweak : tweaks) {
+    if (user_sets(tweak)) continue;
+    const std::string name = (ucx_version() >= 117 ? tweak.prefix : "") + tweak.name;
+    ucx().modify_config(read, name.c_str(), tweak.value.c_str());  // It works without, too.
+  }
+  ucp_params_t parameters{};
+  parameters.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  parameters.features = UCP_FEATURE_RMA | UCP_FEATURE_AM;
+  parameters.mt_workers_shared = 1;
+  ucp_context_h context = nullptr;
+  check_ucx(ucx().init(oldest_ucx / 100, oldest_ucx % 100, &parameters, read, &context),
+            "finding a transport");
+  return {context, ucx().cleanup};
+}
+
+/// UCX warns of a setting that none of its transports takes, so this looks at those first.
+std::vector<Tweak> tweaks_for(const UcxContext& plain) {
+  const std::string resources =
+      printed_by([&](std::FILE* stream) { ucx().print_context(plain.get(), stream); });
+  const auto has = [&](const std::string& transport) {
+    return resources.find(' ' + transport + '/') != std::string::npos;
+  };
+  // That is how often it looks whether a peer on shared memory is alive.
+  std::vector<Tweak> tweaks{{"", "KEEPALIVE_INTERVAL", "500ms"}};
+  if (has("posix") || has("sysv")) tweaks.push_back({"", "MM_ERROR_HANDLING", "y"});
+  if (has("cuda_copy")) tweaks.push_back({"", "TLS", "^cuda"});  // They would call CUDA.
+  if (has("tcp")) {
+    tweaks.push_back({"TCP_", "CONN_NB", "y"});  // A connect that blocks would know no deadline.
+    // Each segment of a put costs a system call and an answer, so 8 KiB ones are 5 times as slow.
+    // The two sizes must fit each other.
+    const std::vector<Tweak> sizes{{"TCP_", "RX_SEG_SIZE", "260K"},
+                                   {"TCP_", "TX_SEG_SIZE", "260K"}};
+    if (std::ranges::none_of(sizes, user_sets))
+      tweaks.insert(tweaks.end(), sizes.begin(), sizes.end());
+  }
+  return tweaks;
+}
+
+}  // namespace
+
+UcxContext make_ucx_context() { return make_context(tweaks_for(make_context({}))); }
+
+}  // namespace ub::detail

@@ -1,0 +1,101 @@
+#include "network/fabric.hpp"
+
+#include <thread>
+
+#include "base/fail.hpp"
+#include "base/quantities.hpp"
+#include "network/ucx/progress.hpp"
+
+namespace ub::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Polls until `awaited` names no rank.
+void await_all(const Group& group, const std::function<std::optional<int>()>& awaited) {
+  const auto limit = std::min<std::chrono::milliseconds>(group.patience(), 30s);
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  while (const auto rank = awaited()) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      fail(ErrorCode::timeout,
+           "rank {} did not answer over UCX within {}; UCX_NET_DEVICES must name a network that "
+           "joins the nodes",
+           *rank, format_duration(limit));
+    }
+    std::this_thread::sleep_for(50us);
+  }
+}
+
+class UcxFabric final : public Fabric {
+ public:
+  UcxFabric(Group& group, Nodes nodes) : nodes_(std::move(nodes)) {
+    const auto addresses = group.gather_bytes("starting UCX", [&] {
+      if (!ucx_library()) {
+        fail(ErrorCode::unsupported, "the ranks are on several nodes ({}), which needs UCX: {}",
+             nodes_.describe(), ucx_library().failure());
+      }
+      context_ = make_ucx_context();
+      notices_ = std::make_shared<UcxNotices>(context_, nodes_);
+      return notices_->address();
+    });
+    group.agree("connecting to the other nodes", [&] { notices_->connect(addresses); });
+  }
+  UcxFabric(const UcxFabric&) = delete;
+  UcxFabric& operator=(const UcxFabric&) = delete;
+
+  ~UcxFabric() override {
+    // The thread goes last, so that it is the one to end UCX.
+    context_.reset();
+    notices_.reset();
+    if (thread_) thread_->close();
+  }
+
+  void greet(Group& group) {
+    group.agree("greeting the other nodes", [&] {
+      thread_ = ProgressThread::start(notices_);
+      notices_->greet();
+      await_all(group, [&] { return notices_->first_unheard(); });
+      transports_ = notices_->transports();
+    });
+  }
+
+  std::shared_ptr<Port> open_port(Group& group, MemoryDriver& driver, int channels,
+                                  Server server) override {
+    std::shared_ptr<UcxPort> port;
+    const auto offers = group.gather_bytes("registering its network scratch", [&] {
+      port = std::make_shared<UcxPort>(context_, nodes_, driver, channels, server);
+      return port->offer();
+    });
+    group.agree("connecting to its counterparts", [&] { port->connect(offers, nodes_); });
+    std::shared_ptr<Port> handle;
+    group.agree("reaching its counterparts", [&] {
+      handle = thread_->adopt(port);
+      await_all(group, [&] { return port->first_unready(); });
+    });
+    return handle;
+  }
+
+  [[nodiscard]] std::string describe() const override {
+    return fmt::format("{}, over {}", describe_ucx(), transports_);
+  }
+
+  void announce(const Notice& notice) override { notices_->announce(notice); }
+  News take_news() override { return notices_->take_news(); }
+
+ private:
+  Nodes nodes_;
+  UcxContext context_;
+  std::shared_ptr<UcxNotices> notices_;
+  std::shared_ptr<ProgressThread> thread_;
+  std::string transports_;
+};
+
+}  // namespace
+
+std::shared_ptr<Fabric> open_ucx(Group& group, const Nodes& nodes) {
+  auto fabric = std::make_shared<UcxFabric>(group, nodes);
+  fabric->greet(group);
+  return fabric;
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,119 @@
+#include "network/ucx/notices.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "base/format.hpp"
+
+namespace ub::detail {
+
+UcxNotices::UcxNotices(const UcxContext& context, const Nodes& nodes)
+    : rank_(nodes.rank()), worker_(context) {
+  for (int rank = 0; rank < nodes.world_size(); ++rank) {
+    if (!nodes.is_near(rank)) peers_.push_back(rank);
+  }
+  ucp_am_handler_param_t handler{};
+  handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                       UCP_AM_HANDLER_PARAM_FIELD_ARG;
+  handler.arg = this;
+  handler.cb = [](void* self, const void* /*header*/, std::size_t /*header_size*/, void* data,
+                  std::size_t size, const ucp_am_recv_param_t* attributes) {
+    if (size == sizeof(Message) && (attributes->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
+      Message message;
+      std::memcpy(&message, data, size);
+      static_cast<UcxNotices*>(self)->receive(message);
+    }
+    return UCS_OK;
+  };
+  check_ucx(ucx().set_handler(worker_.get(), &handler), "listening for notices");
+}
+
+std::string UcxNotices::address() {
+  const std::scoped_lock lock(mutex_);
+  return worker_.address();
+}
+
+void UcxNotices::connect(const std::vector<std::string>& addresses) {
+  const std::scoped_lock lock(mutex_);
+  for (const int peer : peers_) worker_.connect(peer, addresses[peer]);
+}
+
+void UcxNotices::greet() {
+  const std::scoped_lock lock(mutex_);
+  send(Kind::greeting);
+}
+
+std::optional<int> UcxNotices::first_unheard() {
+  const std::scoped_lock lock(mutex_);
+  worker_.progress();
+  for (const int peer : peers_) {
+    if (const ucs_status_t status = worker_.status(peer); status != UCS_OK) {
+      check_ucx(status, fmt::format("reaching rank {}", peer));
+    }
+  }
+  const auto found =
+      std::ranges::find_if(peers_, [this](int peer) { return (heard_ >> peer & 1) == 0; });
+  return found == peers_.end() ? std::nullopt : std::optional(*found);
+}
+
+std::string UcxNotices::transports() {
+  const std::scoped_lock lock(mutex_);
+  std::set<std::string> seen;
+  std::string text;
+  for (const int peer : peers_) {
+    for (const std::string& lane : worker_.lanes(peer)) {
+      if (seen.insert(lane).second) text += (text.empty() ? "" : ", ") + lane;
+    }
+  }
+  return text;
+}
+
+void UcxNotices::announce(const Notice& notice) {
+  const std::scoped_lock lock(mutex_);
+  if (!is_leaving_) send(Kind::notice, notice);
+}
+
+void UcxNotices::send(Kind kind, const Notice& notice) {
+  ucp_request_param_t parameters = on_host_memory();
+  parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+  parameters.flags = UCP_AM_SEND_FLAG_EAGER;
+  for (const int peer : peers_) {
+    if (worker_.endpoint(peer) == nullptr || (left_ >> peer & 1) != 0) continue;
+    Outgoing& one = outgoing_.emplace_back(Outgoing{{kind, rank_, notice}});
+    one.request = UcxRequest(ucx().send(worker_.endpoint(peer), 0, nullptr, 0, &one.message,
+                                        sizeof one.message, &parameters));
+  }
+}
+
+void UcxNotices::receive(const Message& message) {
+  if (std::ranges::find(peers_, message.sender) == peers_.end()) return;
+  heard_ |= 1U << message.sender;
+  if (message.kind == Kind::notice) news_.notices.emplace_back(message.sender, message.notice);
+  if (message.kind == Kind::goodbye) left_ |= 1U << message.sender;
+}
+
+bool UcxNotices::tend(const std::function<void()>& before_loss) {
+  const std::scoped_lock lock(mutex_);
+  bool is_busy = false;
+  for (int turn = 0; turn < 64 && worker_.progress(); ++turn) is_busy = true;
+  outgoing_.remove_if([](const Outgoing& one) { return one.request.has_ended(); });
+  std::uint32_t gone = left_;
+  for (const int peer : peers_) gone |= worker_.status(peer) != UCS_OK ? 1U << peer : 0;
+  if (gone != news_.gone) before_loss();
+  news_.gone = gone;
+  return is_busy;
+}
+
+FarLinks::News UcxNotices::take_news() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(news_, {{}, news_.gone});
+}
+
+bool UcxNotices::leave() {
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(is_leaving_, true)) send(Kind::goodbye);
+  return outgoing_.empty() && worker_.flush_for_good();
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <optional>
+
+#include "bootstrap/nodes.hpp"
+#include "mapping/peer_links.hpp"
+#include "network/ucx/worker.hpp"
+
+namespace ub::detail {
+
+/// Active messages between this rank and every rank of the other nodes: what the Unix sockets are
+/// within a node. Thread-safe, and no call waits.
+class UcxNotices {
+ public:
+  UcxNotices(const UcxContext& context, const Nodes& nodes);
+  UcxNotices(const UcxNotices&) = delete;
+  UcxNotices& operator=(const UcxNotices&) = delete;
+  ~UcxNotices() { worker_.disconnect(); }
+
+  [[nodiscard]] std::string address();
+  /// Takes every rank's address.
+  void connect(const std::vector<std::string>& addresses);
+  void greet();
+  /// A rank whose greeting has not come, if there is one. Throws where it never will.
+  std::optional<int> first_unheard();
+  /// Each transport that is in use, once.
+  std::string transports();
+
+  void announce(const Notice& notice);
+  /// Whether anything happened. `before_loss` runs before a rank is counted as gone.
+  bool tend(const std::function<void()>& before_loss);
+  FarLinks::News take_news();
+  /// The first call says goodbye. They all say whether that has arrived.
+  bool leave();
+
+ private:
+  enum class Kind : std::uint32_t { greeting, notice, goodbye };
+  struct Message {
+    Kind kind{};
+    int sender = 0;
+    Notice notice{};
+  };
+  struct Outgoing {
+    Message message;
+    UcxRequest request{};
+  };
+
+  void send(Kind kind, const Notice& notice = {});
+  void receive(const Message& message);
+
+  int rank_;
+  std::vector<int> peers_;
+
+  std::mutex mutex_;
+  UcxWorker worker_;
+  std::list<Outgoing> outgoing_;
+  std::uint32_t heard_ = 0;
+  std::uint32_t left_ = 0;
+  bool is_leaving_ = false;
+  FarLinks::News news_;
+};
+
+}  // namespace ub::detail

@@ -1,0 +1,130 @@
+#include "network/ucx/progress.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+namespace ub::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long what is left to send may take. The peer's progress thread answers, not its program.
+constexpr auto linger = 2s;
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<ProgressThread>> threads;
+  std::atomic<pid_t> process = 0;  ///< The last to have started one.
+};
+
+Registry& registry() {
+  static auto& instance = *new Registry;
+  return instance;
+}
+
+}  // namespace
+
+std::shared_ptr<ProgressThread> ProgressThread::start(std::shared_ptr<UcxNotices> notices) {
+  auto thread = std::make_shared<ProgressThread>(std::move(notices));
+  const std::scoped_lock lock(registry().mutex);
+  // UCX has been loaded by now, so this runs before its own destructors.
+  if (registry().process.exchange(::getpid()) == 0) static_cast<void>(std::atexit(stop_all));
+  std::erase_if(registry().threads, [](const auto& old) { return old.expired(); });
+  registry().threads.push_back(thread);
+  std::thread([thread] { thread->run(); }).detach();
+  return thread;
+}
+
+void ProgressThread::stop_all() {
+  if (registry().process != ::getpid()) return;  // A forked child has none of them.
+  std::vector<std::shared_ptr<ProgressThread>> live;
+  const std::scoped_lock registry_lock(registry().mutex);
+  for (const auto& weak : registry().threads) {
+    auto thread = weak.lock();
+    if (!thread || thread->process_ != ::getpid()) continue;
+    thread->is_exiting_ = true;
+    live.push_back(std::move(thread));
+  }
+  const auto deadline = Clock::now() + 3 * linger;
+  for (const auto& thread : live) {
+    std::unique_lock lock(thread->mutex_);
+    thread->changed_.wait_until(lock, deadline, [&] { return thread->has_ended_; });
+  }
+}
+
+std::shared_ptr<Port> ProgressThread::adopt(const std::shared_ptr<UcxPort>& port) {
+  std::shared_ptr<Port> handle(port.get(),
+                               [kept = port](Port* /*unused*/) mutable { kept.reset(); });
+  const std::scoped_lock lock(mutex_);
+  newcomers_.push_back({port, handle});
+  changed_.notify_all();
+  return handle;
+}
+
+void ProgressThread::close() noexcept { is_closed_ = true; }
+
+void ProgressThread::run() {
+  auto last_work = Clock::now();
+  auto notices_due = last_work;
+  for (;;) {
+    const bool is_last_round = is_closed_ || is_exiting_;
+    {
+      const std::scoped_lock lock(mutex_);
+      charges_.splice(charges_.end(), newcomers_);
+    }
+    if (is_last_round && charges_.empty()) break;
+    const auto now = Clock::now();
+    bool is_busy = tend_ports(now);
+    if (now >= notices_due) {
+      // A peer that leaves has delivered its last messages, and kernels must see those first.
+      is_busy |= notices_->tend([this] {
+        for (const Charge& charge : charges_) charge.port->catch_up();
+      });
+      notices_due = now + 200us;
+    }
+    if (is_busy) {
+      last_work = now;
+    } else {
+      rest(now - last_work);
+    }
+  }
+  say_goodbye();
+  notices_.reset();
+  const std::scoped_lock lock(mutex_);
+  has_ended_ = true;
+  changed_.notify_all();
+}
+
+bool ProgressThread::tend_ports(Clock::time_point now) {
+  bool is_busy = false;
+  charges_.remove_if([&](Charge& charge) {
+    if (!charge.deadline && (is_exiting_ || charge.handle.expired()))
+      charge.deadline = now + linger;
+    is_busy |= charge.port->tend();
+    return charge.deadline && (charge.port->finish() || now > *charge.deadline);
+  });
+  return is_busy;
+}
+
+// Nothing tells of a graph's replay, so a port that waits for this thread is polled. As in a
+// kernel's waits on the host, sleeping adds at most a 32nd to the time that it was idle.
+void ProgressThread::rest(Clock::duration idle) {
+  const bool polls = std::ranges::any_of(
+      charges_, [](const Charge& one) { return one.port->server() == Server::progress_thread; });
+  if (polls && idle < 2ms) return std::this_thread::yield();
+  const auto pause = polls ? std::min<Clock::duration>(idle / 32, 1ms)
+                           : std::clamp<Clock::duration>(idle / 4, 100us, 5ms);
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, pause, [this] { return !newcomers_.empty(); });
+}
+
+void ProgressThread::say_goodbye() {
+  for (const auto deadline = Clock::now() + linger;
+       !notices_->leave() && Clock::now() < deadline;) {
+    if (!notices_->tend([] {})) std::this_thread::sleep_for(200us);
+  }
+}
+
+}  // namespace ub::detail

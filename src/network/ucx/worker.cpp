@@ -1,0 +1,104 @@
+#include "network/ucx/worker.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <sstream>
+
+#include "base/format.hpp"
+
+namespace ub::detail {
+
+UcxRequest::~UcxRequest() {  // NOLINT(bugprone-exception-escape): UCX has been loaded
+  if (UCS_PTR_IS_PTR(result_)) ucx().free_request(result_);
+}
+
+ucs_status_t UcxRequest::status() const {
+  return UCS_PTR_IS_PTR(result_) ? ucx().request_status(result_) : UCS_PTR_STATUS(result_);
+}
+
+UcxWorker::UcxWorker(UcxContext context) : context_(std::move(context)) {
+  ucp_worker_params_t parameters{};
+  parameters.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  parameters.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  check_ucx(ucx().create_worker(context_.get(), &parameters, &worker_), "making a worker");
+}
+
+UcxWorker::~UcxWorker() {  // NOLINT(bugprone-exception-escape): UCX has been loaded
+  disconnect();
+  last_flushes_.clear();
+  ucx().destroy_worker(worker_);
+}
+
+std::string UcxWorker::address() const {
+  ucp_address_t* data = nullptr;
+  std::size_t size = 0;
+  check_ucx(ucx().get_address(worker_, &data, &size), "getting a worker's address");
+  std::string bytes(reinterpret_cast<const char*>(data), size);
+  ucx().release_address(worker_, data);
+  return bytes;
+}
+
+void UcxWorker::connect(int rank, const std::string& address) {
+  Peer& peer = peers_[rank];
+  ucp_ep_params_t parameters{};
+  parameters.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                          UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  parameters.address = reinterpret_cast<const ucp_address_t*>(address.data());
+  // This also keeps out transports by which a late peer could write to memory that was unmapped.
+  parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  parameters.err_handler = {[](void* failed, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+                              static_cast<Peer*>(failed)->status = status;
+                            },
+                            &peer};
+  ucp_ep_h endpoint = nullptr;
+  check_ucx(ucx().create_endpoint(worker_, &parameters, &endpoint),
+            fmt::format("connecting to rank {}", rank));
+  peer.endpoint = endpoint;
+}
+
+std::vector<std::string> UcxWorker::lanes(int rank) const {
+  if (endpoint(rank) == nullptr) return {};
+  std::istringstream words(
+      printed_by([&](std::FILE* stream) { ucx().print_endpoint(endpoint(rank), stream); }));
+  std::vector<std::string> found;
+  for (std::string word; words >> word;) {
+    // As in "lane[0]: 1:tcp/eth0.0".
+    if (!word.starts_with("lane[") || !(words >> word)) continue;
+    found.push_back(word.substr(0, word.rfind('.')).substr(word.find(':') + 1));
+  }
+  return found;
+}
+
+UcxRequest UcxWorker::flush(int rank) const {
+  if (endpoint(rank) == nullptr) return UcxRequest(UCS_STATUS_PTR(status(rank)));
+  const ucp_request_param_t parameters{};
+  return UcxRequest(ucx().flush(endpoint(rank), &parameters));
+}
+
+bool UcxWorker::flush_for_good() {
+  for (auto rank = static_cast<int>(last_flushes_.size()); rank < max_ranks; ++rank) {
+    last_flushes_.push_back(flush(rank));
+  }
+  return std::ranges::all_of(last_flushes_, &UcxRequest::has_ended);
+}
+
+void UcxWorker::disconnect() noexcept {  // NOLINT(bugprone-exception-escape): UCX has been loaded
+  ucp_request_param_t at_once{};
+  at_once.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  at_once.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  for (Peer& peer : peers_) {
+    if (peer.endpoint == nullptr) continue;
+    const UcxRequest closing(ucx().close_endpoint(std::exchange(peer.endpoint, nullptr), &at_once));
+    while (!closing.has_ended() && std::chrono::steady_clock::now() < deadline) progress();
+  }
+}
+
+ucp_request_param_t on_host_memory() {
+  ucp_request_param_t parameters{};
+  parameters.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  parameters.memory_type = UCS_MEMORY_TYPE_HOST;
+  return parameters;
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,120 @@
+// The parts of a call across nodes that need no ranks.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "collectives/crossing_plan.hpp"
+#include "collectives/wait_chain.hpp"
+
+namespace ub::test {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::Nodes;
+using detail::Operation;
+
+Nodes nodes_of(std::string_view layout, int rank) {
+  return {std::vector<int>(layout.begin(), layout.end()), rank};
+}
+
+constexpr std::array layouts{"ab",
+                             "aabb",
+                             "aaab",
+                             "abcd",
+                             "abcbcb",
+                             "bbbaaa",
+                             "abbbbbb",
+                             "aaaaaaaabbbbbbbb",
+                             "abcdefghijklmnop",
+                             "abbbbbbbbbbbbbbb"};
+
+TEST(Nodes, AreNumberedByTheirLowestRanksAndSeatTheirOwnFirst) {
+  const Nodes nodes = nodes_of("cbabcb", 3);
+  EXPECT_EQ(nodes.describe(), "0 4 | 1 3 5 | 2");
+  EXPECT_EQ(nodes.seat_of(3), 1);
+  EXPECT_EQ(nodes.rank_at(3), 0);
+  EXPECT_EQ(nodes.seats_of(0b100001), 0b001100U);
+  EXPECT_EQ(nodes.ranks_at(0b001100), 0b100001U);
+}
+
+TEST(Nodes, CounterpartsAreMutual) {
+  for (const std::string_view layout : layouts) {
+    const Nodes nodes = nodes_of(layout, 0);
+    for (int rank = 0; rank < nodes.world_size(); ++rank) {
+      EXPECT_GE(std::ssize(nodes.counterparts(rank)), nodes.count() - 1);
+      for (const int other : nodes.counterparts(rank)) {
+        EXPECT_EQ(std::ranges::count(nodes.counterparts(other), rank), 1) << layout;
+      }
+    }
+  }
+}
+
+detail::Call planned(const Nodes& nodes, std::size_t bytes, DataType type, int blocks) {
+  detail::Call call{};
+  call.operation = Operation::all_reduce;
+  call.type = type;
+  call.bytes = call.extents[0] = call.extents[1] = bytes;
+  const detail::Planner planner{{}, nodes.world_size(), Algorithm::automatic, blocks};
+  call.plan = plan_crossing(planner, nodes, call);
+  return call;
+}
+
+TEST(CrossingPlan, CoversEveryShareWithChunksThatFitTheirSlots) {
+  for (const std::string_view layout : layouts) {
+    const Nodes nodes = nodes_of(layout, 0);
+    for (std::size_t bytes = 0; bytes < std::size_t{1} << 47; bytes = bytes * 3 / 4 * 2 + 2) {
+      const detail::Call call = planned(nodes, bytes, DataType::bf16, most_channels(nodes));
+      const detail::Itinerary itinerary = itinerary_of(nodes, call);
+      ASSERT_TRUE(call.plan.grid >= 1 && call.plan.grid <= most_channels(nodes));
+      ASSERT_GE(itinerary.chunks * call.plan.round_bytes, call.plan.block_bytes);
+      ASSERT_LE(call.plan.round_bytes *
+                    (itinerary.widening + (itinerary.sends_results ? itinerary.pitches[1] : 0)),
+                detail::most_chunk_bytes);
+      std::size_t shared_out = 0;
+      for (const detail::Range share : itinerary.shares) {
+        ASSERT_LE(share.size(), call.plan.grid * call.plan.block_bytes);
+        shared_out += share.size();
+      }
+      ASSERT_EQ(shared_out, bytes * (itinerary.sends_results ? 1 : nodes.count())) << layout;
+    }
+  }
+}
+
+TEST(CrossingPlan, TakesOneStepOnlyWhereThatAddsLittleTraffic) {
+  const auto steps = [](std::string_view layout, std::size_t bytes, DataType type) {
+    return planned(nodes_of(layout, 0), bytes, type, 1).plan.algorithm == Algorithm::packet ? 1 : 2;
+  };
+  EXPECT_EQ(steps("aabb", 1 << 30, DataType::f32), 1);
+  EXPECT_EQ(steps("aabb", 256 << 10, DataType::bf16), 1);
+  EXPECT_EQ(steps("aabb", 512 << 10, DataType::bf16), 2);
+  EXPECT_EQ(steps("abcd", 32 << 10, DataType::f32), 1);
+  EXPECT_EQ(steps("abcd", 64 << 10, DataType::f32), 2);
+  EXPECT_EQ(steps("aaab", 4, DataType::f32), 2);
+}
+
+TEST(WaitChain, LeadsToTheRankThatWaitsForNobody) {
+  const auto now = detail::WaitChain::Clock::now();
+  detail::WaitChain chain;
+  chain.note(1, 0b0101, now);
+  chain.note(2, 0b1000, now);
+  EXPECT_EQ(chain.trace(0, 1, now), 3);
+  EXPECT_EQ(chain.trace(0, 1, now + 1s), 1);  // It stalled within its wait.
+  chain.note(3, 0b0010, now);
+  EXPECT_EQ(chain.trace(0, 2, now), 2);
+}
+
+TEST(WaitChain, TellsOfAWaitWhenItBeginsNowAndThenAndWhenItEnds) {
+  const auto now = detail::WaitChain::Clock::now();
+  detail::WaitChain chain;
+  EXPECT_EQ(chain.observe(0, 0, now), std::nullopt);
+  EXPECT_EQ(chain.observe(0, 2, now), 2U);
+  EXPECT_EQ(chain.observe(0, 2, now + 10ms), std::nullopt);
+  EXPECT_EQ(chain.observe(0, 2, now + 150ms), 2U);
+  EXPECT_EQ(chain.observe(0, 0, now + 160ms), std::nullopt);
+  EXPECT_EQ(chain.observe(0, 0, now + 200ms), 0U);
+}
+
+}  // namespace
+}  // namespace ub::test

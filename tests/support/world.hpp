@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ostream>
+#include <string_view>
+
+#include <userbuffers/options.hpp>
+
+namespace ub::test {
+
+/// The ranks of a test, and what joins them.
+struct World {
+  Backend backend;
+  int size;
+  /// A letter for each rank's node, as in "aabb". Empty for one node.
+  std::string_view nodes{};
+  std::string_view transport{};  ///< UCX's, between the nodes.
+  Mapping mapping = Mapping::automatic;
+
+  [[nodiscard]] bool spans_nodes() const { return !nodes.empty(); }
+
+  friend std::ostream& operator<<(std::ostream& out, const World& world) {
+    out << (world.backend == Backend::cuda ? "cuda_" : "host_");
+    if (world.mapping == Mapping::nccl) out << "nccl_";
+    return world.spans_nodes() ? out << world.nodes << '_' << world.transport : out << world.size;
+  }
+};
+
+}  // namespace ub::test
