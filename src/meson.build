@@ -38,6 +38,7 @@ sources = host_launcher_source + files(
   'adapters/tensor_store.cpp',
   'base/host_memory.cpp',
   'base/identity.cpp',
+  'base/process_watch.cpp',
   'base/types.cpp',
   'bootstrap/callback.cpp',
   'bootstrap/nodes.cpp',

@@ -38,7 +38,8 @@ class UcxFabric final : public Fabric {
       notices_ = std::make_shared<UcxNotices>(context_, nodes_);
       return notices_->address();
     });
-    group.agree("connecting to the other nodes", [&] { notices_->connect(addresses); });
+    const auto processes = group.gather("naming its process", ProcessWatch::own_name);
+    group.agree("connecting to the other nodes", [&] { notices_->connect(addresses, processes); });
   }
   UcxFabric(const UcxFabric&) = delete;
   UcxFabric& operator=(const UcxFabric&) = delete;

@@ -34,9 +34,13 @@ std::string UcxNotices::address() {
   return worker_.address();
 }
 
-void UcxNotices::connect(const std::vector<std::string>& addresses) {
+void UcxNotices::connect(const std::vector<std::string>& addresses,
+                         const std::vector<ProcessWatch::Name>& processes) {
   const std::scoped_lock lock(mutex_);
-  for (const int peer : peers_) worker_.connect(peer, addresses[peer]);
+  for (const int peer : peers_) {
+    worker_.connect(peer, addresses[peer]);
+    processes_[peer] = ProcessWatch(processes[peer]);
+  }
 }
 
 void UcxNotices::greet() {
@@ -63,7 +67,7 @@ std::string UcxNotices::transports() {
   std::string text;
   for (const int peer : peers_) {
     for (const std::string& lane : worker_.lanes(peer)) {
-      if (seen.insert(lane).second) text += (text.empty() ? "" : ", ") + lane;
+      if (seen.insert(lane).second) text += fmt::format("{}{}", text.empty() ? "" : ", ", lane);
     }
   }
   return text;
@@ -93,8 +97,18 @@ void UcxNotices::receive(const Message& message) {
   if (message.kind == Kind::goodbye) left_ |= 1U << message.sender;
 }
 
+std::uint32_t UcxNotices::ended_processes() {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < processes_due_) return 0;
+  processes_due_ = now + std::chrono::milliseconds(50);
+  std::uint32_t ended = 0;
+  for (const int peer : peers_) ended |= processes_[peer].has_ended() ? 1U << peer : 0;
+  return ended;
+}
+
 bool UcxNotices::tend(const std::function<void()>& before_loss) {
   const std::scoped_lock lock(mutex_);
+  left_ |= ended_processes();  // First, so that what they sent is read before they count as gone.
   bool is_busy = false;
   for (int turn = 0; turn < 64 && worker_.progress(); ++turn) is_busy = true;
   outgoing_.remove_if([](const Outgoing& one) { return one.request.has_ended(); });

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <list>
 #include <mutex>
 #include <optional>
 
+#include "base/process_watch.hpp"
 #include "bootstrap/nodes.hpp"
 #include "mapping/peer_links.hpp"
 #include "network/ucx/worker.hpp"
@@ -20,8 +22,9 @@ class UcxNotices {
   ~UcxNotices() { worker_.disconnect(); }
 
   [[nodiscard]] std::string address();
-  /// Takes every rank's address.
-  void connect(const std::vector<std::string>& addresses);
+  /// Takes every rank's address and process.
+  void connect(const std::vector<std::string>& addresses,
+               const std::vector<ProcessWatch::Name>& processes);
   void greet();
   /// A rank whose greeting has not come, if there is one. Throws where it never will.
   std::optional<int> first_unheard();
@@ -49,6 +52,8 @@ class UcxNotices {
 
   void send(Kind kind, const Notice& notice = {});
   void receive(const Message& message);
+  /// A bit for each. It looks only now and then.
+  std::uint32_t ended_processes();
 
   int rank_;
   std::vector<int> peers_;
@@ -56,6 +61,9 @@ class UcxNotices {
   std::mutex mutex_;
   UcxWorker worker_;
   std::list<Outgoing> outgoing_;
+  /// By rank. Over shared memory, UCX takes a process for alive until it has been reaped.
+  std::array<ProcessWatch, max_ranks> processes_;
+  std::chrono::steady_clock::time_point processes_due_;
   std::uint32_t heard_ = 0;
   std::uint32_t left_ = 0;
   bool is_leaving_ = false;
