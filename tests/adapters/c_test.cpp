@@ -89,7 +89,7 @@ INSTANTIATE_TEST_SUITE_P(C, Conformance,
 
 TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
   const ub_manager_options options = options_for(GetParam().backend);
-  run([&](const Rank& rank) {
+  run_on_one_node([&](const Rank& rank) {
     Bootstrap inner = rank.bootstrap();
     const ub_bootstrap bootstrap = over(inner);
     ub_stream stream = rank.stream().handle();

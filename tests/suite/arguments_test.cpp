@@ -59,7 +59,7 @@ TEST_P(Pair, AnotherManagersRegionIsStagedAndHasBoundsToo) {
         [&] { comm.all_reduce(small.data(), small.data(), 128, DataType::f32, rank.stream()); },
         ErrorCode::invalid_argument, {"past its region"}));
     EXPECT_TRUE(trial.run(comm));
-    EXPECT_EQ(manager.usage().staged_calls, 1U);
+    EXPECT_EQ(manager.usage().staged_calls, rank.is_alone() ? 0U : 1U);
   });
 }
 

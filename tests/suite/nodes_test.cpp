@@ -1,6 +1,5 @@
 // What only a job of several nodes has. The rest of the suite runs on such worlds too.
 
-#include <algorithm>
 #include <map>
 
 #include "support/worlds.hpp"
@@ -45,6 +44,21 @@ TEST_P(SeveralNodes, SharingIsRefusedAndChangesNothing) {
   });
 }
 
+TEST_P(SeveralNodes, NoRankLeavesABarrierBeforeTheLateOneHasCome) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    for (int late = 0; late < rank.size(); ++late) {
+      const auto start = std::chrono::steady_clock::now();
+      rank.barrier();
+      if (rank.index() == late) rank.delay(60ms);
+      comm.barrier(rank.stream());
+      comm.synchronize(rank.stream());
+      EXPECT_GE(std::chrono::steady_clock::now() - start, 59ms);
+    }
+  });
+}
+
 TEST_P(SeveralNodes, OnlyARankWithPeersOnItsNodeStages) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
@@ -52,9 +66,7 @@ TEST_P(SeveralNodes, OnlyARankWithPeersOnItsNodeStages) {
     EXPECT_TRUE(Trial(rank, manager, {many}).run(comm));
     EXPECT_EQ(manager.usage().staged_calls, 0U);
     EXPECT_TRUE(Trial(rank, manager, {many}, {.input_outside = true}).run(comm));
-    const Layout layout = rank.layout();
-    EXPECT_EQ(manager.usage().staged_calls,
-              std::ranges::count(layout, layout[rank.index()]) == 1 ? 0U : 1U);
+    EXPECT_EQ(manager.usage().staged_calls, rank.is_alone() ? 0U : 1U);
   });
 }
 

@@ -94,7 +94,8 @@ TEST_P(Peers, ManyRowsGoThroughStagingInRoundsInEveryLayoutOfScales) {
       EXPECT_TRUE(
           NormTrial(rank, manager, one, {.outside = rank.index() == 0 ? ~1U : outside}).run(comm));
     }
-    EXPECT_EQ(manager.usage().staged_calls, rank.is_last() || rank.index() == 0 ? turn : 0);
+    EXPECT_EQ(manager.usage().staged_calls,
+              (rank.is_last() || rank.index() == 0) && !rank.is_alone() ? turn : 0);
   });
 }
 

@@ -79,7 +79,7 @@ TEST_P(Peers, TransfersWithinTheHeapAreNotStaged) {
     EXPECT_EQ(manager.usage().staged_calls, 0U);
     EXPECT_TRUE(
         Transfer(rank, manager, Operation::all_gather, {few}, {.output_outside = true}).run(comm));
-    EXPECT_EQ(manager.usage().staged_calls, 1U);
+    EXPECT_EQ(manager.usage().staged_calls, rank.is_alone() ? 0U : 1U);
   });
 }
 
@@ -105,7 +105,7 @@ TEST_P(Pair, TypesThatDoNotReduceAreGatheredAndBroadcast) {
 }
 
 TEST_P(Peers, ABarrierHoldsEveryRankUntilTheLastHasArrived) {
-  run([](const Rank& rank) {
+  run_on_one_node([](const Rank& rank) {
     auto manager = rank.manager();
     Communicator comm(manager);
     const Guarded source(rank, manager, 8);

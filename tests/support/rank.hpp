@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -21,6 +22,10 @@ class Rank {
   [[nodiscard]] int size() const { return world_.size; }
   [[nodiscard]] bool is_last() const { return index_ == size() - 1; }
   [[nodiscard]] bool on_gpu() const { return world_.backend == Backend::cuda; }
+  /// In its node, so that it has no need to stage.
+  [[nodiscard]] bool is_alone() const {
+    return std::ranges::count(layout(), layout()[index_]) == 1;
+  }
   [[nodiscard]] const World& world() const { return world_; }
   [[nodiscard]] Layout layout() const {
     return world_.spans_nodes() ? Layout(world_.nodes) : one_node(size());

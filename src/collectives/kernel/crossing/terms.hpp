@@ -22,6 +22,7 @@ class Terms {
 
   UB_KERNEL void append(Term term) { terms_[count_++] = term; }
 
+#ifdef __CUDACC__
   template <class Block>
   UB_KERNEL void store_partial(const Block& block, std::byte* to, std::size_t bytes) const {
     for_each_piece(block, bytes, [&](std::size_t at, std::uint32_t size) {
@@ -40,6 +41,22 @@ class Terms {
       store_chunk<false>(to, at, size, result(at, size));
     });
   }
+#else
+  template <class Block>
+  void store_partial(const Block& block, std::byte* to, std::size_t bytes) const {
+    store_tiles<Number>(block, to, bytes, [](Number total) { return total; });
+  }
+
+  template <class Block>
+  void store_result(const Block& block, std::byte* to, std::size_t bytes) const {
+    if (reduction_.op != ReduceOp::avg)
+      return store_tiles<Bits>(block, to, bytes,
+                               [](Number total) { return Format::encode(total); });
+    store_tiles<Bits>(block, to, bytes, [reduction = reduction_](Number total) {
+      return Format::encode(reduction.scale(total));
+    });
+  }
+#endif
 
   [[nodiscard]] UB_KERNEL Piece result(std::size_t at, std::uint32_t bytes) const {
     Totals totals = add(at, bytes);
@@ -69,6 +86,7 @@ class Terms {
     Piece of[widening];
   };
 
+#ifdef __CUDACC__
   template <class Block, class Visit>
   UB_KERNEL static void for_each_piece(const Block& block, std::size_t bytes, Visit visit) {
     const std::size_t stride = std::size_t{piece_bytes} * block.threads();
@@ -77,6 +95,48 @@ class Terms {
       visit(at, static_cast<std::uint32_t>(least<std::size_t>(bytes - at, piece_bytes)));
     }
   }
+#else
+  /// A CPU takes one term at a time over a tile whose totals stay in its first-level cache.
+  template <class Stored, class Block, class Finish>
+  void store_tiles(const Block& block, std::byte* to, std::size_t bytes, Finish finish) const {
+    constexpr std::size_t tile = 512;
+    const std::size_t elements = bytes / sizeof(Bits);
+    for (std::size_t first = tile * block.thread(); first < elements;
+         first += tile * block.threads()) {
+      const std::size_t count = least(tile, elements - first);
+      alignas(64) Number totals[tile];
+      const auto take = [&](Term term, auto combine) {
+        if (widening == 2 && term.is_partial) {
+          for (std::size_t i = 0; i < count; ++i) {
+            combine(totals[i], element<Number>(term, first + i));
+          }
+        } else {
+          for (std::size_t i = 0; i < count; ++i) {
+            combine(totals[i], Format::decode(element<Bits>(term, first + i)));
+          }
+        }
+      };
+      take(terms_[0], [](Number& total, Number next) { total = next; });
+      for (int i = 1; i < count_; ++i) {
+        with_op([&](auto reduction) {
+          take(terms_[i],
+               [&](Number& total, Number next) { total = reduction.combine(total, next); });
+        });
+      }
+      for (std::size_t i = 0; i < count; ++i) {
+        const Stored stored = finish(totals[i]);
+        std::memcpy(to + (first + i) * sizeof stored, &stored, sizeof stored);
+      }
+    }
+  }
+
+  template <class Element>
+  static Element element(Term term, std::size_t index) {
+    Element value;
+    std::memcpy(&value, term.data + index * sizeof value, sizeof value);
+    return value;
+  }
+#endif
 
   /// How much exists of piece `index` of the Numbers for `bytes` of input.
   UB_KERNEL static std::uint32_t wide_size(std::uint32_t bytes, std::uint32_t index) {
@@ -100,26 +160,23 @@ class Terms {
     return totals;
   }
 
-  /// A constant op, so that the host's loop vectorises.
-  template <ReduceOp Op>
-  UB_KERNEL static void combine(Totals& totals, const Totals& next) {
-    const Reduction<Format> reduction{{}, Op, 0};
-    UB_UNROLL
-    for (int i = 0; i < lanes; ++i) totals.of[i] = reduction.combine(totals.of[i], next.of[i]);
+  /// Calls `visit` with a constant op, so that the host's loops vectorise.
+  template <class Visit>
+  UB_KERNEL void with_op(Visit visit) const {
+    if (reduction_.op == ReduceOp::min) return visit(Reduction<Format>{{}, ReduceOp::min, 0});
+    if (reduction_.op == ReduceOp::max) return visit(Reduction<Format>{{}, ReduceOp::max, 0});
+    visit(Reduction<Format>{{}, ReduceOp::sum, 0});
   }
 
   [[nodiscard]] UB_KERNEL Totals add(std::size_t at, std::uint32_t bytes) const {
     Totals totals = load(terms_[0], at, bytes);
     UB_NO_UNROLL
-    for (int i = 1; i < count_; ++i) {
-      const Totals next = load(terms_[i], at, bytes);
-      if (reduction_.op == ReduceOp::min) {
-        combine<ReduceOp::min>(totals, next);
-      } else if (reduction_.op == ReduceOp::max) {
-        combine<ReduceOp::max>(totals, next);
-      } else {
-        combine<ReduceOp::sum>(totals, next);
-      }
+    for (int term = 1; term < count_; ++term) {
+      const Totals next = load(terms_[term], at, bytes);
+      with_op([&](Reduction<Format> reduction) {
+        UB_UNROLL
+        for (int i = 0; i < lanes; ++i) totals.of[i] = reduction.combine(totals.of[i], next.of[i]);
+      });
     }
     return totals;
   }
