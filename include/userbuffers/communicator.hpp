@@ -99,7 +99,7 @@ class USERBUFFERS_API Communicator {
   /// Reduces `count` elements over all ranks, into every rank's `output`. Collective.
   ///
   /// The buffers are the same or disjoint. Floating-point sums accumulate in fp32 (f64 in f64) in
-  /// rank order, and round once.
+  /// rank order within each node, then in the order of the nodes, and round once.
   void all_reduce(const void* input, void* output, std::size_t count, DataType type,
                   Stream stream = {}, const CallOptions& options = {});
 

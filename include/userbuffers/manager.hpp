@@ -40,7 +40,7 @@ struct Usage {
   std::uint64_t staged_calls = 0;
 };
 
-/// One rank's heap, which every other rank has mapped.
+/// One rank's heap, which every other rank of its node has mapped.
 ///
 /// Every rank must make the calls marked *collective*, in the same order. If one rank fails in
 /// them, all get its error and nothing leaks. All other calls, the destructor included, are local
@@ -98,6 +98,7 @@ class USERBUFFERS_API UserBuffersManager {
 
   /// Gives every rank's `pointer`, which is any byte of a live region of its heap, for the user's
   /// own kernels. Collective. The regions are not reused until `unshare`, even if they are dropped.
+  /// It is refused in a job of several nodes.
   [[nodiscard]] SharedRegion share(const void* pointer);
   /// Waits for `stream`, behind which all of this rank's work on the peers' memory must be, and
   /// then for every rank to have done so. Collective.
