@@ -65,6 +65,7 @@ summary({
   'CUDA': with_cuda ? 'sm_' + ', sm_'.join(cuda_architectures) : false,
   'MPI': mpi.found(),
   'NCCL': with_nccl,
+  'cuFile': with_cufile,
   'UCX': ucx.found(),
   'PyTorch': with_torch ? torch_root : false,
   'tests': gtest.found(),

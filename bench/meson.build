@@ -11,6 +11,7 @@ platform = declare_dependency(
 )
 
 allocation_bench = executable('ub-allocation-bench', 'allocation.cpp', dependencies: platform)
+read_bench = executable('ub-read-bench', 'reading.cpp', dependencies: platform)
 
 if mpi.found()
   ub_bench = executable(

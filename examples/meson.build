@@ -12,6 +12,7 @@ if add_languages('c', native: false, required: false)
 endif
 
 if mpi.found()
+  examples += executable('load_file', 'load_file.cpp', dependencies: [userbuffers_dep, mpi])
   examples += executable(
     'all_reduce',
     'all_reduce.cpp',

@@ -7,12 +7,19 @@ config.set_quoted('UB_CUDA_BUILD', 'nvcc @0@, for sm_@1@'.format(
 config.set10('UB_WITH_CUDA', with_cuda)
 config.set10('UB_WITH_NCCL', with_nccl)
 config.set10('UB_WITH_UCX', ucx.found())
+config.set10('UB_WITH_CUFILE', with_cufile)
 config.set10('UB_WITH_MPI', mpi.found())
 configure_file(output: 'config.hpp', configuration: config)
 
 private_headers = declare_dependency(
   include_directories: [public_headers, include_directories('.')],
-  dependencies: [fmt, system_libraries, cuda_runtime, ucx.partial_dependency(compile_args: true, includes: true)],
+  dependencies: [
+    fmt,
+    system_libraries,
+    cuda_runtime,
+    with_cufile ? cufile_headers : [],
+    ucx.partial_dependency(compile_args: true, includes: true),
+  ],
 )
 # ub-bench and the Python package share these helpers, and otherwise see only what users see.
 base = static_library(
@@ -33,6 +40,7 @@ sources = host_launcher_source + files(
   'adapters/c/boundary.cpp',
   'adapters/c/collectives.cpp',
   'adapters/c/managers.cpp',
+  'adapters/c/readers.cpp',
   'adapters/c/regions.cpp',
   'adapters/tensor.cpp',
   'adapters/tensor_store.cpp',
@@ -61,6 +69,12 @@ sources = host_launcher_source + files(
   'collectives/wait_hook.cpp',
   'device/host_driver.cpp',
   'device/placement.cpp',
+  'io/collective.cpp',
+  'io/file.cpp',
+  'io/pipeline.cpp',
+  'io/reader_core.cpp',
+  'io/source.cpp',
+  'io/stream_reader.cpp',
   'mapping/fork_guard.cpp',
   'mapping/ipc.cpp',
   'mapping/peer_links.cpp',
@@ -94,6 +108,7 @@ if with_cuda
     'device/cuda/context.cpp',
     'device/cuda/gpus.cpp',
     'device/cuda/memory.cpp',
+    'device/cuda/pointers.cpp',
     'device/cuda/queue.cpp',
     'device/cuda/reaper.cpp',
     'device/cuda/streams.cpp',
@@ -105,6 +120,11 @@ if with_nccl
   sources += files('mapping/nccl/api.cpp', 'mapping/nccl/bootstrap.cpp', 'mapping/nccl/windows.cpp')
 else
   sources += files('mapping/nccl_absent.cpp')
+endif
+if with_cufile
+  sources += files('io/cufile/api.cpp', 'io/cufile/direct.cpp')
+else
+  sources += files('io/cufile_absent.cpp')
 endif
 if ucx.found()
   sources += files(

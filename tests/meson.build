@@ -25,6 +25,7 @@ suite_objects = static_library(
   'suite/failures_test.cpp',
   'suite/graph_pools_test.cpp',
   'suite/graphs_test.cpp',
+  'suite/loading_test.cpp',
   'suite/nodes_test.cpp',
   'suite/norm_arguments_test.cpp',
   'suite/norm_test.cpp',
@@ -55,6 +56,7 @@ with_resource = with_cuda and cuda_version.version_compare('>=12.6')
 thread_tests = executable(
   'ub-tests',
   'adapters/allocator_test.cpp',
+  'adapters/c_reader_test.cpp',
   'adapters/c_test.cpp',
   'adapters/memory_resource_test.cpp',
   'adapters/tensor_store_test.cpp',
@@ -68,6 +70,10 @@ thread_tests = executable(
   'heap_test.cpp',
   'host_kernel_test.cpp',
   'host_memory_test.cpp',
+  with_cufile ? 'io/cufile_test.cpp' : [],
+  'io/paths_test.cpp',
+  'io/reader_test.cpp',
+  'io/reading.cpp',
   'main.cpp',
   'manager_test.cpp',
   with_nccl ? 'nccl_mapping_test.cpp' : [],
@@ -138,7 +144,7 @@ else
   test('threads', thread_tests, timeout: 1800)
   if with_tools and mpi.found()
     test('programs', find_program('programs/tools_test.sh'), args: meson.project_build_root(),
-         depends: [ub_info, ub_bench, allocation_bench, examples], timeout: 900)
+         depends: [ub_info, ub_bench, allocation_bench, read_bench, examples], timeout: 900)
     looping_rank = executable(
       'ub-looping-rank', 'programs/looping_rank.cpp', dependencies: userbuffers_dep, kwargs: test_options)
     test('networks', find_program('programs/network_test.sh'), args: meson.project_build_root(),

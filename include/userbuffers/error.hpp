@@ -19,6 +19,7 @@ enum class ErrorCode {
   timeout = 7,           ///< A rank did not arrive in time.
   peer_lost = 8,         ///< A rank died, or left before a call that it had to make.
   aborted = 9,           ///< A rank called Communicator::abort.
+  io = 10,               ///< A file could not be opened or read.
 };
 
 /// What the library throws. It never exits, aborts or traps.

@@ -22,6 +22,7 @@ install_headers(
   'region.hpp',
   'rms_norm.hpp',
   'shared_region.hpp',
+  'stream_reader.hpp',
   'tensor.hpp',
   'tensor_store.hpp',
   'tensorrt.hpp',

@@ -29,6 +29,7 @@ typedef struct ub_communicator ub_communicator;
 typedef struct ub_region ub_region;
 typedef struct ub_graph_pool ub_graph_pool;
 typedef struct ub_shared_region ub_shared_region;
+typedef struct ub_reader ub_reader;
 typedef struct CUstream_st* ub_stream;
 
 /* The values of all enumerations are fixed. Each type is 32 bits wide. */
@@ -44,7 +45,8 @@ enum {
   UB_ERROR_MISMATCH = 6,
   UB_ERROR_TIMEOUT = 7,
   UB_ERROR_PEER_LOST = 8,
-  UB_ERROR_ABORTED = 9
+  UB_ERROR_ABORTED = 9,
+  UB_ERROR_IO = 10
 };
 
 typedef int32_t ub_data_type;
@@ -327,6 +329,61 @@ UB_API ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments,
 UB_API ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream);
 UB_API ub_status ub_check(const ub_communicator* communicator);
 UB_API ub_status ub_abort(ub_communicator* communicator, const char* reason);
+
+/* Readers */
+
+/* 0 gives a plain StreamReader. */
+typedef int32_t ub_gds_mode;
+enum { UB_GDS_AUTO = 1, UB_GDS_REQUIRED = 2, UB_GDS_OFF = 3 };
+
+typedef int32_t ub_seek_from;
+enum { UB_SEEK_START = 0, UB_SEEK_CURSOR = 1, UB_SEEK_END = 2 };
+
+typedef int32_t ub_read_path;
+enum {
+  UB_READ_PATH_NONE = 0,
+  UB_READ_PATH_HOST = 1,
+  UB_READ_PATH_PINNED = 2,
+  UB_READ_PATH_CUFILE_DIRECT = 3,
+  UB_READ_PATH_CUFILE_COMPATIBILITY = 4,
+  UB_READ_PATH_CUFILE = 5
+};
+
+typedef struct ub_reader_options {
+  size_t struct_size;
+  /* Any result but 0 ends the read, with UB_ERROR_ABORTED. */
+  int (*on_progress)(void* context, size_t done, size_t total);
+  void* context;
+  ub_gds_mode gds;
+  int32_t reserved;
+} ub_reader_options;
+
+typedef struct ub_reader_info {
+  size_t struct_size;
+  uint64_t size;
+  uint64_t position;
+  const char* last_reason; /* It lasts until this thread's next ub_reader_get_info. */
+  ub_read_path last_path;
+  int32_t reserved;
+} ub_reader_info;
+
+UB_API ub_status ub_reader_create(const ub_reader_options* options, ub_reader** reader);
+UB_API void ub_reader_destroy(ub_reader* reader);
+UB_API ub_status ub_reader_open(ub_reader* reader, const char* path);
+UB_API void ub_reader_close(ub_reader* reader);
+UB_API int ub_reader_is_open(const ub_reader* reader);
+UB_API ub_status ub_reader_get_info(const ub_reader* reader, ub_reader_info* info);
+UB_API ub_status ub_reader_seek(ub_reader* reader, int64_t offset, ub_seek_from from);
+UB_API ub_status ub_reader_reset(ub_reader* reader);
+UB_API ub_status ub_reader_read(ub_reader* reader, void* destination, size_t bytes,
+                                ub_stream stream, size_t* count);
+
+/* Collective. */
+UB_API ub_status ub_reader_collective_open(ub_reader* reader, ub_communicator* communicator,
+                                           const char* path, ub_stream stream);
+UB_API ub_status ub_reader_collective_read(ub_reader* reader, ub_communicator* communicator,
+                                           void* destination, size_t bytes, ub_stream stream,
+                                           size_t* count);
 
 #ifdef __cplusplus
 }

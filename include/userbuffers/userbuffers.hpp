@@ -10,6 +10,7 @@
 #include <userbuffers/region.hpp>
 #include <userbuffers/rms_norm.hpp>
 #include <userbuffers/shared_region.hpp>
+#include <userbuffers/stream_reader.hpp>
 #include <userbuffers/tensor.hpp>
 #include <userbuffers/tensor_store.hpp>
 #include <userbuffers/types.hpp>

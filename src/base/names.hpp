@@ -12,6 +12,10 @@
 #include <userbuffers/rms_norm.hpp>
 #include <userbuffers/types.hpp>
 
+namespace ub {
+enum class GdsMode;
+}
+
 namespace ub::detail {
 
 template <std::size_t Size>
@@ -23,6 +27,7 @@ constexpr Names<3> names_of(Mapping /*type*/) { return {"auto", "ipc", "nccl"}; 
 constexpr Names<3> names_of(Network /*type*/) { return {"auto", "ucx", "off"}; }
 constexpr Names<3> names_of(Algorithm /*type*/) { return {"auto", "packet", "two-shot"}; }
 constexpr Names<3> names_of(LogLevel /*type*/) { return {"off", "warnings", "info"}; }
+constexpr Names<3> names_of(GdsMode /*type*/) { return {"auto", "required", "off"}; }
 constexpr Names<4> names_of(ReduceOp /*type*/) { return {"sum", "avg", "min", "max"}; }
 constexpr Names<5> names_of(Quantization /*type*/) {
   return {"none", "fp8-static", "fp8-per-token", "fp8-per-group", "nvfp4"};

@@ -3,6 +3,7 @@
 #include "base/fail.hpp"
 #include "device/driver.hpp"
 #include "device/gpus.hpp"
+#include "device/pointers.hpp"
 
 namespace ub::detail {
 
@@ -12,6 +13,8 @@ const GpuSurvey& survey_gpus() {
 }
 
 int current_gpu() { return 0; }
+std::optional<int> gpu_holding(const void* /*pointer*/) { return std::nullopt; }
+void wait_for_any(Stream /*stream*/) {}
 
 Driver cuda_driver(int /*ordinal*/) { fail(ErrorCode::unsupported, "{}", survey_gpus().absence); }
 

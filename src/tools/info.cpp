@@ -13,6 +13,7 @@
 #include "bootstrap/threads.hpp"
 #include "config.hpp"
 #include "device/gpus.hpp"
+#include "io/direct.hpp"
 #include "mapping/nccl.hpp"
 #include "network/fabric.hpp"
 #include "tools/node_check.hpp"
@@ -33,9 +34,9 @@ void print_section(std::string_view title, const std::string& body) {
 
 std::string describe_libraries() {
   const GpuSurvey& survey = survey_gpus();
-  return fmt::format("CUDA driver: {}\nNCCL: {}\nUCX: {}",
+  return fmt::format("CUDA driver: {}\nNCCL: {}\nUCX: {}\ncuFile: {}",
                      survey.driver.empty() ? "not loaded" : survey.driver, describe_nccl(),
-                     describe_ucx());
+                     describe_ucx(), describe_cufile());
 }
 
 std::string describe_devices() {

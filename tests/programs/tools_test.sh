@@ -36,9 +36,23 @@ test_the_allocation_bench_times_both_populations() {
   printed '^ +100( +[0-9.]+){3}$' '^ +100000( +[0-9.]+){3}$'
 }
 
+test_the_loading_example_shows_its_progress_and_any_error() {
+  head -c 1000003 /dev/urandom >'a fïle'
+  exits_with 0 ranks 3 "$build/examples/load_file" 'a fïle'
+  printed 'loading: 100%' '1000003 bytes are in 1 regions on each of 3 ranks'
+  OMPI_MCA_odls_base_sigkill_timeout=0 exits_with 1 ranks 2 "$build/examples/load_file" missing
+  printed 'cannot open "missing": No such file'
+}
+
+test_the_read_bench_times_and_checks_each_way() {
+  head -c 9000001 /dev/urandom >file
+  exits_with 0 "$build/bench/ub-read-bench" file
+  printed '^  userbuffers( +[0-9.]+){4}$' 'speed-up over a plain read'
+}
+
 test_info_shows_the_build_the_libraries_and_each_setting() {
   USERBUFFERS_HEAP_SIZE=64m USERBUFFERS_TIMOUT=1s exits_with 0 "$info"
-  printed '^userbuffers [0-9]+\.[0-9]+' 'CUDA driver' NCCL \
+  printed '^userbuffers [0-9]+\.[0-9]+' 'CUDA driver' NCCL UCX cuFile \
     'USERBUFFERS_HEAP_SIZE.*64m' 'USERBUFFERS_TIMEOUT.*300s' 'TIMOUT.*USERBUFFERS_TIMEOUT'
 }
 

@@ -52,6 +52,7 @@ UB_HANDLE(ub_manager, UserBuffersManager, "manager")
 UB_HANDLE(ub_communicator, Communicator, "communicator")
 UB_HANDLE(ub_region, Region, "region")
 UB_HANDLE(ub_graph_pool, GraphPool, "pool")
+UB_HANDLE(ub_reader, StreamReader, "reader")
 UB_HANDLE(ub_shared_region, SharedRegion, "shared")
 // NOLINTEND(bugprone-macro-parentheses)
 #undef UB_HANDLE

@@ -96,3 +96,14 @@ with_nccl = get_option('nccl').require(
   with_cuda and cpp.has_header_symbol('nccl.h', 'ncclCommWindowRegister', dependencies: cuda_runtime),
   error_message: 'it needs CUDA, and nccl.h of NCCL 2.27 or later',
 ).allowed()
+
+# It is searched last, since it may hold the headers of another CUDA. PyTorch's has one.
+cufile_folder = get_option('cufile_include_dir')
+if cufile_folder == '' and with_torch and fs.is_dir(torch_root / '../nvidia/cu13/include')
+  cufile_folder = torch_root / '../nvidia/cu13/include'
+endif
+cufile_headers = declare_dependency(compile_args: cufile_folder != '' ? '-idirafter' + cufile_folder : [])
+with_cufile = get_option('cufile').require(
+  with_cuda and cpp.has_header('cufile.h', dependencies: [cuda_runtime, cufile_headers]),
+  error_message: 'it needs CUDA, and cufile.h',
+).allowed()

@@ -1,0 +1,17 @@
+#pragma once
+
+// For callers that have no manager, and so no GPU of their own. Neither function starts CUDA.
+
+#include <optional>
+
+#include <userbuffers/types.hpp>
+
+namespace ub::detail {
+
+/// The GPU that a pointer's memory is on. Nothing for host memory, pinned or not.
+std::optional<int> gpu_holding(const void* pointer);
+
+/// Waits for a stream of any GPU, if this thread can have queued work on it. Throws for a capture.
+void wait_for_any(Stream stream);
+
+}  // namespace ub::detail
