@@ -1,6 +1,7 @@
 // Built once for each set of TensorRT headers that the option tensorrt_include_dirs names.
 
 #include "adapters/conformance.hpp"
+#include "support/scratch_file.hpp"
 
 #ifdef WITH_TENSORRT
 #include <userbuffers/tensorrt.hpp>
@@ -68,6 +69,46 @@ TEST_P(TensorRt, TheSynchronousFormWaitsForTheMemorysLastUser) {
   EXPECT_TRUE(!rank->on_gpu() || gpu::is_idle(rank->stream()));
   EXPECT_EQ(adapter.allocate(1, 0, 0), nullptr);
 }
+
+TEST_P(TensorRt, EitherReaderSeeksAndReadsIntoEitherMemoryAndFailsByItsResult) {
+  using nvinfer1::SeekPosition;
+  const Bytes contents = random_bytes(12'305);
+  const ScratchFile file(contents);
+  StreamReader plain(file.path());
+  GdsStreamReader direct(file.path());
+  const Region region = manager->allocate(contents.size(), rank->stream());
+  cudaStream_t stream = rank->stream().handle();
+  for (StreamReader* reader : std::to_array<StreamReader*>({&plain, &direct})) {
+    TensorRtStreamReader adapter(*reader);
+    nvinfer1::IStreamReaderV2& seen = adapter;
+    Bytes head(8);
+    EXPECT_EQ(seen.read(head.data(), 8, stream), 8);
+    EXPECT_EQ(head, slice(contents, 0, 8));
+    EXPECT_TRUE(seen.seek(-305, SeekPosition::kEND) && seen.seek(-1000, SeekPosition::kCUR));
+    EXPECT_FALSE(seen.seek(-1, SeekPosition::kSET));
+    EXPECT_TRUE(contains(adapter.last_error(), {file.path(), "before the start"}));
+    EXPECT_EQ(seen.read(region.data(), -1, stream), -1);
+    EXPECT_EQ(seen.read(region.data(), 5000, stream), 1305);
+    EXPECT_TRUE(same_bytes(rank->download(region.data(), 1305), slice(contents, 11'000, 1305)));
+    EXPECT_EQ(seen.read(region.data(), 1, stream), 0);
+    reader->close();
+    EXPECT_EQ(seen.read(region.data(), 1, stream), -1);
+  }
+}
+
+#if NV_TENSORRT_MAJOR < 11
+TEST(TensorRtLegacy, ReadsToTheEndAndKeepsTheCauseOfAFailure) {
+  const ScratchFile file(random_bytes(100));
+  StreamReader reader(file.path());
+  TensorRtLegacyStreamReader adapter(reader);
+  nvinfer1::IStreamReader& seen = adapter;
+  EXPECT_EQ(seen.read(nullptr, 10), -1);
+  EXPECT_TRUE(contains(adapter.last_error(), {"null"}));
+  Bytes all(100);
+  EXPECT_EQ(seen.read(all.data(), 200), 100);
+  EXPECT_EQ(all, random_bytes(100));
+}
+#endif
 
 #else
 
