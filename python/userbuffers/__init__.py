@@ -10,6 +10,7 @@ from userbuffers import _dispatch, _fake, _native  # noqa: F401
 from userbuffers._error import Error, ErrorCode
 from userbuffers._manager import Descriptor, Usage, UserBuffersManager
 from userbuffers._pools import GraphPool
+from userbuffers._readers import GdsStreamReader, ReadPath, ReadReport, StreamReader
 from userbuffers._registry import finalize, get_instance, initialize, is_initialized
 
 __version__: str = _native.version
@@ -17,7 +18,11 @@ __all__ = [
     "Descriptor",
     "Error",
     "ErrorCode",
+    "GdsStreamReader",
     "GraphPool",
+    "ReadPath",
+    "ReadReport",
+    "StreamReader",
     "Usage",
     "UserBuffersManager",
     "finalize",

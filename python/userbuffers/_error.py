@@ -13,6 +13,7 @@ class ErrorCode(enum.IntEnum):
     TIMEOUT = 7
     PEER_LOST = 8
     ABORTED = 9
+    IO = 10
 
 
 class Error(RuntimeError):

@@ -9,6 +9,7 @@ python_sources = [
   '_manager.py',
   '_native.pyi',
   '_pools.py',
+  '_readers.py',
   '_registry.py',
   '_waiting.py',
   '_watcher.py',

@@ -14,6 +14,7 @@ torch_adapter = declare_dependency(
     'norm_operators.cpp',
     'operand.cpp',
     'options.cpp',
+    'reader.cpp',
     'segments.cpp',
   ),
   compile_args: '-isystem' + pybind11_root / 'include',

@@ -14,6 +14,7 @@
 #include "adapters/torch/group.hpp"
 #include "adapters/torch/interpreter.hpp"
 #include "adapters/torch/options.hpp"
+#include "adapters/torch/reader.hpp"
 #include "adapters/torch/segments.hpp"
 #include "base/file_descriptor.hpp"
 #include "base/quantities.hpp"
@@ -150,6 +151,7 @@ void bind(py::module_& module) {
   bind_calls(handle);
   bind_memory(handle);
   bind_pools(handle);
+  bind_reader(module);
 }
 
 }  // namespace
