@@ -8,6 +8,8 @@ config.set10('UB_WITH_CUDA', with_cuda)
 config.set10('UB_WITH_NCCL', with_nccl)
 config.set10('UB_WITH_UCX', ucx.found())
 config.set10('UB_WITH_CUFILE', with_cufile)
+with_nvtx = with_cuda and cpp.has_header('nvtx3/nvToolsExt.h', dependencies: cuda_runtime)
+config.set10('UB_WITH_NVTX', with_nvtx)
 config.set10('UB_WITH_MPI', mpi.found())
 configure_file(output: 'config.hpp', configuration: config)
 
@@ -47,6 +49,7 @@ sources = host_launcher_source + files(
   'base/host_memory.cpp',
   'base/identity.cpp',
   'base/process_watch.cpp',
+  'base/profiler_range.cpp',
   'base/types.cpp',
   'bootstrap/callback.cpp',
   'bootstrap/nodes.cpp',

@@ -55,6 +55,52 @@ TEST(Protocol, ASlowRankThatReadsAnAbandonedInputDoesNotSucceed) {
   });
 }
 
+TEST(Protocol, ACallThatBeginsWhileAnotherRunsFailsBothOnEveryRank) {
+  run_world({Backend::host, 2}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Trial first(rank, manager, {many});
+    const Trial second(rank, manager, {many});
+    const auto run_unordered = [&](const Trial& trial, std::function<void()> pause) {
+      detail::HostBlockState state{};
+      SlowBlock block(state, std::move(pause));
+      reduce_in_two_shots(block,
+                          detail::Access::core(comm)->builder({}).all_reduce(
+                              trial.input(), trial.output(), many, DataType::f32, {}),
+                          detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
+    };
+    if (rank.is_last()) {
+      run_unordered(first, [&] { run_unordered(second, [] { ADD_FAILURE() << "it went on"; }); });
+      EXPECT_TRUE(first.output_is_nan());
+      EXPECT_TRUE(second.output_is_nan());
+    } else {
+      EXPECT_THROW(first.enqueue(comm), Error);
+    }
+    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::invalid_state,
+                      {"calls overlap on rank 1", "call 2"}));
+  });
+}
+
+TEST(Protocol, ATimeOutNamesTheStalledRankAndNotOneThatWaitsForIt) {
+  run_world({Backend::host, 3}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.timeout = rank.index() == 0 ? 700ms : 30s});
+    const Trial trial(rank, manager, {many});
+    rank.barrier();
+    if (rank.is_last()) {  // It stalls when only rank 0 has its header.
+      const detail::Call call = detail::Access::core(comm)->builder({}).all_reduce(
+          trial.input(), trial.output(), many, DataType::f32, {});
+      for (int word = 0; word < detail::field::total; ++word) {
+        detail::store_cell(&call.team.controls[0]->headers[1][2][word],
+                           detail::pack(call.header[word], 1));
+      }
+    } else {
+      EXPECT_TRUE(fails([&] { trial.enqueue(comm); }, ErrorCode::timeout, {"rank 2 timed out"}));
+    }
+    rank.barrier();
+  });
+}
+
 /// Sends its header on time, and its packets late.
 class DawdlingBlock : public detail::HostBlock {
  public:

@@ -2,8 +2,6 @@
 
 #include <atomic>
 #include <csignal>
-#include <cstdlib>
-#include <filesystem>
 
 #include "bootstrap/threads.hpp"
 #include "child_rank.hpp"
@@ -18,9 +16,7 @@ class Processes : public WorldTest {
 
   void SetUp() override {
     WorldTest::SetUp();
-    const bool under_mps = std::getenv("CUDA_MPS_PIPE_DIRECTORY") != nullptr ||
-                           std::filesystem::exists("/tmp/nvidia-mps/control");
-    if (GetParam().backend == Backend::cuda && under_mps) {
+    if (GetParam().backend == Backend::cuda && is_under_mps()) {
       GTEST_SKIP() << "killing a client of MPS can harm the others";
     }
   }

@@ -74,8 +74,8 @@ struct RowRange {
 /// is launched. The peers still wait for the call, so make it again or `abort`.
 ///
 /// Calls on one communicator run one at a time. The library orders eager calls, and those within
-/// one capture, whatever their streams. The caller orders graph replays, alike on all ranks. Two
-/// communicators run side by side.
+/// one capture, whatever their streams. The caller orders graph replays, alike on all ranks, and
+/// calls that overlap fail the communicator. Two communicators run side by side.
 ///
 /// After a mismatch, time-out, lost peer or abort, kernels return, floating-point output that they
 /// could not finish is NaN, and every later call, `check` and `synchronize` throws. The manager's
@@ -149,7 +149,12 @@ class USERBUFFERS_API Communicator {
   /// Waits for `stream`, then does `check`. Local.
   void synchronize(Stream stream = {});
 
-  /// Throws if the communicator has failed. Local, and does not wait.
+  /// Changes this rank's time-out, also for calls that are waiting, queued or captured. Local, from
+  /// any thread.
+  void set_timeout(std::chrono::milliseconds timeout);
+
+  /// Throws if the communicator has failed, also in a replay. Local: it reads three words of host
+  /// memory, and does not wait.
   void check() const;
 
   /// Fails the communicator on every rank, with `reason` in their errors. For a rank that has to

@@ -11,7 +11,7 @@ namespace ub {
 /// The values are fixed. Later releases may add more.
 enum class ErrorCode {
   invalid_argument = 1,  ///< A bad argument or setting. Nothing was launched or changed.
-  invalid_state = 2,     ///< The object cannot do this now: ended, moved from, or failed.
+  invalid_state = 2,     ///< The object cannot do this now: ended, moved from, busy or failed.
   out_of_memory = 3,     ///< The heap, the device or the host is full.
   unsupported = 4,       ///< This build or this machine cannot do what was asked.
   system = 5,            ///< The operating system, CUDA or the bootstrap failed.

@@ -23,8 +23,8 @@ enum class Network { automatic = 0, ucx = 1, off = 2 };
 /// takes `two_shot` even where `packet` is forced.
 enum class Algorithm { automatic = 0, packet = 1, two_shot = 2 };
 
-/// What goes to standard error.
-enum class LogLevel { off = 0, warnings = 1, info = 2 };
+/// What goes to standard error. `info` adds choices, set-up and failures, and `calls` every call.
+enum class LogLevel { off = 0, warnings = 1, info = 2, calls = 3 };
 
 /// The GPU that a rank uses. The library never changes the caller's current device.
 class Device {

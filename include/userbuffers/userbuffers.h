@@ -102,7 +102,7 @@ enum { UB_NETWORK_AUTO = 1, UB_NETWORK_UCX = 2, UB_NETWORK_OFF = 3 };
 typedef int32_t ub_algorithm;
 enum { UB_ALGORITHM_AUTO = 1, UB_ALGORITHM_PACKET = 2, UB_ALGORITHM_TWO_SHOT = 3 };
 typedef int32_t ub_log_level;
-enum { UB_LOG_OFF = 1, UB_LOG_WARNINGS = 2, UB_LOG_INFO = 3 };
+enum { UB_LOG_OFF = 1, UB_LOG_WARNINGS = 2, UB_LOG_INFO = 3, UB_LOG_CALLS = 4 };
 
 /* Of the library that is loaded, such as "0.1.0". */
 UB_API const char* ub_version(void);
@@ -327,6 +327,7 @@ UB_API ub_status ub_owned_rows(const ub_communicator* communicator, size_t rows,
 UB_API ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments, size_t* bytes);
 
 UB_API ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream);
+UB_API ub_status ub_set_timeout(ub_communicator* communicator, int64_t timeout_ms);
 UB_API ub_status ub_check(const ub_communicator* communicator);
 UB_API ub_status ub_abort(ub_communicator* communicator, const char* reason);
 

@@ -1,4 +1,5 @@
 import dataclasses
+import datetime
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ from userbuffers import _native
 from userbuffers._bootstrap import Bootstrap
 from userbuffers._error import Error, ErrorCode
 from userbuffers._pools import GraphPool, HeapMemPool
-from userbuffers._waiting import wait_until
+from userbuffers._waiting import spell_duration, wait_until
 from userbuffers._watcher import Watcher
 
 
@@ -117,6 +118,10 @@ class UserBuffersManager:
                 self.abort(type(interruption).__name__)  # Or a kernel could go on waiting.
                 raise
         self.check()
+
+    def set_timeout(self, timeout: float | datetime.timedelta | str) -> None:
+        """Changes this rank's time-out for collectives, also in graphs that are captured."""
+        self._handle.set_timeout(str(spell_duration(timeout)))
 
     def abort(self, reason: str) -> None:
         """Fails the group on every rank, with `reason` in their errors. From any thread."""

@@ -1,7 +1,6 @@
 """Starts, finds and ends managers by name."""
 
 import datetime
-import math
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ import torch
 from userbuffers._bootstrap import bootstrap_over
 from userbuffers._error import Error, ErrorCode
 from userbuffers._manager import UserBuffersManager
+from userbuffers._waiting import spell_duration
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -56,7 +56,7 @@ def initialize(
     given = {
         **_placement(device),
         "heap_size": heap_size,
-        "timeout": _duration(timeout),
+        "timeout": spell_duration(timeout),
         "algorithm": algorithm,
         "max_blocks": max_blocks,
         "mapping": mapping,
@@ -118,11 +118,3 @@ def _placement(device: torch.device | str | int | None) -> dict[str, object]:
     if device.type == "cpu":
         return {"backend": "host"}
     return {"backend": "cuda", "device": "current" if device.index is None else device.index}
-
-
-def _duration(timeout: float | datetime.timedelta | str | None) -> object:
-    if isinstance(timeout, datetime.timedelta):
-        timeout = timeout.total_seconds()
-    if isinstance(timeout, float) and 0 < timeout < math.inf:
-        return f"{math.ceil(timeout * 1000)}ms"
-    return timeout

@@ -1,3 +1,5 @@
+import datetime
+import math
 import os
 import time
 from collections.abc import Callable
@@ -16,3 +18,11 @@ def wait_until(is_done: Callable[[], bool], seconds: float = float("inf")) -> bo
         else:
             time.sleep(min(waited / 32, 0.001))
     return True
+
+
+def spell_duration(timeout: float | datetime.timedelta | str | None) -> object:
+    if isinstance(timeout, datetime.timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, float) and 0 < timeout < math.inf:
+        return f"{math.ceil(timeout * 1000)}ms"
+    return timeout

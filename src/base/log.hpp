@@ -17,10 +17,12 @@ class Log {
 
   void warn(std::string_view text) const { write(LogLevel::warnings, "warning: ", text); }
   void info(std::string_view text) const { write(LogLevel::info, "", text); }
+  void call(std::string_view text) const { write(LogLevel::calls, "", text); }
+  [[nodiscard]] bool tells(LogLevel level) const { return level <= level_; }
 
  private:
   void write(LogLevel level, std::string_view label, std::string_view text) const {
-    if (level > level_) return;
+    if (!tells(level)) return;
     const std::string line = fmt::format("userbuffers[rank {}]: {}{}\n", rank_, label, text);
     static_cast<void>(std::fwrite(line.data(), 1, line.size(), stderr));
   }

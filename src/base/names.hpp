@@ -26,7 +26,7 @@ constexpr Names<3> names_of(Backend /*type*/) { return {"auto", "cuda", "host"};
 constexpr Names<3> names_of(Mapping /*type*/) { return {"auto", "ipc", "nccl"}; }
 constexpr Names<3> names_of(Network /*type*/) { return {"auto", "ucx", "off"}; }
 constexpr Names<3> names_of(Algorithm /*type*/) { return {"auto", "packet", "two-shot"}; }
-constexpr Names<3> names_of(LogLevel /*type*/) { return {"off", "warnings", "info"}; }
+constexpr Names<4> names_of(LogLevel /*type*/) { return {"off", "warnings", "info", "calls"}; }
 constexpr Names<3> names_of(GdsMode /*type*/) { return {"auto", "required", "off"}; }
 constexpr Names<4> names_of(ReduceOp /*type*/) { return {"sum", "avg", "min", "max"}; }
 constexpr Names<5> names_of(Quantization /*type*/) {

@@ -84,6 +84,7 @@ std::vector<std::string> Group::gather_bytes(std::string_view step,
   const auto lengths = gather(step, [&] { return (mine = work()).size(); });
   std::vector<std::string> all(lengths.size());
   const std::size_t longest = std::ranges::max(lengths);
+  if (longest > 1 << 20) fail(ErrorCode::system, "a rank offers {} bytes while {}", longest, step);
   mine.resize(longest);
   using Piece = std::array<char, sizeof(Payload)>;
   for (std::size_t at = 0; at < longest; at += sizeof(Piece)) {
@@ -131,6 +132,8 @@ std::vector<Group::Payload> Group::exchange(std::string_view step,
   std::vector<Payload> payloads;
   for (const Record& record : all) {
     if (record.error_code != 0) {
+      // A rank that ended its own part and then died or stalled may be the cause. This names it.
+      all_gather(step, mine);
       throw Error(
           static_cast<ErrorCode>(record.error_code),
           fmt::format("rank {} failed while {}: {}", record.rank, step, record.error_text.str()),

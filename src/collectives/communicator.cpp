@@ -104,6 +104,9 @@ Support Communicator::supports(const RmsNormArguments& arguments,
 }
 
 void Communicator::synchronize(Stream stream) { Access::core(*this)->synchronize(stream); }
+void Communicator::set_timeout(std::chrono::milliseconds timeout) {
+  Access::core(*this)->set_timeout(timeout);
+}
 void Communicator::check() const { Access::core(*this)->check(); }
 void Communicator::abort(std::string_view reason) { Access::core(*this)->abort(reason); }
 int Communicator::rank() const { return Access::core(*this)->manager().rank(); }

@@ -9,6 +9,7 @@
 #include "base/fail.hpp"
 #include "base/identity.hpp"
 #include "base/names.hpp"
+#include "base/profiler_range.hpp"
 #include "base/quantities.hpp"
 #include "collectives/crossing_plan.hpp"
 #include "collectives/wait_hook.hpp"
@@ -52,6 +53,7 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
   manager_->group().agree("clearing its flags", [&] {
     clear_workspace();
     health_ = std::make_shared<Health>(*manager_, id_, workspaces_[team_.rank], options.on_error);
+    health_->set_timeout(settings_.timeout);
     team_.mailbox = health_->mailbox();
     manager_->links().add_listener(health_);
     manager_->failure()->add_source(health_);
@@ -88,6 +90,8 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
   id_ = proposals.front().id;
   planner_.preference = settings_.algorithm;
   planner_.max_blocks = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
+  if (planner_.max_blocks < 1)
+    fail(ErrorCode::system, "a rank offers {} blocks", planner_.max_blocks);
   if (manager_->nodes().are_several()) {
     planner_.max_blocks = std::min(planner_.max_blocks, most_channels(manager_->nodes()));
   }
@@ -112,7 +116,6 @@ void CommunicatorCore::map_workspaces() {
   team_.size = static_cast<int>(nodes.near().size());
   team_.stamp_mask = ~0U >> (32 - tuning.stamp_bits);
   team_.cells_per_sender = static_cast<std::uint32_t>(packet_bytes / sizeof(Word));
-  team_.timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
   team_.segments = manager_->segment_table();
   team_.manager_failed = manager_->failure()->word();
   workspaces_ = manager_->map_memory(team_.staging_offset() + staging_bytes);
@@ -126,7 +129,8 @@ void CommunicatorCore::clear_workspace() {
   // Every cell looks as if the call before the first had written it.
   const auto stamp = static_cast<std::uint32_t>(planner_.tuning.first_call - 1) & team_.stamp_mask;
   const auto control = std::make_unique<Control>();
-  control->counter = planner_.tuning.first_call << sequence_shift;
+  control->counter = control->ended = planner_.tuning.first_call << sequence_shift;
+  control->timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
   std::ranges::fill(control->barriers, planner_.tuning.first_barrier);
   for (auto& block : control->arrivals) std::ranges::fill(block, planner_.tuning.first_barrier);
   for (auto& parity : control->headers) {
@@ -161,7 +165,13 @@ void CommunicatorCore::mark_buffers(const Call& call, const Lane& lane,
   }
 }
 
+void CommunicatorCore::set_timeout(std::chrono::milliseconds timeout) {
+  health_->set_timeout(override_settings(settings_, {.timeout = timeout}).timeout);
+  manager_->log().info("communicator: time-out " + format_duration(timeout));
+}
+
 void CommunicatorCore::launch(const Call& call, Stream stream) {
+  const ProfilerRange range(label_of(call.operation));
   WaitHook::check_not_inside();
   if (!while_waiting_) return run(call, stream);
   WaitHook hook(while_waiting_, [this](std::string_view reason) { abort(reason); });
@@ -183,17 +193,28 @@ void CommunicatorCore::run(const Call& call, Stream stream) {
          "would wait for a peer that is queued behind it");
   }
   const Lane lane{stream, usable_state(*manager_->driver().streams, stream)};
+  if (const Log log = manager_->log(); log.tells(LogLevel::calls)) {
+    log.call(describe_call(call) + (lane.is_captured() ? ", captured" : ""));
+  }
   // A graph's holds can fail, so they come before the launch. The marks need the call's event.
   if (lane.is_captured()) mark_buffers(call, lane, nullptr);
   const EventPointer event = order_.enqueue(
       stream, lane.state, [&] { enqueue(call, stream); }, [this] { return shared_from_this(); });
   if (event) mark_buffers(call, lane, event);
 
-  if ((gateway_ || call.plan.algorithm == Algorithm::two_shot) &&
-      std::ranges::count(std::span(call.header).subspan(field::signature), staged) != 0) {
-    manager_->count_staged_call();
-  }
+  if (stages(call)) manager_->count_staged_call();
   if (manager_->placement().backend == Backend::host) health_->check_report();
+}
+
+bool CommunicatorCore::stages(const Call& call) const {
+  return (gateway_ || call.plan.algorithm == Algorithm::two_shot) &&
+         std::ranges::count(std::span(call.header).subspan(field::signature), staged) != 0;
+}
+
+std::string CommunicatorCore::describe_call(const Call& call) const {
+  const auto signature = Signature::decode(std::span(call.header).first<field::signature>());
+  return fmt::format("{}: {}, grid {}{}", signature.describe(), name_of(call.plan.algorithm),
+                     call.plan.grid, stages(call) ? ", staged" : "");
 }
 
 void CommunicatorCore::enqueue(const Call& call, Stream stream) {

@@ -38,6 +38,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void launch(const Call& call, Stream stream);
 
   void synchronize(Stream stream);
+  void set_timeout(std::chrono::milliseconds timeout);
   void check() const { health_->check(); }
   void abort(std::string_view reason) { health_->abort(reason); }
 
@@ -49,6 +50,8 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void clear_workspace();
   void enqueue(const Call& call, Stream stream);
   [[nodiscard]] std::size_t overhead() const;
+  [[nodiscard]] bool stages(const Call& call) const;
+  [[nodiscard]] std::string describe_call(const Call& call) const;
   void run(const Call& call, Stream stream);
   void mark_buffers(const Call& call, const Lane& lane, const EventPointer& event) const;
 

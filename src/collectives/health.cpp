@@ -8,6 +8,7 @@
 
 #include "base/fixed_text.hpp"
 #include "base/quantities.hpp"
+#include "collectives/kernel/faults.hpp"
 #include "collectives/signature.hpp"
 
 namespace ub::detail {
@@ -26,7 +27,7 @@ struct News {
 static_assert(sizeof(News) <= sizeof(Notice::words));
 
 Notice notice_of(std::uint64_t topic, const News& news) {
-  Notice notice{topic};
+  Notice notice{topic, news.kind == News::Kind::waiting ? 1U : 0U};
   std::memcpy(notice.words.data(), &news, sizeof news);
   return notice;
 }
@@ -38,6 +39,23 @@ bool is_set(Word& flag) { return std::atomic_ref(flag).load(std::memory_order_ac
 std::string_view name_of(Awaited awaited) {
   if (awaited == Awaited::header) return "to start the call";
   return awaited == Awaited::packets ? "to send its data" : "to finish its part";
+}
+
+/// A fault comes from another process, so it may hold anything.
+bool makes_sense(const Fault& fault, int ranks) {
+  constexpr std::array codes{ErrorCode::aborted,   ErrorCode::mismatch, ErrorCode::timeout,
+                             ErrorCode::peer_lost, ErrorCode::system,   overlap};
+  return std::cmp_less(std::max(fault.reporter, fault.culprit), ranks) &&
+         std::ranges::any_of(codes, [&](ErrorCode code) { return has_code(fault, code); });
+}
+
+Fault abort_by(int rank, std::string_view reason) {
+  Fault fault{};
+  fault.code = static_cast<Word>(ErrorCode::aborted);
+  fault.culprit = rank;
+  const Reason text(reason);
+  std::memcpy(fault.reason, &text, sizeof text);
+  return fault;
 }
 
 std::string describe(const Fault& fault) {
@@ -62,6 +80,11 @@ std::string describe(const Fault& fault) {
     case ErrorCode::peer_lost:
       return fmt::format("rank {} has died or left: rank {} waited for it {}, in {}", fault.culprit,
                          fault.reporter, name_of(fault.awaited), call);
+    case overlap:
+      return fmt::format(
+          "calls overlap on rank {}: {} began before the one ahead of it had ended; order the "
+          "replays of a communicator's graphs, or give each graph a communicator",
+          fault.culprit, call);
     default:
       return fmt::format("rank {} named a buffer that is outside its heap, in {}", fault.culprit,
                          call);
@@ -76,6 +99,7 @@ Health::Health(const ManagerCore& manager, std::uint64_t topic, MemoryPointer wo
       driver_(manager.driver().memory),
       workspace_(std::move(workspace)),
       nodes_(manager.nodes()),
+      log_(manager.log()),
       topic_(topic),
       announce_(manager.links().announcer()),
       manager_(manager.failure()),
@@ -94,10 +118,11 @@ std::optional<Error> Health::failure() {
   if (!failure_) {
     const Fault fault = found_fault();
     // Also one that came from afar, or this rank's leaving could outrun it and take the blame.
-    if (nodes_.are_several()) announce(fault);
+    announce(fault);
     failure_.emplace(static_cast<ErrorCode>(fault.code), describe(fault),
                      static_cast<int>(fault.culprit));
     manager_->note(*failure_);
+    log_.info(fmt::format("a communicator has failed: {}", failure_->what()));
   }
   return failure_;
 }
@@ -109,6 +134,9 @@ Fault Health::found_fault() const {
   const bool is_reported =
       is_set(box.has_report) && !(is_traced && has_code(box.report, ErrorCode::timeout));
   Fault fault = is_reported ? box.report : box.request;
+  if (!makes_sense(fault, nodes_.world_size())) {
+    return abort_by(nodes_.rank(), "a peer reported a fault that makes no sense");
+  }
   const int reporter = nodes_.rank_at(static_cast<int>(fault.reporter));
   int culprit = nodes_.rank_at(static_cast<int>(fault.culprit));
   if (is_reported && has_code(fault, ErrorCode::timeout)) {
@@ -117,6 +145,10 @@ Fault Health::found_fault() const {
   fault.reporter = reporter;
   fault.culprit = culprit;
   return fault;
+}
+
+void Health::set_timeout(std::chrono::milliseconds timeout) const {
+  std::atomic_ref(mailbox()->timeout_nanoseconds).store(std::chrono::nanoseconds(timeout).count());
 }
 
 void Health::check() {
@@ -140,11 +172,7 @@ void Health::raise_error_word() const {
 }
 
 void Health::request_everywhere(std::string_view reason) {
-  Fault fault{};
-  fault.code = static_cast<Word>(ErrorCode::aborted);
-  fault.culprit = nodes_.rank();
-  const Reason text(reason);
-  std::memcpy(fault.reason, &text, sizeof text);
+  const Fault fault = abort_by(nodes_.rank(), reason);
   request(fault);
   announce(fault);
 }
@@ -195,8 +223,7 @@ void Health::on_notice(int rank, const Notice& notice) {
     return waits_.note(rank, static_cast<std::uint32_t>(news.awaited_ranks),
                        WaitChain::Clock::now());
   }
-  if (std::max(news.fault.reporter, news.fault.culprit) >= static_cast<Word>(nodes_.world_size()))
-    return;
+  if (!makes_sense(news.fault, nodes_.world_size())) return;
   request(news.fault);
   if (failure()) return;
   try {
@@ -207,10 +234,7 @@ void Health::on_notice(int rank, const Notice& notice) {
 
 void Health::on_tick() {
   const auto error = failure();
-  if (!error) {
-    if (nodes_.are_several()) announce_waits();
-    return;
-  }
+  if (!error) return announce_waits();
   const std::scoped_lock lock(callback_mutex_);
   try {
     if (const Callback callback = std::exchange(on_error_, nullptr)) callback(*error);

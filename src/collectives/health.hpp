@@ -16,7 +16,8 @@ namespace ub::detail {
 /// The host's side of a communicator's mailbox. It tells kernels of lost peers and aborts, and
 /// turns what they report into the one Error that the communicator has from then on.
 ///
-/// Kernels tell only their own node of a fault, so this passes it on to the others.
+/// It passes a fault on to every rank, since kernels tell only their own node, and only it knows
+/// who is at the end of a chain of waits.
 class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
  public:
   using Callback = std::function<void(const Error&)>;
@@ -34,6 +35,9 @@ class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
   void check();
   /// The same, after a call on the host. An abort does not undo one that is complete.
   void check_report();
+
+  /// Also for waits that have begun.
+  void set_timeout(std::chrono::milliseconds timeout) const;
 
   /// Asks every rank's kernels to give up.
   void abort(std::string_view reason);
@@ -62,6 +66,7 @@ class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
   std::shared_ptr<MemoryDriver> driver_;
   MemoryPointer workspace_;
   Nodes nodes_;
+  Log log_;
   std::uint64_t topic_;
   PeerLinks::Announcer announce_;
   std::shared_ptr<ManagerFailure> manager_;

@@ -63,6 +63,12 @@ std::vector<std::pair<std::string_view, std::string>> parts_of(const Signature& 
 
 }  // namespace
 
+const char* label_of(Operation operation) {
+  static constexpr auto names = names_of(Operation{});
+  return names[static_cast<std::size_t>(operation)]
+      .data();  // NOLINT(*-stringview-data-usage): literals
+}
+
 Signature::Words Signature::encode() const {
   const auto at = [](auto value, int shift) { return static_cast<Word>(value) << shift; };
   Word kind = at(operation, 0) | at(type, 8) | at(options.op, 16) | at(algorithm, 24) |

@@ -49,6 +49,9 @@ struct Signature {
   [[nodiscard]] std::string describe() const;
 };
 
+/// Its name, as a C string.
+const char* label_of(Operation operation);
+
 /// As in "the count: rank 0 has 8, rank 1 has 9".
 std::string describe_difference(int rank, const Signature& ours, int peer, const Signature& theirs);
 

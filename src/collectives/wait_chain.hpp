@@ -9,7 +9,7 @@
 
 namespace ub::detail {
 
-/// Who waits for whom. Across nodes most ranks wait for a stalled one only through others, so the
+/// Who waits for whom. Ranks may wait for a stalled one only through others, so the
 /// first to time out may have waited for one that is not to blame.
 class WaitChain {
  public:

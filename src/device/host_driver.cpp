@@ -48,7 +48,8 @@ class HostMemoryDriver final : public MemoryDriver {
  public:
   MemoryPointer create_shared(std::size_t bytes) override {
     bytes = round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
-    FileDescriptor file(::memfd_create("userbuffers", MFD_CLOEXEC), "memfd_create");
+    FileDescriptor file(::memfd_create("userbuffers", MFD_CLOEXEC | MFD_ALLOW_SEALING),
+                        "memfd_create");
     // In pieces, since a signal undoes the whole of an unfinished one.
     constexpr std::size_t piece = std::size_t{4} << 20;
     for (std::size_t done = 0; done < bytes;) {
@@ -63,6 +64,8 @@ class HostMemoryDriver final : public MemoryDriver {
         fail_with_errno("committing " + format_size(bytes));
       }
     }
+    // A mapping whose file has shrunk would kill whoever touches it.
+    if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) fail_with_errno("sealing a memfd");
     auto memory = std::make_shared<HostMemory>(file, bytes);
     memory->exportable = std::move(file);
     return memory;
@@ -74,6 +77,10 @@ class HostMemoryDriver final : public MemoryDriver {
   }
 
   MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) override {
+    if (const int seals = ::fcntl(descriptor.get(), F_GET_SEALS);
+        seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
+      fail(ErrorCode::system, "a peer's memory could shrink");
+    }
     struct stat status{};
     if (::fstat(descriptor.get(), &status) != 0) fail_with_errno("fstat");
     if (std::cmp_less(status.st_size, bytes)) {

@@ -147,7 +147,9 @@ PeerLinks::Announcer PeerLinks::announcer() const {
     const Message message{Message::Kind::notice, notice};
     if (const auto far = watcher->far_links()) far->announce(notice);
     for (const FileDescriptor& socket : watcher->sockets) {
-      if (socket) send_message(socket, std::as_bytes(std::span(&message, 1)));
+      pollfd room{socket.get(), POLLOUT, 0};  // It says so while the buffer is mostly empty.
+      if (!socket || (notice.is_routine != 0 && ::poll(&room, 1, 0) != 1)) continue;
+      send_message(socket, std::as_bytes(std::span(&message, 1)));
     }
   };
 }

@@ -16,6 +16,8 @@ namespace ub::detail {
 /// What ranks tell each other outside of calls.
 struct Notice {
   std::uint64_t topic = 0;
+  /// Unless 0, it is dropped where a stalled peer has a backlog, to leave room for others.
+  std::uint64_t is_routine = 0;
   std::array<std::uint64_t, 72> words{};
 };
 

@@ -4,6 +4,7 @@
 #include "base/fail.hpp"
 #include "base/identity.hpp"
 #include "base/limits.hpp"
+#include "base/quantities.hpp"
 #include "mapping/shared_memory.hpp"
 
 namespace ub::detail {
@@ -41,6 +42,7 @@ auto probe(const MappingSite& site, const SharedMemory& memory, Judge judge) {
   const auto theirs = [](int peer) { return peer; };
 
   const auto tokens = site.group.gather("storing to its peers' memory", [&] {
+    for (const int peer : mapped) check_size(*memory[site.nodes.seat_of(peer)], peer, probe_bytes);
     const std::uint64_t token = random_word();
     site.driver.store_words(words(theirs, mine, token));
     return token;
@@ -64,6 +66,12 @@ auto probe(const MappingSite& site, const SharedMemory& memory, Judge judge) {
 }
 
 }  // namespace
+
+void check_size(const Memory& memory, int rank, std::size_t bytes) {
+  if (memory.size() >= bytes) return;
+  fail(ErrorCode::system, "rank {}'s memory has {}, and should have {}", rank,
+       format_size(memory.size()), format_size(bytes));
+}
 
 void prove_mapping(const MappingSite& site, const SharedMemory& memory) {
   probe(site, memory, [](const Defects& defects) {

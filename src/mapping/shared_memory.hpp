@@ -41,6 +41,9 @@ void prove_mapping(const MappingSite& site, const SharedMemory& memory);
 /// have passed. Collective.
 Nodes split_by_reach(const MappingSite& site, const SharedMemory& memory);
 
+/// Throws unless what was mapped of a rank has `bytes`.
+void check_size(const Memory& memory, int rank, std::size_t bytes);
+
 inline constexpr std::size_t probe_bytes = 128;
 
 }  // namespace ub::detail

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <set>
 #include <string>
 
 #include "base/fail.hpp"
@@ -28,6 +27,8 @@ struct Greeting {
 };
 
 constexpr int socket_flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+constexpr int queue_length = 4096;
+constexpr int most_rounds = 20;
 
 FileDescriptor open_socket() {
   return {::socket(AF_UNIX, SOCK_SEQPACKET | socket_flags, 0), "opening a Unix socket"};
@@ -44,31 +45,33 @@ bool with_address(Call call, const FileDescriptor& socket, std::uint64_t name) {
   return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) == 0;
 }
 
+/// Empty where strangers have filled the peer's queue.
 FileDescriptor call_on(int peer, const Invitation& invitation, int rank) {
   FileDescriptor socket = open_socket();
   const Greeting greeting{invitation.secret, rank};
-  if (!with_address(::connect, socket, invitation.name) ||
-      !send_message(socket, std::as_bytes(std::span(&greeting, 1)))) {
-    fail_with_errno(fmt::format("connecting to rank {}'s Unix socket", peer));
+  if (with_address(::connect, socket, invitation.name) &&
+      send_message(socket, std::as_bytes(std::span(&greeting, 1)))) {
+    return socket;
   }
-  return socket;
+  if (errno == EAGAIN) return {};
+  fail_with_errno(fmt::format("connecting to rank {}'s Unix socket", peer));
 }
 
-/// Every peer has connected and greeted by now, so this waits for nobody, strangers included.
+/// Every peer that has connected has greeted by now, and is in the queue. So this waits for nobody,
+/// and takes no more than the queue holds.
 void admit_peers(const FileDescriptor& listener, const Secret& secret, const Nodes& nodes,
                  std::vector<FileDescriptor>& sockets) {
-  std::set<std::int64_t> missing(std::ranges::upper_bound(nodes.near(), nodes.rank()),
-                                 nodes.near().end());
-  while (!missing.empty()) {
-    FileDescriptor socket(::accept4(listener.get(), nullptr, nullptr, socket_flags),
-                          "accepting a peer's connection");
+  for (int taken = 0; taken <= queue_length; ++taken) {
+    FileDescriptor socket(::accept4(listener.get(), nullptr, nullptr, socket_flags));
+    if (!socket && errno == EAGAIN) return;
+    if (!socket) fail_with_errno("accepting a peer's connection");
     Greeting greeting;
     FileDescriptor unused;
     const Receipt receipt =
         receive_message(socket, std::as_writable_bytes(std::span(&greeting, 1)), unused);
     if (receipt == Receipt::message && greeting.secret == secret &&
-        missing.erase(greeting.rank) != 0) {
-      sockets[static_cast<std::size_t>(greeting.rank)] = std::move(socket);
+        std::ranges::count(nodes.near(), greeting.rank) != 0 && !sockets[greeting.rank]) {
+      sockets[greeting.rank] = std::move(socket);
     }
   }
 }
@@ -97,19 +100,28 @@ std::vector<FileDescriptor> connect_ranks(Group& group, const Nodes& nodes) {
     const Invitation invitation{random_word(), {random_word(), random_word()}};
     listener = open_socket();
     if (!with_address(::bind, listener, invitation.name) ||
-        ::listen(listener.get(), SOMAXCONN) != 0) {
+        ::listen(listener.get(), queue_length) != 0) {
       fail_with_errno("listening on a Unix socket");
     }
     return invitation;
   });
-  group.agree("connecting to its peers", [&] {
-    for (const int peer : nodes.near()) {
-      if (peer < group.rank()) sockets[peer] = call_on(peer, invitations[peer], group.rank());
-    }
-  });
-  group.agree("admitting its peers",
-              [&] { admit_peers(listener, invitations[rank].secret, nodes, sockets); });
-  return sockets;
+  for (int round = 1;; ++round) {
+    const auto shut_out = group.gather("connecting to its peers", [&] {
+      int count = 0;
+      for (const int peer : nodes.near()) {
+        if (peer >= group.rank() || sockets[peer]) continue;
+        sockets[peer] = call_on(peer, invitations[peer], group.rank());
+        if (!sockets[peer] && round == most_rounds) {
+          fail(ErrorCode::system, "other processes keep filling rank {}'s Unix socket", peer);
+        }
+        count += sockets[peer] ? 0 : 1;
+      }
+      return count;
+    });
+    group.agree("admitting its peers",
+                [&] { admit_peers(listener, invitations[rank].secret, nodes, sockets); });
+    if (std::ranges::max(shut_out) == 0) return sockets;
+  }
 }
 
 bool send_message(const FileDescriptor& socket, std::span<const std::byte> message,

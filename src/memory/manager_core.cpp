@@ -75,7 +75,7 @@ void ManagerCore::reserve(std::size_t bytes) {
     return round_up(bytes, Heap::granule);
   });
   const std::size_t capacity = capacities[rank()];
-  SharedMemory memory = map_memory(capacity);
+  SharedMemory memory = wiring_->map(capacity);
   const MemoryPointer& own = memory[nodes().seat_of(rank())];
 
   // No rank hands the segment out before every rank's kernels can look it up.
@@ -83,6 +83,7 @@ void ManagerCore::reserve(std::size_t bytes) {
     std::array<SegmentTable::Entry, max_ranks> row{};
     for (const int peer : nodes().near()) {
       const int seat = nodes().seat_of(peer);
+      check_size(*memory[seat], peer, capacities[peer]);
       row[seat] = {reinterpret_cast<std::uintptr_t>(memory[seat]->data()), capacities[peer]};
     }
     driver_.memory->write(segment_table()->entries + segments_.size(),
@@ -90,7 +91,16 @@ void ManagerCore::reserve(std::size_t bytes) {
   });
   add_overhead(own->size() - capacity);
   heap_->add_segment(own, capacity);
+  log().info(fmt::format("reserved segment {}, of {}", segments_.size(), format_size(capacity)));
   segments_.push_back(std::move(memory));
+}
+
+SharedMemory ManagerCore::map_memory(std::size_t bytes) {
+  SharedMemory memory = wiring_->map(bytes);
+  group_.agree("checking its peers' memory", [&] {
+    for (const int peer : nodes().near()) check_size(*memory[nodes().seat_of(peer)], peer, bytes);
+  });
+  return memory;
 }
 
 Descriptor ManagerCore::allocate(std::size_t bytes, Stream stream, const AllocateOptions& options) {

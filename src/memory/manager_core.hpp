@@ -51,8 +51,8 @@ class ManagerCore {
     return std::unique_lock(setup_mutex_);
   }
   [[nodiscard]] Group& group() { return group_; }
-  /// Memory of every rank of this node, mapped and proven. Collective.
-  SharedMemory map_memory(std::size_t bytes) { return wiring_->map(bytes); }
+  /// The same amount from every rank of this node, mapped and proven. Collective.
+  SharedMemory map_memory(std::size_t bytes);
 
   /// Where a range of the heap of a rank of this node is mapped here. Throws if there is no such
   /// range.

@@ -20,7 +20,7 @@ struct Offer {
 };
 
 Error describe(std::uint64_t fault, std::uint64_t timeout_nanoseconds) {
-  const auto code = static_cast<ErrorCode>(fault & 0xffffffff);
+  auto code = static_cast<ErrorCode>(fault & 0xffffffff);
   const auto rank = static_cast<int>(fault >> 32);
   std::string what = "gave up, since its manager has failed";
   if (code == ErrorCode::timeout) {
@@ -30,6 +30,8 @@ Error describe(std::uint64_t fault, std::uint64_t timeout_nanoseconds) {
     what = "has died or left";
   } else if (code == ErrorCode::invalid_argument) {
     what = fmt::format("has a grid of more than {} blocks", Peers::max_blocks);
+  } else {
+    code = ErrorCode::aborted;
   }
   return {code, fmt::format("at a shared region's barrier, rank {} {}", rank, what), rank};
 }

@@ -285,6 +285,8 @@ TEST_F(CInterface, WithNoSizeItMakesARankForEachGpuOrOneOnTheHost) {
   ok(ub_create_all(&count, nullptr, made.data(), comms.data(), 16));
   EXPECT_EQ(count, std::max(gpu::count(), 1));
   ok(ub_check(comms[0]));
+  ok(ub_set_timeout(comms[0], 5000));
+  EXPECT_TRUE(refused(ub_set_timeout(comms[0], 0), UB_ERROR_INVALID_ARGUMENT, {"timeout"}));
   const char* text = nullptr;
   ok(ub_manager_describe(made[0], &text));
   EXPECT_TRUE(contains(text, {gpu::count() > 0 ? "backend: cuda" : "backend: host"}));

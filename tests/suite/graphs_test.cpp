@@ -62,6 +62,44 @@ TEST_P(GpuPeers, CallsWithinOneCaptureKeepTheirOrderAcrossItsStreams) {
   });
 }
 
+TEST_P(GpuPeers, AChangedTimeOutReachesACapturedGraph) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.timeout = 1h});
+    const Trial trial(rank, manager, {few});
+    const gpu::Graph graph = gpu::capture(rank.stream(), [&] { trial.enqueue(comm); });
+    comm.set_timeout(200ms);
+    rank.barrier();
+    if (!rank.is_last()) {
+      graph(rank.stream());
+      EXPECT_TRUE(fails([&] { comm.synchronize(rank.stream()); }, ErrorCode::timeout,
+                        {last_rank(rank), "waited 200 ms"}));
+    }
+    rank.barrier();
+  });
+}
+
+TEST_P(GpuPeers, TwoGraphsThatAreReplayedAtOnceAreAnErrorOnEveryRank) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.max_blocks = 4});
+    const Trial x(rank, manager, {many, DataType::f32, ReduceOp::sum, 1});
+    const Trial y(rank, manager, {many, DataType::f32, ReduceOp::sum, 2});
+    const gpu::Graph first = gpu::capture(rank.stream(0), [&] { x.enqueue(comm, 0); });
+    const gpu::Graph second = gpu::capture(rank.stream(1), [&] { y.enqueue(comm, 1); });
+    rank.barrier();
+    if (rank.index() == 0) {  // Neither can end, since the peers wait here.
+      first(rank.stream(0));
+      second(rank.stream(1));
+      gpu::synchronize(rank.stream(1));
+      EXPECT_TRUE(x.output_is_nan());
+      EXPECT_TRUE(y.output_is_nan());
+    }
+    rank.barrier();
+    EXPECT_TRUE(fails([&] { (void)x.run(comm); }, ErrorCode::invalid_state, {"overlap on rank 0"}));
+  });
+}
+
 TEST_P(GpuPeers, WhatACaptureAllocatedOrReducedIsNotReusedUntilItsGraphIsGone) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

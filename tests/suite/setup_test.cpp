@@ -87,6 +87,7 @@ UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw,
                                   Network network = Network::automatic) {
   ManagerOptions options = rank.options();
   options.network = network;
+  options.log = LogLevel::off;
   detail::Machine machine;
   if (rank.is_last()) {
     machine.open = [&](const detail::Placement& placement) {

@@ -18,6 +18,27 @@ TEST_P(Peers, ARankMayPauseForAQuarterOfTheTimeOut) {
   });
 }
 
+TEST_P(Pair, AChangedTimeOutReachesAWaitThatHasBegun) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.timeout = 1ms});
+    const Trial trial(rank, manager, {few});
+    EXPECT_TRUE(fails([&] { comm.set_timeout(0s); }, ErrorCode::invalid_argument, {"timeout"}));
+    comm.set_timeout(1h);
+    if (rank.is_last()) std::this_thread::sleep_for(100ms);
+    EXPECT_TRUE(trial.run(comm));
+    if (!rank.is_last()) {
+      const std::jthread impatient([&] {
+        std::this_thread::sleep_for(100ms);
+        comm.set_timeout(50ms);
+      });
+      EXPECT_TRUE(fails([&] { (void)trial.run(comm); }, ErrorCode::timeout,
+                        {"rank 1 timed out", "waited 50 ms", "call 2"}));
+    }
+    rank.barrier();
+  });
+}
+
 TEST_P(Pair, AHookRunsOnTheWaitingThreadOfTheHostAndMayMakeNoCall) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

@@ -63,6 +63,11 @@ std::size_t open_descriptors() {
   return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
 }
 
+bool is_under_mps() {
+  return std::getenv("CUDA_MPS_PIPE_DIRECTORY") != nullptr ||
+         std::filesystem::exists("/tmp/nvidia-mps/control");
+}
+
 ScopedVariable::ScopedVariable(std::string name, const std::string& value)
     : name_(std::move(name)) {
   if (const char* before = std::getenv(name_.c_str())) before_ = before;

@@ -31,6 +31,8 @@ testing::AssertionResult same_bytes(const Bytes& seen, const Bytes& expected);
 bool eventually(const std::function<bool()>& condition);
 
 std::size_t open_descriptors();
+/// No rank may be killed then: that can harm the other clients.
+bool is_under_mps();
 
 /// Sets an environment variable for a scope, in which no other thread may read any.
 class ScopedVariable {

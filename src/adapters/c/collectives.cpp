@@ -171,6 +171,10 @@ ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream) {
   return guarded([&] { unwrap(communicator).synchronize(stream); });
 }
 
+ub_status ub_set_timeout(ub_communicator* communicator, int64_t timeout_ms) {
+  return guarded([&] { unwrap(communicator).set_timeout(std::chrono::milliseconds(timeout_ms)); });
+}
+
 ub_status ub_check(const ub_communicator* communicator) {
   return guarded([&] { unwrap(communicator).check(); });
 }

@@ -83,6 +83,14 @@ void translate(std::exception_ptr thrown) {
 
 void bind_calls(py::class_<Handle>& handle) {
   handle.def("check", [](const Handle& self) { self.get()->communicator().check(); });
+  handle.def("set_timeout", [](const Handle& self, const std::string& time) {
+    const auto timeout = detail::parse_duration(time);
+    if (!timeout) {
+      detail::fail(ErrorCode::invalid_argument,
+                   "timeout is '{}', but takes: seconds, or a time such as '500ms'", time);
+    }
+    self.get()->communicator().set_timeout(*timeout);
+  });
   handle.def("abort", &Handle::abort);
   handle.def("owned_rows", [](const Handle& self, std::size_t rows, int rank) {
     const RowRange range = self.get()->communicator().owned_rows(rows, rank);

@@ -30,8 +30,9 @@ class Exchange {
     // A call's blocks add up to exactly one step, and only with the last of them, so all read the
     // same number. A kernel that starts early does so after all of its predecessor's have read.
     block.spread(0, 1, [&](int /*task*/) {
-      const Word share = block.index() == 0 ? (1 << sequence_shift) + 1 - call.plan.grid : 1;
-      block.scratch().sequence = add_locally(&own().counter, share) >> sequence_shift;
+      const Word before = add_locally(&own().counter, share());
+      // Only the blocks of two calls can go past a step. Then it takes a number that is not due.
+      block.scratch().sequence = (before + share() - 1) >> sequence_shift;
     });
   }
 
@@ -41,15 +42,24 @@ class Exchange {
     stamp_ = static_cast<std::uint32_t>(block_.scratch().sequence) & team().stamp_mask;
     first_inbox_ = parity() * team().size * team().cells_per_sender;
     await_previous_kernel();
-    earlier_error_ = load_relaxed(&own().error);
+    const bool has_failed = load_relaxed(&own().error) != 0;
+    const bool is_due = load_relaxed(&own().ended) >> sequence_shift == block_.scratch().sequence;
+    on_entry_ = is_due ? no_fault : overlap;
+    if (has_failed) on_entry_ = known_fault;
   }
 
-  /// Sends the header (rule 2), unless an earlier call has failed (rule 7). `fills(sender, cell)`
-  /// is whether a rank writes one of this rank's packet cells in this call.
+  /// After a barrier that follows the block's last use of the communicator's memory. It is relaxed,
+  /// since only a call that starts after this one has ended may count on it.
+  UB_KERNEL void close() {
+    block_.spread(0, 1, [&](int /*task*/) { add_locally(&own().ended, share()); });
+  }
+
+  /// Sends the header (rule 2), unless an earlier call has failed (rule 7) or is still running.
+  /// `fills(sender, cell)` is whether a rank writes one of this rank's packet cells in this call.
   template <class Fills>
   UB_KERNEL void open(int sides, Fills fills) {
-    if (earlier_error_ != 0) [[unlikely]]
-      return fail(known_fault, 0, Awaited::nothing);
+    if (on_entry_ != no_fault) [[unlikely]]
+      return fail(on_entry_, 1U << team().rank, Awaited::nothing);
     if (block_.index() != 0) return;
     // Rule 4 holds for the words that few calls use: two calls in 32 send them all.
     const int words = (stamp_ & 30) == 0 ? field::total : field::signature + sides;
@@ -214,6 +224,10 @@ class Exchange {
   [[nodiscard]] UB_KERNEL const Team& team() const { return call_.team; }
 
  private:
+  /// This block's part of a step of the sequence number.
+  [[nodiscard]] UB_KERNEL Word share() const {
+    return block_.index() == 0 ? (1 << sequence_shift) + 1 - call_.plan.grid : 1;
+  }
   [[nodiscard]] UB_KERNEL bool differs(int peer, const Word* theirs) const {
     const bool is_silent = (call_.silent_ranks & (1U << peer | 1U << team().rank)) != 0;
     bool found = ((theirs[0] ^ call_.header[0]) & ~(is_silent ? call_.silent_bits : 0)) != 0;
@@ -235,7 +249,7 @@ class Exchange {
   const Call& call_;
   std::uint32_t stamp_ = 0;
   std::uint32_t first_inbox_ = 0;
-  Word earlier_error_ = 0;
+  ErrorCode on_entry_ = no_fault;
   Word barriers_ = 0;
   bool ok_ = true;
 };

@@ -10,7 +10,9 @@ namespace ub::detail {
 /// A wait may go on.
 inline constexpr auto no_fault = static_cast<ErrorCode>(0);
 /// The error word is set, so the cause is already known. `give_up` finds it.
-inline constexpr ErrorCode known_fault = ErrorCode::invalid_state;
+inline constexpr auto known_fault = static_cast<ErrorCode>(-1);
+/// A call began on this rank before the one ahead of it had ended.
+inline constexpr ErrorCode overlap = ErrorCode::invalid_state;
 
 UB_KERNEL int lowest_rank(unsigned ranks) {
   int rank = 0;
@@ -33,6 +35,13 @@ UB_KERNEL void relay_mailbox(const Team& team, Word now, unsigned long_awaited) 
     store_release(&own.error, Control::see_request);
   }
   store_release(&own.gone, gone);
+  store_relaxed(&own.timeout_nanoseconds, load_relaxed(&team.mailbox->timeout_nanoseconds));
+}
+
+UB_KERNEL bool has_run_out(Word waited, const Word* timeout_nanoseconds, Awaited awaited) {
+  const Word timeout = load_relaxed(timeout_nanoseconds);
+  // Results may be late because their sender waits too. It gets the time to say for whom.
+  return waited > timeout + (awaited == Awaited::results ? timeout / 8 + 10'000'000 : 0);
 }
 
 /// Whether to stop waiting for the ranks in `missing`. What a rank wrote before it left is visible
@@ -44,9 +53,11 @@ UB_KERNEL_OUT_OF_LINE ErrorCode judge_wait(const Team& team, unsigned missing, W
   if (waited > 500'000) {
     relay_mailbox(team, now, waited > 10'000'000 ? missing : 0);
     if ((load_acquire(&team.own->gone) & missing) != 0) return ErrorCode::peer_lost;
-    // Results may be late because their sender waits too. It gets the time to say for whom.
-    const Word grace = awaited == Awaited::results ? team.timeout_nanoseconds / 8 + 10'000'000 : 0;
-    if (waited > team.timeout_nanoseconds + grace) return ErrorCode::timeout;
+    // The copy may be older than a time-out that was raised.
+    if (has_run_out(waited, &team.own->timeout_nanoseconds, awaited) &&
+        has_run_out(waited, &team.mailbox->timeout_nanoseconds, awaited)) {
+      return ErrorCode::timeout;
+    }
   }
   if (load_relaxed(&team.own->error) != 0) return known_fault;
   back_off(waited);
@@ -71,7 +82,7 @@ UB_KERNEL void describe_fault(const Call& call, Word sequence, ErrorCode code, u
   fault.culprit = culprit;
   fault.sequence = sequence;
   fault.awaited = awaited;
-  fault.timeout_nanoseconds = team.timeout_nanoseconds;
+  fault.timeout_nanoseconds = load_relaxed(&team.mailbox->timeout_nanoseconds);
   for (int i = 0; i < field::signature; ++i) {
     fault.reporters_signature[i] = call.header[i];
     fault.culprits_signature[i] =

@@ -170,6 +170,7 @@ UB_KERNEL void norm_by_packets(Block& block, const Call& call) {
   let_next_start_once_greeted(block, exchange);
   worker.finish_rows();
   if (!exchange.all_ok()) worker.spoil();
+  exchange.close();
 }
 
 }  // namespace ub::detail

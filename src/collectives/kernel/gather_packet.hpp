@@ -74,6 +74,7 @@ UB_KERNEL void gather_by_packets(Block& block, const Call& call) {
     }
   }
   if (!exchange.all_ok()) spoil_gather(block, call);
+  exchange.close();
 }
 
 }  // namespace ub::detail

@@ -60,6 +60,7 @@ struct Fault {
 struct Mailbox {
   // Written by the host.
   Word gone;  ///< A bit for each rank that has died or left.
+  Word timeout_nanoseconds;
   Word has_request;
   Fault request;  ///< Give up, with this.
 
@@ -78,13 +79,16 @@ struct Control {
   /// 0, or 1 + a rank whose entry in `faults` is complete, or `see_request`. Never cleared.
   alignas(128) Word error;
   static constexpr Word see_request = ~Word{0};
+  /// Blocks add to it when they end what they added to `counter` when they began.
+  Word ended;
 
   // Among this rank's own threads.
   alignas(128) Word claimed;  ///< One of them is telling everybody of the fault...
   Word published;             ///< ...and has finished.
   Word last_poll;             ///< When one of them last read the mailbox...
   Word gone;                  ///< ...and what it found.
-  Word barriers[max_grid];    ///< How many barriers each block has passed, over all calls.
+  Word timeout_nanoseconds;
+  Word barriers[max_grid];  ///< How many barriers each block has passed, over all calls.
 
   alignas(128) Cell headers[2][max_ranks][16];  ///< By parity and sender.
   Word arrivals[max_grid][max_ranks];           ///< Each peer's count of barriers, by block.
@@ -104,7 +108,6 @@ struct Team {
   int size;
   std::uint32_t stamp_mask;
   std::uint32_t cells_per_sender;  ///< A power of two.
-  Word timeout_nanoseconds;
   const SegmentTable* segments;
   Mailbox* mailbox;
   Word* manager_failed;

@@ -99,6 +99,7 @@ UB_KERNEL void reduce_by_packets(Block& block, const Call& call,
     write_word(call.output(), call.bytes, index, result);
   }
   if (!exchange.all_ok()) spoil_reduction(block, call);
+  exchange.close();
 }
 
 }  // namespace ub::detail

@@ -136,12 +136,13 @@ UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&...
     // After this, no peer touches this round's part of this rank's buffers.
     if (ok = exchange.barrier(); !ok || !in_rounds) break;
     steps.stage_out(round);
+    if (round.end != whole.end) advance_buffers(block, team.size, steps);
+    block.sync();  // The next round's input, or the next call's, replaces this round's output.
     if (round.end == whole.end) break;
-    advance_buffers(block, team.size, steps);
-    block.sync();  // The next round's input replaces this round's output.
     must_meet = true;
   }
   if (!ok) steps.spoil();
+  exchange.close();
 }
 
 }  // namespace ub::detail

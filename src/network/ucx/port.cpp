@@ -77,6 +77,10 @@ void UcxPort::connect(const std::vector<std::string>& offers, const Nodes& nodes
   for (const int peer : nodes.counterparts(nodes.rank())) {
     OfferHead head{};
     offers[peer].copy(reinterpret_cast<char*>(&head), sizeof head);
+    if (offers[peer].size() < sizeof head ||
+        head.address_size >= offers[peer].size() - sizeof head) {
+      fail(ErrorCode::system, "rank {}'s address is longer than what it sent", peer);
+    }
     worker_.connect(peer, offers[peer].substr(sizeof head, head.address_size));
     const std::string packed = offers[peer].substr(sizeof head + head.address_size);
     ucp_rkey_h key = nullptr;

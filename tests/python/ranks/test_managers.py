@@ -142,7 +142,9 @@ def test_an_abort_reaches_every_callback_and_later_call(start, device):
 
 def test_a_late_rank_is_named_after_the_time_out(start, device, peers):
     dist.barrier()
-    manager = start(device, timeout=3)
+    manager = start(device)
+    assert "timeout is 'soon'" in str(error_of(lambda: manager.set_timeout("soon")))
+    manager.set_timeout(3)
     late = manager.world_size - 1
 
     def wait():

@@ -80,6 +80,9 @@ if with_cuda
   endforeach
   # The last one also as PTX, which later GPUs compile when they load it.
   nvcc_arguments += '-gencode=arch=compute_@0@,code=compute_@0@'.format(cuda_architectures[-1])
+  if get_option('tests').enabled()  # One of them reads the PTX.
+    nvcc_arguments += ['--keep', '--keep-dir', '@BUILD_DIR@']
+  endif
   if get_option('werror')
     nvcc_arguments += ['-Werror=all-warnings', '-Xcompiler=-Werror']
   endif
