@@ -59,6 +59,9 @@ if gtest.found()
   if mpi.found()
     subdir('mpi_tests')
   endif
+  if with_tools
+    subdir('bench/soak')
+  endif
 endif
 
 summary({

@@ -1,5 +1,5 @@
 cuda_flag = with_cuda ? ['-DWITH_CUDA'] : []
-examples = []
+examples = [executable('recovery', 'recovery.cpp', dependencies: userbuffers_dep)]
 
 if add_languages('c', native: false, required: false)
   examples += executable(

@@ -27,7 +27,12 @@ class SharedVerdict final : public testing::EmptyTestEventListener {
 
 }  // namespace
 
-bool offers(const World& world) { return world.size == mpi_bootstrap(MPI_COMM_WORLD).world_size(); }
+bool offers(const World& world) {
+  // Threads take every layout over both transports. On the host, one of each is enough here.
+  const bool is_repeat = world.backend == Backend::host && world.size == 4 && world.spans_nodes() &&
+                         world.nodes != (world.transport == "tcp" ? "aabb" : "aaab");
+  return !is_repeat && world.size == mpi_bootstrap(MPI_COMM_WORLD).world_size();
+}
 
 void run_world(const World& world, const Scenario& scenario) {
   run_rank({world, world_rank(), [] { return mpi_bootstrap(MPI_COMM_WORLD); }}, scenario);

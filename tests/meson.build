@@ -82,6 +82,7 @@ thread_tests = executable(
   'plan_test.cpp',
   'processes_test.cpp',
   'settings_test.cpp',
+  'trust_test.cpp',
   '../bench/workload.cpp',
   cpp_args: with_resource ? ['-DWITH_RESOURCE'] : [],
   dependencies: [suite, conformance],
@@ -119,14 +120,14 @@ if with_torch
   subdir('python')
 endif
 
+# Sanitizers cannot cope with the address randomisation of some kernels, and some containers do not
+# let it be switched off.
+may_switch_off = run_command('sh', '-c', 'setarch -R true', check: false).returncode() == 0
+launcher = may_switch_off ? ['setarch', '-R'] : []
+too_slow = ['*cuda*', '*host_4', '*host_5', '*host_6', '*host_7', '*host_8', '*host_16',
+            '*host_ab*', '*host_aabb*', '*host_aaab_tcp', 'Formats.*', '*InEveryBatch*', '*ThirtyOne*',
+            '*EverySixteenBit*', '*EveryNormedValue*', '*TheWidestRows*host_3']
 if get_option('b_sanitize') == 'thread'
-  # ThreadSanitizer cannot cope with the address randomisation of some kernels, and some containers
-  # do not let it be switched off.
-  may_switch_off = run_command('sh', '-c', 'setarch -R true', check: false).returncode() == 0
-  launcher = may_switch_off ? ['setarch', '-R'] : []
-  too_slow = ['*cuda*', '*host_4', '*host_5', '*host_6', '*host_7', '*host_8', '*host_16',
-              'Formats.*', '*InEveryBatch*', '*ThirtyOne*', '*EverySixteenBit*',
-              '*EveryNormedValue*', '*TheWidestRows*host_3']
   test('threads under ThreadSanitizer', find_program('env'),
        args: [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
        env: ['TSAN_OPTIONS=halt_on_error=1'], timeout: 900)
@@ -140,11 +141,23 @@ if get_option('b_sanitize') == 'thread'
     kwargs: test_options,
   )
   test('a weakened ordering', find_program('programs/weakened_test.sh'), args: [weakened, launcher])
+elif get_option('b_sanitize') != 'none'
+  test('threads under ' + get_option('b_sanitize'), find_program('env'),
+       args: [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
+       env: ['UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1'], timeout: 900)
 else
   test('threads', thread_tests, timeout: 1800)
+  test('the model', find_program('model/model_test.sh'), timeout: 600)
+  if with_cuda and get_option('tests').enabled()
+    test('PTX', find_program('programs/ptx_test.sh'), args: meson.project_build_root(),
+         depends: thread_tests)
+  endif
   if with_tools and mpi.found()
+    profiler = with_nvtx ? shared_module(
+      'nvtx_printer', 'programs/nvtx_printer.cpp', dependencies: cuda_runtime.partial_dependency(compile_args: true),
+      kwargs: test_options) : []
     test('programs', find_program('programs/tools_test.sh'), args: meson.project_build_root(),
-         depends: [ub_info, ub_bench, allocation_bench, read_bench, examples], timeout: 900)
+         depends: [ub_info, ub_bench, allocation_bench, read_bench, examples, profiler], timeout: 900)
     looping_rank = executable(
       'ub-looping-rank', 'programs/looping_rank.cpp', dependencies: userbuffers_dep, kwargs: test_options)
     test('networks', find_program('programs/network_test.sh'), args: meson.project_build_root(),

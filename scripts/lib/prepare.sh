@@ -48,7 +48,7 @@ find_cuda() {
       "CUDA 12 toolkit (developer.nvidia.com/cuda-toolkit-archive), and run this again."
   local wheels="$tools/lib/python*/site-packages/nvidia/cu13"
   compgen -G "$wheels/bin/nvcc" >/dev/null ||
-    install_from_pypi 'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*'
+    install_from_pypi 'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,nvtx]==13.0.*'
   CUDA_HOME=$(compgen -G "$wheels")
   export CUDA_HOME
 }

@@ -36,6 +36,29 @@ test_the_allocation_bench_times_both_populations() {
   printed '^ +100( +[0-9.]+){3}$' '^ +100000( +[0-9.]+){3}$'
 }
 
+test_the_survivors_of_the_recovery_example_carry_on() {
+  exits_with 0 "$build/examples/recovery"
+  printed '^step 0: 10$' '^rank 2 has died' '^step 5: 7$' '^step 9: 7$' '3 of 4 workers finished'
+}
+
+test_the_log_tells_what_each_rank_chose_and_did() {
+  USERBUFFERS_LOG=info exits_with 0 "$build/examples/recovery"
+  printed '^userbuffers\[rank 3\]: reserved segment 0, of 1 MiB' '^mapping: ipc' \
+    '^userbuffers\[rank 1\]: a communicator has failed: rank 2 has died'
+  if grep ': packet' <<<"$output"; then fail "those are for the next level"; fi
+  USERBUFFERS_LOG=calls USERBUFFERS_BACKEND=host exits_with 0 "$info" --check
+  printed '^userbuffers\[rank 1\]: all_reduce\(count 7, f32, sum, tag 0\): packet, grid 1$' \
+    'count 4096.*: two-shot, grid 1$' 'count 4096.*: two-shot, grid 1, staged$'
+}
+
+test_a_profiler_sees_a_range_for_each_call() {
+  local profiler=$build/tests/libnvtx_printer.so
+  [[ -f $profiler ]] || skip "no NVTX"
+  NVTX_INJECTION64_PATH=$profiler USERBUFFERS_BACKEND=host exits_with 0 "$info" --check
+  (($(grep -c '^begin all_reduce$' <<<"$output") == 12 && $(grep -c '^end$' <<<"$output") == 12)) ||
+    fail "not 6 ranges on each of 2 ranks:" "$output"
+}
+
 test_the_loading_example_shows_its_progress_and_any_error() {
   head -c 1000003 /dev/urandom >'a fïle'
   exits_with 0 ranks 3 "$build/examples/load_file" 'a fïle'

@@ -1,0 +1,120 @@
+#include "soak/job.hpp"
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "base/fail.hpp"
+
+namespace ub::soak {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::shared_ptr<Post> share_posts(int ranks) {
+  const std::size_t bytes = ranks * sizeof(Post);
+  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) detail::fail_with_errno("mmap");
+  std::uninitialized_value_construct_n(static_cast<Post*>(data), ranks);
+  return {static_cast<Post*>(data), [bytes](Post* posts) { ::munmap(posts, bytes); }};
+}
+
+/// A rank that has ended with an error of its own is not to blame for the gather.
+void await_gather(std::span<Post> posts, std::uint64_t number, Clock::time_point deadline) {
+  for (;;) {
+    std::optional<int> late;
+    for (int rank = 0; std::cmp_less(rank, posts.size()); ++rank) {
+      const bool has_ended = posts[rank].has_ended;
+      if (posts[rank].gathers > number) continue;
+      if (posts[rank].has_failed) {
+        throw Error(posts[rank].code, posts[rank].message.str(), posts[rank].culprit);
+      }
+      if (has_ended) throw Error(ErrorCode::peer_lost, fmt::format("rank {} has died", rank), rank);
+      late = rank;
+    }
+    if (!late) return;
+    if (Clock::now() > deadline) {
+      throw Error(ErrorCode::timeout, fmt::format("rank {} timed out", *late), late);
+    }
+    std::this_thread::sleep_for(50us);
+  }
+}
+
+Bootstrap bootstrap_over(std::span<Post> posts, int rank) {
+  const auto gather = [posts, rank](auto mine, auto all, auto timeout) {
+    const std::uint64_t number = posts[rank].gathers;
+    if (mine.size() > sizeof(Post::gathered[0])) throw std::length_error("too much to gather");
+    std::ranges::copy(mine, posts[rank].gathered[number % 2].begin());
+    ++posts[rank].gathers;
+    await_gather(posts, number, Clock::now() + timeout);
+    for (std::size_t from = 0; from < posts.size(); ++from) {
+      std::copy_n(posts[from].gathered[number % 2].begin(), mine.size(), &all[from * mine.size()]);
+    }
+  };
+  return callback_bootstrap(rank, static_cast<int>(posts.size()), gather);
+}
+
+}  // namespace
+
+Job::Job(int ranks, const Body& body) : posts_(share_posts(ranks)), statuses_(ranks) {
+  std::cout.flush();
+  for (int rank = 0; rank < ranks; ++rank) {
+    const pid_t process = ::fork();
+    if (process < 0) detail::fail_with_errno("fork");
+    if (process == 0) run_rank(rank, body);
+    processes_.push_back(process);
+  }
+}
+
+Job::~Job() {
+  for (std::size_t rank = 0; rank < processes_.size(); ++rank) {
+    if (statuses_[rank]) continue;
+    ::kill(processes_[rank], SIGKILL);
+    ::waitpid(processes_[rank], nullptr, 0);
+  }
+}
+
+void Job::run_rank(int rank, const Body& body) const {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const std::span posts(posts_.get(), statuses_.size());
+  Post& post = posts[rank];
+  try {
+    body(bootstrap_over(posts, rank), post);
+  } catch (const Error& error) {
+    post.code = error.code();
+    post.culprit = error.rank().value_or(-1);
+    post.failed_at = Clock::now();
+    post.message = detail::FixedText<1024>(error.what());
+    post.has_failed = true;
+  } catch (const std::exception& error) {
+    std::cerr << fmt::format("ub-soak: rank {}: {}\n", rank, error.what());
+    std::exit(1);
+  }
+  std::exit(0);
+}
+
+void Job::signal(int rank, int number) const {
+  if (!statuses_[rank]) ::kill(processes_[rank], number);
+}
+
+bool Job::wait(const std::function<bool()>& is_done, Clock::time_point deadline) {
+  for (;;) {
+    for (std::size_t rank = 0; rank < processes_.size(); ++rank) {
+      int status = 0;
+      if (statuses_[rank] || ::waitpid(processes_[rank], &status, WNOHANG) <= 0) continue;
+      statuses_[rank] = status;
+      posts_.get()[rank].has_ended = true;
+    }
+    if (is_done()) return true;
+    const auto left = deadline - Clock::now();
+    if (left <= 0s) return false;
+    std::this_thread::sleep_for(std::min<Clock::duration>(left, 5ms));
+  }
+}
+
+}  // namespace ub::soak

@@ -1,0 +1,77 @@
+#include <CLI/CLI.hpp>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "base/fail.hpp"
+#include "soak/runs.hpp"
+#include "support/expectations.hpp"
+
+namespace ub::soak {
+namespace {
+
+/// The tests' reference numbers the nodes by letter, and the library by their lowest ranks.
+std::string check_layout(const std::string& layout) {
+  char next = 'a';
+  for (const char node : layout) {
+    if (node < 'a' || node > next) return "takes letters that first appear in order, such as aabb";
+    if (node == next) ++next;
+  }
+  return next > 'b' && layout.size() <= 16 ? "" : "takes up to 16 ranks on several nodes";
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Checks every result of a random mix of collectives, or strikes ranks amid it.",
+               "ub-soak");
+  Plan plan;
+  std::string layout;
+  std::string backend = "host";
+  std::string mapping = "ipc";
+  std::uint64_t calls = 100'000;
+  int faults = 0;
+  int timeout = 0;
+  auto* ranks = app.add_option("--ranks", plan.world.size, "Processes on one node");
+  ranks->check(CLI::Range(1, 16));
+  app.add_option("--nodes", layout, "A letter for each rank's node")
+      ->check(check_layout)
+      ->excludes(ranks);
+  app.add_option("--backend", backend)->check(CLI::IsMember({"host", "cuda"}));
+  app.add_option("--mapping", mapping)->check(CLI::IsMember({"ipc", "nccl"}));
+  app.add_option("--seed", plan.seed);
+  auto* length = app.add_option("--calls", calls, "On each rank")->check(CLI::PositiveNumber);
+  app.add_option("--faults", faults, "Runs that kill or stop a rank. Never under MPS")
+      ->check(CLI::PositiveNumber)
+      ->excludes(length);
+  app.add_option("--timeout", timeout, "In seconds: 60, and 2 for stopped ranks")
+      ->check(CLI::PositiveNumber);
+  try {
+    app.parse(argc, argv);
+    if (faults > 0 && plan.world.size == 1) throw CLI::ValidationError("--faults needs two ranks");
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+
+  plan.world.backend = backend == "cuda" ? Backend::cuda : Backend::host;
+  plan.world.mapping = mapping == "nccl" ? Mapping::nccl : Mapping::ipc;
+  plan.world.nodes = layout;
+  if (!layout.empty()) plan.world.size = static_cast<int>(layout.size());
+  if (timeout == 0) timeout = faults > 0 ? 2 : 60;
+  plan.timeout = std::chrono::seconds(timeout);
+  ::setenv("UCX_NET_DEVICES", "lo", 0);
+  if (faults > 0 && backend == "cuda" && test::is_under_mps()) {
+    detail::fail(ErrorCode::unsupported, "killing a client of MPS can harm the others");
+  }
+  return (faults > 0 ? campaign(plan, faults) : soak(plan, calls)) ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace ub::soak
+
+int main(int argc, char** argv) {
+  try {
+    return ub::soak::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "ub-soak: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Short runs of ub-soak, which it takes.
+# shellcheck source=tests/programs/harness.sh
+source "$(dirname "$0")/harness.sh"
+soak=$(realpath "$1")
+export UCX_NET_DEVICES=lo UCX_TLS=tcp
+
+need_ucx() { ! "$soak" --nodes ab --calls 1 | grep 'no UCX' || skip "no UCX"; }
+
+test_a_random_mix_is_right_on_one_node() {
+  exits_with 0 "$soak" --ranks 3 --calls 50000
+  printed '^500[0-9]{2} calls on each rank, none wrong'
+}
+
+test_a_random_mix_is_right_across_nodes() {
+  need_ucx
+  exits_with 0 "$soak" --nodes aab --calls 10000
+  printed 'none wrong'
+}
+
+test_a_random_mix_is_right_on_a_gpu() {
+  nvidia-smi --list-gpus &>/dev/null || skip "no GPU"
+  exits_with 0 "$soak" --backend cuda --calls 2000
+  printed 'none wrong'
+}
+
+test_survivors_name_a_rank_that_is_struck_at_any_moment() {
+  exits_with 0 "$soak" --ranks 3 --faults 5
+  printed '^5 runs.*: 0 went wrong, 0 things left behind'
+}
+
+test_survivors_on_other_nodes_name_it_too() {
+  need_ucx
+  exits_with 0 "$soak" --nodes aab --faults 5
+  printed '^5 runs.*: 0 went wrong, 0 things left behind'
+}
+
+test_a_rank_that_fails_or_a_bad_flag_fails_the_run() {
+  USERBUFFERS_MAX_BLOCKS=many exits_with 1 "$soak" --calls 10
+  printed 'rank 1 failed after 0 calls: .*USERBUFFERS_MAX_BLOCKS'
+  exits_with 2 "$soak" --nodes ba
+  printed '^--nodes'
+}
+
+run_tests Soak
