@@ -49,7 +49,7 @@ std::vector<Tweak> tweaks_for(const UcxContext& plain) {
   if (has("cuda_copy")) tweaks.push_back({"", "TLS", "^cuda"});  // They would call CUDA.
   if (has("tcp")) {
     tweaks.push_back({"TCP_", "CONN_NB", "y"});  // A connect that blocks would know no deadline.
-    // Each segment of a put costs a system call and an answer, so 8 KiB ones are 5 times as slow.
+    // A message that fills several segments costs a system call for each, and one more copy.
     // The two sizes must fit each other.
     const std::vector<Tweak> sizes{{"TCP_", "RX_SEG_SIZE", "260K"},
                                    {"TCP_", "TX_SEG_SIZE", "260K"}};

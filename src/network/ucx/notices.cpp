@@ -13,20 +13,12 @@ UcxNotices::UcxNotices(const UcxContext& context, const Nodes& nodes)
   for (int rank = 0; rank < nodes.world_size(); ++rank) {
     if (!nodes.is_near(rank)) peers_.push_back(rank);
   }
-  ucp_am_handler_param_t handler{};
-  handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                       UCP_AM_HANDLER_PARAM_FIELD_ARG;
-  handler.arg = this;
-  handler.cb = [](void* self, const void* /*header*/, std::size_t /*header_size*/, void* data,
-                  std::size_t size, const ucp_am_recv_param_t* attributes) {
-    if (size == sizeof(Message) && (attributes->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
-      Message message;
-      std::memcpy(&message, data, size);
-      static_cast<UcxNotices*>(self)->receive(message);
-    }
-    return UCS_OK;
-  };
-  check_ucx(ucx().set_handler(worker_.get(), &handler), "listening for notices");
+  worker_.listen([this](std::span<const std::byte> bytes) {
+    Message message;
+    if (bytes.size() != sizeof message) return;
+    std::memcpy(&message, bytes.data(), sizeof message);
+    receive(message);
+  });
 }
 
 std::string UcxNotices::address() {
@@ -79,14 +71,10 @@ void UcxNotices::announce(const Notice& notice) {
 }
 
 void UcxNotices::send(Kind kind, const Notice& notice) {
-  ucp_request_param_t parameters = on_host_memory();
-  parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-  parameters.flags = UCP_AM_SEND_FLAG_EAGER;
   for (const int peer : peers_) {
     if (worker_.endpoint(peer) == nullptr || (left_ >> peer & 1) != 0) continue;
     Outgoing& one = outgoing_.emplace_back(Outgoing{{kind, rank_, notice}});
-    one.request = UcxRequest(ucx().send(worker_.endpoint(peer), 0, nullptr, 0, &one.message,
-                                        sizeof one.message, &parameters));
+    one.request = worker_.send(peer, std::as_bytes(std::span(&one.message, 1)));
   }
 }
 

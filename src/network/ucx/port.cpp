@@ -18,6 +18,12 @@ struct OfferHead {
   std::uint64_t address_size;
 };
 
+/// Over TCP, what comes before a message and its flag: the receiver's ring.
+struct Label {
+  std::uint32_t channel;
+  std::uint32_t link;
+};
+
 std::atomic_ref<Word> word_at(std::byte* address) {
   return std::atomic_ref(*reinterpret_cast<Word*>(address));
 }
@@ -58,6 +64,7 @@ UcxPort::UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver, i
       sent_(channels) {
   rings_.base = memory_->data();
   clear(rings_);
+  worker_.listen([this](std::span<const std::byte> message) { receive(message); });
   transfers_.reserve(std::size_t{ring_slots} * channels * rings_.links);
 }
 
@@ -105,7 +112,8 @@ std::optional<int> UcxPort::first_unready() {
   }
   for (Link& link : links_) {
     const std::vector<std::string> lanes = worker_.lanes(link.rank);
-    link.is_stream = lanes.size() == 1 && lanes[0].starts_with("tcp/");
+    link.is_stream =
+        std::ranges::all_of(lanes, [](const auto& lane) { return lane.starts_with("tcp/"); });
   }
   return std::nullopt;
 }
@@ -118,10 +126,11 @@ UcxRequest UcxPort::put(const Link& link, const std::byte* from, std::size_t byt
   return UcxRequest(ucx().put(endpoint, from, bytes, to, link.key.get(), &parameters));
 }
 
-// A flag must not land before its data. On one TCP connection, a put's bytes land in order and only
-// within the receiver's own progress call, so there the flag is the end of the data's put.
-// Elsewhere a flush comes between the two. UCX's fence would block for as long as a peer is
-// unreachable.
+// A flag must not land before its data, so a flush comes between the two. UCX's fence would block
+// for as long as a peer is unreachable.
+//
+// TCP has no puts. UCX imitates one with a copy, an active message and an answer, and may end the
+// process if the peer dies before that answer. So there the message itself names its slot.
 void UcxPort::send(int channel, int link, Word number) {
   const Link& to = links_[link];
   const std::size_t bytes = rings_.doorbell(channel).sizes[number % ring_slots][link];
@@ -129,9 +138,32 @@ void UcxPort::send(int channel, int link, Word number) {
   const auto remote_flag =
       reinterpret_cast<std::uintptr_t>(to.rings.end_of(Rings::in, channel, to.way_back, number));
   word_at(flag).store(number + 1, std::memory_order_relaxed);
-  transfers_.push_back(
-      {&to, flag, remote_flag, to.is_stream ? Transfer::Stage::flag : Transfer::Stage::data,
-       put(to, flag - bytes, bytes + (to.is_stream ? sizeof(Word) : 0), remote_flag - bytes)});
+  if (!to.is_stream) {
+    return transfers_.push_back({&to, flag, remote_flag, Transfer::Stage::data,
+                                 put(to, flag - bytes, bytes, remote_flag - bytes)});
+  }
+  const Label label{static_cast<std::uint32_t>(channel), static_cast<std::uint32_t>(to.way_back)};
+  std::byte* start = flag - bytes - sizeof label;
+  std::memcpy(start, &label, sizeof label);
+  transfers_.push_back({&to, flag, remote_flag, Transfer::Stage::flag,
+                        worker_.send(to.rank, {start, flag + sizeof(Word)})});
+}
+
+void UcxPort::receive(std::span<const std::byte> message) const {
+  Label label{};
+  Word flag = 0;
+  if (message.size() < sizeof label + sizeof flag || message.size() > slot_bytes) return;
+  const auto body = message.subspan(sizeof label, message.size() - sizeof label - sizeof flag);
+  std::memcpy(&label, message.data(), sizeof label);
+  std::memcpy(&flag, message.last(sizeof flag).data(), sizeof flag);
+  if (std::cmp_greater_equal(label.channel, rings_.channels) ||
+      std::cmp_greater_equal(label.link, rings_.links)) {
+    return;
+  }
+  std::byte* end = rings_.end_of(Rings::in, static_cast<int>(label.channel),
+                                 static_cast<int>(label.link), flag - 1);
+  std::memcpy(end - body.size(), body.data(), body.size());
+  word_at(end).store(flag);
 }
 
 bool UcxPort::advance(Transfer& transfer) const {

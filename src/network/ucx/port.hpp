@@ -63,6 +63,7 @@ class UcxPort final : public Port {
   // These need the lock.
   bool work();
   void send(int channel, int link, std::uint64_t number);
+  void receive(std::span<const std::byte> message) const;
   UcxRequest put(const Link& link, const std::byte* from, std::size_t bytes,
                  std::uint64_t to) const;
   /// Whether it has ended.

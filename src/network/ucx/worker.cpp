@@ -38,6 +38,32 @@ std::string UcxWorker::address() const {
   return bytes;
 }
 
+void UcxWorker::listen(Receiver receiver) {
+  receiver_ = std::move(receiver);
+  ucp_am_handler_param_t handler{};
+  handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+  handler.flags = UCP_AM_FLAG_WHOLE_MSG;
+  handler.arg = this;
+  handler.cb = [](void* self, const void* /*header*/, std::size_t /*header_size*/, void* data,
+                  std::size_t size, const ucp_am_recv_param_t* attributes) {
+    if ((attributes->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
+      static_cast<UcxWorker*>(self)->receiver_({static_cast<const std::byte*>(data), size});
+    }
+    return UCS_OK;
+  };
+  check_ucx(ucx().set_handler(worker_, &handler), "listening for messages");
+}
+
+UcxRequest UcxWorker::send(int rank, std::span<const std::byte> bytes) const {
+  if (endpoint(rank) == nullptr) return UcxRequest(UCS_STATUS_PTR(status(rank)));
+  ucp_request_param_t parameters = on_host_memory();
+  parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+  parameters.flags = UCP_AM_SEND_FLAG_EAGER;
+  return UcxRequest(
+      ucx().send(endpoint(rank), 0, nullptr, 0, bytes.data(), bytes.size(), &parameters));
+}
+
 void UcxWorker::connect(int rank, const std::string& address) {
   Peer& peer = peers_[rank];
   ucp_ep_params_t parameters{};

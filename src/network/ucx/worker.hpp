@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -42,6 +44,12 @@ class UcxWorker {
   /// Whether anything happened.
   bool progress() { return ucx().progress(worker_) != 0; }
 
+  /// `receiver` gets each active message, within `progress`.
+  using Receiver = std::function<void(std::span<const std::byte>)>;
+  void listen(Receiver receiver);
+  /// An active message, whose bytes must stay until the request has ended.
+  [[nodiscard]] UcxRequest send(int rank, std::span<const std::byte> bytes) const;
+
   void connect(int rank, const std::string& address);
   /// Null where there is none, or it has failed.
   [[nodiscard]] ucp_ep_h endpoint(int rank) const {
@@ -67,6 +75,7 @@ class UcxWorker {
 
   UcxContext context_;
   ucp_worker_h worker_ = nullptr;
+  Receiver receiver_;
   std::array<Peer, max_ranks> peers_{};
   std::vector<UcxRequest> last_flushes_;
 };
