@@ -78,6 +78,7 @@ class USERBUFFERS_API StreamReader {
   /// The bytes land after the work that is queued on `stream`, and before what is queued later. The
   /// call returns when they have left the file, for which it may wait for `stream`. Host memory has
   /// them by then. It cannot be captured. After an error the destination may hold some of them.
+  /// A region may be dropped at once. A read into pageable memory ignores the default stream.
   std::size_t read(void* destination, std::size_t bytes, Stream stream = {});
   std::size_t read(const Region& region, Stream stream = {}) {
     return read(region.data(), region.size(), stream);
@@ -89,7 +90,7 @@ class USERBUFFERS_API StreamReader {
 
   /// `read` of the same bytes on every rank, each of which takes one part from its file.
   /// Collective, and it waits for `stream`. If one rank fails, all get its error and `comm` stays
-  /// usable.
+  /// usable. Only a bad stream is refused before the peers hear of the call.
   std::size_t collective_read(Communicator& comm, void* destination, std::size_t bytes,
                               Stream stream = {});
   std::size_t collective_read(Communicator& comm, const Region& region, Stream stream = {}) {

@@ -50,8 +50,8 @@ def _range_of(out: torch.Tensor) -> tuple[int, int]:
 class StreamReader:
     """Reads a file through the system's page cache, into tensors on the CPU or a GPU.
 
-    `on_progress(done, total)` gets a read's bytes now and then, on the reading thread. If it raises,
-    so does the read. An error leaves the open file and the cursor as they were.
+    `on_progress(done, total)` gets a read's bytes now and then, on the reading thread. If it
+    raises, so does the read. An error leaves the open file and the cursor as they were.
     """
 
     __module__ = "userbuffers"
@@ -151,8 +151,13 @@ class StreamReader:
 
         It waits for the current stream. If one rank cannot read, all get its error.
         """
-        address, size = _range_of(out)
         with self._changing() as reader:
+            try:
+                address, size = _range_of(out)
+            except Error:
+                with contextlib.suppress(Error):  # This tells the peers.
+                    reader.collective_read(group, 0, 1, self._report)
+                raise
             return reader.collective_read(group, address, size, self._report)
 
 

@@ -14,7 +14,7 @@ const GpuSurvey& survey_gpus() {
 
 int current_gpu() { return 0; }
 std::optional<int> gpu_holding(const void* /*pointer*/) { return std::nullopt; }
-void wait_for_any(Stream /*stream*/) {}
+void wait_to_write(const void* /*pointer*/, Stream /*stream*/) {}
 
 Driver cuda_driver(int /*ordinal*/) { fail(ErrorCode::unsupported, "{}", survey_gpus().absence); }
 

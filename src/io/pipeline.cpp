@@ -68,7 +68,8 @@ void Staging::await(Slot& slot) {
   slot.copied = nullptr;
 }
 
-void Staging::read(const Transfer& transfer, Stream stream, StreamState state) {
+void Staging::read(const Transfer& transfer, Stream stream, StreamState state,
+                   const std::function<void(const EventPointer&)>& on_copy) {
   // Small reads whose copies keep up all use the first buffer.
   if (!slots_[0].copied || slots_[0].copied->done()) next_ = 0;
   const auto slot_of = [this, first = next_](std::size_t index) -> Slot& {
@@ -83,7 +84,13 @@ void Staging::read(const Transfer& transfer, Stream stream, StreamState state) {
   read_in_chunks(system_, transfer, buffer_for, [&](std::size_t index, auto part) {
     Slot& slot = slot_of(index);
     gpu_.queue->copy(part.data(), slot.memory->data(), part.size(), stream);
-    slot.copied = gpu_.streams->record(stream, state);
+    try {
+      slot.copied = gpu_.streams->record(stream, state);
+    } catch (...) {
+      new MemoryPointer(std::move(slot.memory));  // Nothing can tell when that copy has ended.
+      throw;
+    }
+    on_copy(slot.copied);
     ++next_;
   });
 }

@@ -30,8 +30,9 @@ class Staging {
 
   [[nodiscard]] const Driver& gpu() const { return gpu_; }
 
-  /// It returns when the last copy is queued.
-  void read(const Transfer& transfer, Stream stream, StreamState state);
+  /// It returns when the last copy is queued. `on_copy` gets the event after each.
+  void read(const Transfer& transfer, Stream stream, StreamState state,
+            const std::function<void(const EventPointer&)>& on_copy);
 
  private:
   struct Slot {

@@ -29,13 +29,14 @@ void Source::read(std::span<std::byte> to, std::uint64_t offset, Stream stream,
                             on_progress(done);
                           }};
   if (const auto gpu = system_.gpu_holding(to.data())) return read_to_gpu(*gpu, transfer, stream);
-  if (!heap) wait_for_any(stream);  // The host backend ignores streams.
+  if (!heap) wait_to_write(to.data(), stream);  // The host backend ignores streams.
   report_ = {ReadPath::host, "the destination is host memory"};
   read_to_host(system_, transfer);
 }
 
 void Source::read_to_gpu(int gpu, const Transfer& transfer, Stream stream) {
-  if (!staging_ || staging_->gpu().device != gpu) staging_.emplace(system_, system_.open_gpu(gpu));
+  if (!staging_ || staging_->gpu().device != gpu)
+    staging_ = std::make_unique<Staging>(system_, system_.open_gpu(gpu));
   const Driver& driver = staging_->gpu();
   const StreamState state = usable_state(*driver.streams, stream);
   if (state.mode == StreamState::Mode::capturing) {
@@ -48,7 +49,9 @@ void Source::read_to_gpu(int gpu, const Transfer& transfer, Stream stream) {
   report_ = {ReadPath::pinned, why_not_direct_};
   staging_->read({file_, transfer.offset + done, transfer.to.subspan(done),
                   [&](std::size_t more) { transfer.on_progress(done + more); }},
-                 stream, state);
+                 stream, state, [&, heap = heap_holding(transfer.to.data())](const auto& copied) {
+                   if (heap) heap->mark_work(transfer.to.data(), {stream, state}, copied);
+                 });
 }
 
 std::size_t Source::read_directly(const Driver& gpu, const Transfer& transfer, Stream stream) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "io/direct.hpp"
 #include "io/pipeline.hpp"
@@ -34,7 +34,7 @@ class Source {
   File file_;
   std::unique_ptr<DirectFile> direct_;
   std::string why_not_direct_;  ///< Empty for as long as cuFile may work.
-  std::optional<Staging> staging_;
+  std::unique_ptr<Staging> staging_;
   ReadReport report_;
 };
 

@@ -112,7 +112,8 @@ TEST_P(EveryPath, ProgressRisesToTheCountOnTheCallersThreadAndMayEndTheRead) {
   const ScratchFile file(contents);
   StreamReader reader = reader_of(file);
   reader.set_progress_callback([](auto, auto) { throw Error(ErrorCode::aborted, "enough"); });
-  EXPECT_STREQ(error_from([&] { read(reader, 300'000); }).value_or(Error({}, "")).what(), "enough");
+  EXPECT_STREQ(error_from([&] { read(reader, 300'000); }).value_or(Error(ErrorCode::io, "")).what(),
+               "enough");
 
   std::vector<std::size_t> seen;
   reader.set_progress_callback([&, caller = std::this_thread::get_id()](auto done, auto total) {

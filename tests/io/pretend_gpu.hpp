@@ -51,25 +51,6 @@ class PretendGpu final : public detail::StreamDriver,
   void check_reachable(const void* /*pointer*/, std::size_t /*bytes*/, Stream /*stream*/,
                        std::string_view /*argument*/) override {}
 
- private:
-  /// Asking whether it is done lets one piece of work run.
-  struct Point final : detail::Event {
-    Point(PretendGpu& owner, std::size_t position) : gpu(owner), place(position) {}
-    [[nodiscard]] bool done() const override {
-      if (gpu.done_ >= place) return true;
-      gpu.step();
-      return false;
-    }
-    PretendGpu& gpu;
-    std::size_t place;
-  };
-
-  void step() {
-    work_.front()();
-    work_.pop_front();
-    ++done_;
-  }
-
   [[noreturn]] static void unused() { throw std::logic_error("a reader has no use for this"); }
   void wait(Stream /*stream*/, const detail::Event& /*event*/) override { unused(); }
   void keep_for_graph(Stream /*stream*/, std::shared_ptr<void> /*owner*/) override { unused(); }
@@ -88,6 +69,25 @@ class PretendGpu final : public detail::StreamDriver,
   void fill(void* /*to*/, std::uint32_t /*pattern*/, std::size_t /*bytes*/) override { unused(); }
   void store_words(std::span<const detail::WordAccess> /*words*/) override { unused(); }
   void load_words(std::span<detail::WordAccess> /*words*/) override { unused(); }
+
+ private:
+  /// Asking whether it is done lets one piece of work run.
+  struct Point final : detail::Event {
+    Point(PretendGpu& owner, std::size_t position) : gpu(owner), place(position) {}
+    [[nodiscard]] bool done() const override {
+      if (gpu.done_ >= place) return true;
+      gpu.step();
+      return false;
+    }
+    PretendGpu& gpu;
+    std::size_t place;
+  };
+
+  void step() {
+    work_.front()();
+    work_.pop_front();
+    ++done_;
+  }
 
   std::deque<std::function<void()>> work_;
   std::size_t done_ = 0;

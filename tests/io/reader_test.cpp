@@ -153,6 +153,19 @@ TEST_F(Reader, AReadIntoHostMemoryWaitsForTheStream_cuda) {
   EXPECT_TRUE(gpu::is_idle(rank->stream()));
 }
 
+TEST_F(Reader, ARegionIsNotReusedBeforeItsCopiesOnAnotherStream_cuda) {
+  start(Way::cuda_pinned);
+  if (IsSkipped()) return;
+  const ScratchFile file(Bytes(1 << 20));
+  auto manager = rank->manager(1 << 20);
+  rank->delay(200ms, 1);
+  StreamReader(file.path()).read(manager.allocate(1 << 20, rank->stream()), rank->stream(1));
+  const Region next = manager.allocate(1 << 20, rank->stream());
+  gpu::fill(next.data(), 1, next.size(), rank->stream());
+  gpu::synchronize(rank->stream(1));
+  EXPECT_TRUE(same_bytes(rank->download(next.data(), next.size()), Bytes(1 << 20, std::byte{1})));
+}
+
 TEST_F(Reader, WithoutAGpuCuFileCannotBeRequired) {
   if (gpu::count() != 0) GTEST_SKIP() << "there is a GPU";
   const ScratchFile file(Bytes(100));

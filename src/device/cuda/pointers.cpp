@@ -6,29 +6,43 @@
 #include "device/cuda/api.hpp"
 
 namespace ub::detail {
+namespace {
 
-std::optional<int> gpu_holding(const void* pointer) {
-  if (!cuda_library()) return std::nullopt;
-  unsigned type = 0;
+struct Attributes {
+  unsigned type = 0;  ///< 0 for memory that CUDA does not know.
   int ordinal = 0;
+};
+
+/// Nothing where CUDA has not started in this process, or cannot.
+std::optional<Attributes> attributes_of(const void* pointer) {
+  if (!cuda_library()) return std::nullopt;
+  Attributes found;
   std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-  std::array<void*, 2> values{&type, &ordinal};
+  std::array<void*, 2> values{&found.type, &found.ordinal};
   static auto* const get = UB_REQUIRE(cuda_library(), cuPointerGetAttributes);
   const CUresult result =
       get(names.size(), names.data(), values.data(), reinterpret_cast<CUdeviceptr>(pointer));
-  // These say that CUDA has not started in this process, or cannot.
   if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
       result == CUDA_ERROR_STUB_LIBRARY) {
     return std::nullopt;
   }
   check_cuda(result, "cuPointerGetAttributes");
-  return type == CU_MEMORYTYPE_DEVICE ? std::optional(ordinal) : std::nullopt;
+  return found;
 }
 
-void wait_for_any(Stream stream) {
-  if (!cuda_library()) return;
+}  // namespace
+
+std::optional<int> gpu_holding(const void* pointer) {
+  const auto found = attributes_of(pointer);
+  return found && found->type == CU_MEMORYTYPE_DEVICE ? std::optional(found->ordinal)
+                                                      : std::nullopt;
+}
+
+void wait_to_write(const void* pointer, Stream stream) {
+  const auto found = attributes_of(pointer);
+  if (!found || (found->type == 0 && stream.handle() == nullptr)) return;
   CUcontext context = nullptr;
-  if (UB_REQUIRE(cuda_library(), cuCtxGetCurrent)(&context) != CUDA_SUCCESS) return;
+  cuda_api().current_context(&context);
   // Without a context, the default streams name nothing.
   const bool is_default = stream.handle() == nullptr || stream.handle() == CU_STREAM_LEGACY ||
                           stream.handle() == CU_STREAM_PER_THREAD;
@@ -38,8 +52,14 @@ void wait_for_any(Stream stream) {
   if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
     fail(ErrorCode::invalid_argument, "a stream that is being captured cannot be waited for");
   }
-  check_cuda(UB_REQUIRE(cuda_library(), cuStreamSynchronize)(stream.handle()),
-             "waiting for the stream");
+  // In any other mode, the wait would ruin another thread's capture.
+  static auto* const exchange_mode = UB_REQUIRE(cuda_library(), cuThreadExchangeStreamCaptureMode);
+  static auto* const synchronize = UB_REQUIRE(cuda_library(), cuStreamSynchronize);
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  exchange_mode(&mode);
+  const CUresult result = synchronize(stream.handle());
+  exchange_mode(&mode);
+  check_cuda(result, "waiting for the stream");
 }
 
 }  // namespace ub::detail

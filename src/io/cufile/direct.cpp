@@ -43,7 +43,7 @@ bool forces_compatibility(const CuFileApi& api) {
 bool is_in_memory(const FileDescriptor& descriptor) {
   struct statfs system{};
   return ::fstatfs(descriptor.get(), &system) == 0 &&
-         (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+         (system.f_type == TMPFS_MAGIC || std::cmp_equal(system.f_type, RAMFS_MAGIC));
 }
 
 class RegisteredFile final : public DirectFile {
@@ -52,8 +52,7 @@ class RegisteredFile final : public DirectFile {
     // By this name it is the same file, whatever has become of its path.
     const std::string again = fmt::format("/proc/self/fd/{}", file.descriptor().get());
     direct_ = FileDescriptor(::open(again.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
-    CUfileDescr_t description{};
-    description.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD;
+    CUfileDescr_t description{CU_FILE_HANDLE_TYPE_OPAQUE_FD, {}, nullptr};
     description.handle.fd = (direct_ ? direct_ : file.descriptor()).get();
     report_ = judge();
     check(api.register_file(&handle_, &description).err, "refused the file");

@@ -73,5 +73,9 @@ def test_a_collective_read_shares_the_bytes_and_the_errors(manager, path):
         reader.collective_open(path.parent if manager.rank == last else path)
     reader.collective_open(path)
     out = torch.zeros(VALUES.shape, device=manager.device)
+    with fails(
+        ErrorCode.INVALID_ARGUMENT, "contiguous" if manager.rank == last else f"rank {last}"
+    ):
+        reader.collective_readinto(out[::2] if manager.rank == last else out)
     assert reader.collective_readinto(out) == VALUES.nbytes
     assert_same(out, VALUES)
