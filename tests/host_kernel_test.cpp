@@ -81,6 +81,40 @@ TEST(Protocol, ACallThatBeginsWhileAnotherRunsFailsBothOnEveryRank) {
   });
 }
 
+TEST(Protocol, BlocksOfTwoCallsThatTogetherMakeUpAGridDoNotPassForOneCall) {
+  run_world({Backend::host, 1}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const auto opens = [&](int index) {
+      detail::Call call = detail::Access::core(comm)->builder({}).barrier({});
+      call.plan.grid = 2;
+      detail::HostBlockState state{};
+      detail::HostBlock block(state, index, 0, 1, 0);
+      detail::Exchange exchange(block, call);
+      exchange.start();
+      exchange.open(0, [](int /*sender*/, std::uint32_t /*cell*/) { return false; });
+      return exchange.ok();
+    };
+    EXPECT_TRUE(opens(0));
+    EXPECT_FALSE(opens(1));
+    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::invalid_state, {"overlap"}));
+  });
+}
+
+TEST(Protocol, ATimeOutFollowsWaitsThroughOtherCommunicators) {
+  run_world({Backend::host, 3}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator impatient(manager, {.timeout = 700ms});
+    Communicator patient(manager);
+    rank.barrier();
+    if (!rank.is_last()) {
+      EXPECT_TRUE(fails([&] { (rank.index() == 0 ? impatient : patient).barrier(); },
+                        ErrorCode::timeout, {"rank 2 timed out"}));
+    }
+    rank.barrier();
+  });
+}
+
 TEST(Protocol, ATimeOutNamesTheStalledRankAndNotOneThatWaitsForIt) {
   run_world({Backend::host, 3}, [](const Rank& rank) {
     auto manager = rank.manager();

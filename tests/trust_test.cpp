@@ -100,8 +100,9 @@ void overwrite(std::span<std::byte> all, std::size_t index, std::uint64_t value)
 
 TEST(Nonsense, ASizeThatAPeersMemoryDoesNotHaveIsRefused) {
   run_world({Backend::host, 2}, [](const Rank& rank) {
-    const Bootstrap bootstrap =
-        meddled(rank, "reserving a segment", [](auto all) { overwrite(all, 0, 1ULL << 40); });
+    const Bootstrap bootstrap = meddled(rank, "reserving a segment", [&](auto all) {
+      if (!rank.is_last()) overwrite(all, 0, 1ULL << 40);
+    });
     EXPECT_TRUE(fails([&] { UserBuffersManager(bootstrap, on_host()); }, ErrorCode::system,
                       {"rank 1's memory has 1 MiB"}));
   });
@@ -131,7 +132,7 @@ TEST(Nonsense, AFaultThatNamesNoRankOrNoCodeIsStillAnError) {
     Communicator comm(manager);
     if (rank.is_last()) {
       const detail::Team team = detail::Access::core(comm)->builder({}).barrier({}).team;
-      team.controls[0]->faults[1] = {0, 1ULL << 40, 1000, 0, {}, 0, {}, {}, {}};
+      team.controls[0]->faults[1] = {0, 1ULL << 40, 1000, 0, 0, {}, 0, {}, {}, {}};
       team.controls[0]->error = 2;
     }
     rank.barrier();

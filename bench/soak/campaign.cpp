@@ -77,7 +77,9 @@ Outcome run_once(const Plan& plan, std::uint64_t seed, const Fault& fault) {
     if (job.status(rank) != 0) {
       outcome.complaints +=
           fmt::format("\n  rank {} {}", rank, job.status(rank) ? "ended abnormally" : "hangs");
-    } else if (post.code != wanted || post.culprit != fault.victim) {
+    } else if ((post.code != wanted &&
+                !post.message.str().starts_with("a collective has failed")) ||
+               post.culprit != fault.victim) {  // An allocation may be the first to hear of it.
       outcome.complaints +=
           fmt::format("\n  rank {} has code {} for rank {}: {}", rank, static_cast<int>(post.code),
                       post.culprit, post.message.str());

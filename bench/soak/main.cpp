@@ -61,7 +61,8 @@ int run(int argc, char** argv) {
   if (faults > 0 && backend == "cuda" && test::is_under_mps()) {
     detail::fail(ErrorCode::unsupported, "killing a client of MPS can harm the others");
   }
-  return (faults > 0 ? campaign(plan, faults) : soak(plan, calls)) ? 0 : 1;
+  const bool is_well = faults > 0 ? campaign(plan, faults) : soak(plan, calls);
+  return is_well ? 0 : 1;
 }
 
 }  // namespace

@@ -79,7 +79,7 @@ struct RowRange {
 ///
 /// After a mismatch, time-out, lost peer or abort, kernels return, floating-point output that they
 /// could not finish is NaN, and every later call, `check` and `synchronize` throws. The manager's
-/// other communicators abort. To go on, the survivors make a new manager.
+/// other communicators fail too. To go on, the survivors make a new manager.
 class USERBUFFERS_API Communicator {
  public:
   /// Collective.

@@ -1,7 +1,6 @@
 #include "bootstrap/nodes.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/format.hpp"
 
@@ -14,7 +13,7 @@ int index_of(std::span<const int> values, int value) {
 
 }  // namespace
 
-Nodes::Nodes(std::span<const int> labels, int rank) : rank_(rank), seating_(labels.size()) {
+Nodes::Nodes(std::span<const int> labels, int rank) : rank_(rank) {
   for (const int label : labels) {
     const int next = world_size();
     const int lowest = index_of(labels, label);
@@ -22,8 +21,10 @@ Nodes::Nodes(std::span<const int> labels, int rank) : rank_(rank), seating_(labe
     if (lowest == next) members_.emplace_back();
     members_[node_of(next)].push_back(next);
   }
-  std::iota(seating_.begin(), seating_.end(), 0);
-  std::ranges::stable_partition(seating_, [this](int one) { return is_near(one); });
+  seating_ = near();
+  for (int other = 0; other < world_size(); ++other) {
+    if (!is_near(other)) seating_.push_back(other);
+  }
 }
 
 bool Nodes::are_equal() const {

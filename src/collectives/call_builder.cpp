@@ -1,6 +1,7 @@
 #include "collectives/call_builder.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include "collectives/crossing_plan.hpp"
 #include "collectives/shapes.hpp"
@@ -55,6 +56,8 @@ Call CallBuilder::begin(const Signature& signature) const {
   call.op = signature.options.op;
   call.nan = nan_word(signature.type);
   call.team = team_;
+  static std::atomic<Word> built = 0;
+  call.key = built.fetch_add(1, std::memory_order_relaxed) << 16 | 1;
   return call;
 }
 

@@ -225,6 +225,8 @@ void CommunicatorCore::enqueue(const Call& call, Stream stream) {
 
 void CommunicatorCore::synchronize(Stream stream) {
   wait_for(*manager_->driver().streams, stream);
+  if (gateway_)
+    gateway_->drain();  // The process may end next, and a kernel only posts its messages.
   check();
 }
 

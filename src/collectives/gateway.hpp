@@ -19,6 +19,7 @@ class Gateway {
   [[nodiscard]] Port* port_to_serve() const {
     return server_ == Server::caller ? port_.get() : nullptr;
   }
+  void drain() const { port_->drain(); }
   [[nodiscard]] std::size_t overhead() const { return trays_->size() + routes_.rings.size(); }
 
  private:

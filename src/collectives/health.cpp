@@ -46,13 +46,14 @@ bool makes_sense(const Fault& fault, int ranks) {
   constexpr std::array codes{ErrorCode::aborted,   ErrorCode::mismatch, ErrorCode::timeout,
                              ErrorCode::peer_lost, ErrorCode::system,   overlap};
   return std::cmp_less(std::max(fault.reporter, fault.culprit), ranks) &&
+         fault.first_code <= static_cast<Word>(ErrorCode::aborted) &&
          std::ranges::any_of(codes, [&](ErrorCode code) { return has_code(fault, code); });
 }
 
 Fault abort_by(int rank, std::string_view reason) {
   Fault fault{};
   fault.code = static_cast<Word>(ErrorCode::aborted);
-  fault.culprit = rank;
+  fault.reporter = fault.culprit = rank;
   const Reason text(reason);
   std::memcpy(fault.reason, &text, sizeof text);
   return fault;
@@ -61,7 +62,7 @@ Fault abort_by(int rank, std::string_view reason) {
 std::string describe(const Fault& fault) {
   const auto code = static_cast<ErrorCode>(fault.code);
   if (code == ErrorCode::aborted) {
-    return fmt::format("rank {} aborted: {}", fault.culprit,
+    return fmt::format("rank {} aborted: {}", fault.reporter,
                        std::bit_cast<Reason>(fault.reason).str());
   }
   const Signature ours = Signature::decode(fault.reporters_signature);
@@ -111,16 +112,22 @@ std::optional<Error> Health::failure() {
   const bool manager_has_failed = manager_->is_set();
   if (!is_set(box.has_report) && !is_aborted_) {
     if (!manager_has_failed) return std::nullopt;
-    request_everywhere(
-        fmt::format("another collective of its manager has failed: {}", manager_->cause().what()));
+    const Error cause = manager_->cause();
+    Fault fault =
+        abort_by(nodes_.rank(),
+                 fmt::format("another collective of its manager has failed: {}", cause.what()));
+    fault.first_code = static_cast<Word>(cause.code());
+    fault.culprit = std::clamp(cause.rank().value_or(nodes_.rank()), 0, nodes_.world_size() - 1);
+    request_everywhere(fault);
   }
   const std::scoped_lock lock(mutex_);
   if (!failure_) {
     const Fault fault = found_fault();
     // Also one that came from afar, or this rank's leaving could outrun it and take the blame.
     announce(fault);
-    failure_.emplace(static_cast<ErrorCode>(fault.code), describe(fault),
-                     static_cast<int>(fault.culprit));
+    const bool is_passed_on = has_code(fault, ErrorCode::aborted) && fault.first_code != 0;
+    failure_.emplace(static_cast<ErrorCode>(is_passed_on ? fault.first_code : fault.code),
+                     describe(fault), static_cast<int>(fault.culprit));
     manager_->note(*failure_);
     log_.info(fmt::format("a communicator has failed: {}", failure_->what()));
   }
@@ -160,7 +167,7 @@ void Health::check_report() {
 }
 
 void Health::abort(std::string_view reason) {
-  request_everywhere(reason);
+  request_everywhere(abort_by(nodes_.rank(), reason));
   failure();
   raise_error_word();  // Or a later replay here could pair up with the call that this rank skipped.
 }
@@ -171,8 +178,7 @@ void Health::raise_error_word() const {
                  std::as_bytes(std::span(&error, 1)));
 }
 
-void Health::request_everywhere(std::string_view reason) {
-  const Fault fault = abort_by(nodes_.rank(), reason);
+void Health::request_everywhere(const Fault& fault) {
   request(fault);
   announce(fault);
 }
@@ -185,7 +191,7 @@ void Health::request(const Fault& fault) {
     box.request.culprit = nodes_.seat_of(static_cast<int>(fault.culprit));
     std::atomic_ref(box.has_request).store(1, std::memory_order_release);
   }
-  if (has_code(fault, ErrorCode::aborted)) is_aborted_ = true;
+  if (has_code(fault, ErrorCode::aborted) || has_code(fault, overlap)) is_aborted_ = true;
 }
 
 void Health::announce(const Fault& fault) const {
@@ -215,15 +221,14 @@ void Health::on_ranks_gone(std::uint32_t ranks) {
 }
 
 void Health::on_notice(int rank, const Notice& notice) {
-  if (notice.topic != topic_) return;
   News news;
   std::memcpy(static_cast<void*>(&news), notice.words.data(), sizeof news);
-  if (news.kind == News::Kind::waiting) {
+  if (news.kind == News::Kind::waiting) {  // In whichever communicator.
     const std::scoped_lock lock(mutex_);
     return waits_.note(rank, static_cast<std::uint32_t>(news.awaited_ranks),
                        WaitChain::Clock::now());
   }
-  if (!makes_sense(news.fault, nodes_.world_size())) return;
+  if (notice.topic != topic_ || !makes_sense(news.fault, nodes_.world_size())) return;
   request(news.fault);
   if (failure()) return;
   try {

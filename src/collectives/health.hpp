@@ -51,8 +51,8 @@ class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
   void on_tick() override;
 
  private:
-  void request_everywhere(std::string_view reason);
   // Here a Fault names ranks. In the mailbox it names seats.
+  void request_everywhere(const Fault& fault);
   /// Asks this rank's kernels to give up.
   void request(const Fault& fault);
   /// Kernels read the mailbox only while they are stuck. This makes later ones see it on entry.
@@ -71,8 +71,8 @@ class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
   PeerLinks::Announcer announce_;
   std::shared_ptr<ManagerFailure> manager_;
 
-  /// An abort is a failure at once. A fault of another node is one when a kernel here has met it,
-  /// as that of a peer on this node is.
+  /// An abort or an overlap is a failure at once. Any other fault of a peer is one when a kernel
+  /// here has met it.
   std::atomic<bool> is_aborted_ = false;
 
   std::mutex mutex_;

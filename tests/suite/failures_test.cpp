@@ -193,8 +193,10 @@ TEST_P(Peers, AFailureEndsTheManagersOtherCommunicatorsOnEveryRank) {
     if (rank.index() == 0) {
       EXPECT_TRUE(fails(calling(rank, first, trial), ErrorCode::timeout));
     }
-    EXPECT_TRUE(fails(calling(rank, second, trial), ErrorCode::aborted,
+    EXPECT_TRUE(fails(calling(rank, second, trial), ErrorCode::timeout,
                       {"rank 0 aborted: another collective"}));
+    EXPECT_NE(error_from([&] { second.check(); }).value_or(Error(ErrorCode::system, "", 0)).rank(),
+              0);
   });
 }
 

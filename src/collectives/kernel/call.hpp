@@ -169,6 +169,7 @@ struct Call {
   std::size_t row_bytes;
   Word nan;  ///< A word of the type's NaN, or 0 if it has none.
   Plan plan;
+  Word key;  ///< Its low 16 bits are 1, and the others differ from call to call.
   Word header[field::total];
   /// Where either of two ranks is among these, they need not agree on those bits of `field::kind`.
   unsigned silent_ranks;

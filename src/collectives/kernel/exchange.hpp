@@ -30,9 +30,12 @@ class Exchange {
     // A call's blocks add up to exactly one step, and only with the last of them, so all read the
     // same number. A kernel that starts early does so after all of its predecessor's have read.
     block.spread(0, 1, [&](int /*task*/) {
-      const Word before = add_locally(&own().counter, share());
-      // Only the blocks of two calls can go past a step. Then it takes a number that is not due.
-      block.scratch().sequence = (before + share() - 1) >> sequence_shift;
+      const Word number = add_locally(&own().counter, share()) >> sequence_shift;
+      // A call's blocks add up to 0 here. One that finds another call's key among them takes a
+      // number that is not due.
+      const Word found = add_locally(&own().starting, weight() * call.key);
+      const bool is_alone = found == static_cast<std::int16_t>(found) * call.key;
+      block.scratch().sequence = number + (is_alone ? 0 : 1);
     });
   }
 
@@ -224,9 +227,12 @@ class Exchange {
   [[nodiscard]] UB_KERNEL const Team& team() const { return call_.team; }
 
  private:
+  [[nodiscard]] UB_KERNEL Word weight() const {
+    return block_.index() == 0 ? 1 - call_.plan.grid : 1;
+  }
   /// This block's part of a step of the sequence number.
   [[nodiscard]] UB_KERNEL Word share() const {
-    return block_.index() == 0 ? (1 << sequence_shift) + 1 - call_.plan.grid : 1;
+    return weight() + (block_.index() == 0 ? 1 << sequence_shift : 0);
   }
   [[nodiscard]] UB_KERNEL bool differs(int peer, const Word* theirs) const {
     const bool is_silent = (call_.silent_ranks & (1U << peer | 1U << team().rank)) != 0;

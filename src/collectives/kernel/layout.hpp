@@ -47,6 +47,7 @@ struct Fault {
   Word code;  ///< An ErrorCode.
   Word reporter;
   Word culprit;
+  Word first_code;  ///< Of an abort that passes on another failure, whose culprit it then has.
   Word sequence;
   Awaited awaited;
   Word timeout_nanoseconds;
@@ -75,6 +76,8 @@ struct Mailbox {
 struct Control {
   /// Its upper 54 bits are the number of the next call.
   alignas(128) Word counter;
+  /// 0 between calls, and while one starts a small multiple of its key.
+  Word starting;
 
   /// 0, or 1 + a rank whose entry in `faults` is complete, or `see_request`. Never cleared.
   alignas(128) Word error;

@@ -84,7 +84,8 @@ class CrossingSteps {
   UB_KERNEL void for_each_owner_of_a_peer(Visit visit) const {
     UB_NO_UNROLL
     for (int owner = 0; owner < distinct_owners(); ++owner) {
-      if (crossing_.routes.delegates[owner] != call_.team.rank) visit(owner);
+      const int delegate = crossing_.routes.delegates[owner];
+      if (delegate != call_.team.rank) visit(owner);
     }
   }
 

@@ -28,7 +28,7 @@ class Mail {
 
   /// Waits for a message on every link. The first has its sender's signature, and says that all of
   /// that node agree with it. Whether the block may go on: every thread must call it.
-  UB_KERNEL bool receive(std::size_t message) const {
+  [[nodiscard]] UB_KERNEL bool receive(std::size_t message) const {
     block_.spread(0, routes_.rings.links, [&](int link) {
       const int seat = routes_.links[link].seat;
       const bool has_come = exchange_.await(message == 0 ? Awaited::header : Awaited::packets, [&] {
