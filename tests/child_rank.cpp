@@ -11,6 +11,14 @@
 #include "support/expectations.hpp"
 #include "support/gpu.hpp"
 
+namespace {
+bool is_child = false;
+}
+
+// A child exits with its manager alive, and so with objects of UCX that nothing points to any more.
+// NOLINTNEXTLINE(*-reserved-identifier,*-identifier-naming,misc-use-internal-linkage)
+extern "C" int __lsan_is_turned_off() { return is_child ? 1 : 0; }
+
 namespace ub::test {
 
 ChildRank::ChildRank(const Bootstrap& proxy, const World& world, int calls) {
@@ -57,6 +65,7 @@ int ChildRank::wait() {
 }
 
 int ChildRank::run(std::string_view backend, std::string_view calls, std::string_view node) {
+  is_child = true;
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (!node.empty()) ::setenv("USERBUFFERS_NODE_ID", std::string(node).c_str(), 1);
   const bool on_gpu = backend == "cuda";

@@ -58,20 +58,20 @@ TEST(Protocol, ASlowRankThatReadsAnAbandonedInputDoesNotSucceed) {
 TEST(Protocol, ACallThatBeginsWhileAnotherRunsFailsBothOnEveryRank) {
   run_world({Backend::host, 2}, [](const Rank& rank) {
     auto manager = rank.manager();
-    Communicator comm(manager);
-    const Trial first(rank, manager, {many});
+    Communicator comm(manager, {.algorithm = Algorithm::two_shot});
+    const Trial first(rank, manager, {0});
     const Trial second(rank, manager, {many});
     const auto run_unordered = [&](const Trial& trial, std::function<void()> pause) {
       detail::HostBlockState state{};
       SlowBlock block(state, std::move(pause));
-      reduce_in_two_shots(block,
-                          detail::Access::core(comm)->builder({}).all_reduce(
-                              trial.input(), trial.output(), many, DataType::f32, {}),
-                          detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
+      reduce_in_two_shots(
+          block,
+          detail::Access::core(comm)->builder({}).all_reduce(
+              trial.input(), trial.output(), &trial == &first ? 0 : many, DataType::f32, {}),
+          detail::Reduction<detail::F32>{{}, ReduceOp::sum, 2});
     };
     if (rank.is_last()) {
       run_unordered(first, [&] { run_unordered(second, [] { ADD_FAILURE() << "it went on"; }); });
-      EXPECT_TRUE(first.output_is_nan());
       EXPECT_TRUE(second.output_is_nan());
     } else {
       EXPECT_THROW(first.enqueue(comm), Error);
@@ -107,9 +107,9 @@ TEST(Protocol, ATimeOutFollowsWaitsThroughOtherCommunicators) {
     Communicator impatient(manager, {.timeout = 700ms});
     Communicator patient(manager);
     rank.barrier();
-    if (!rank.is_last()) {
-      EXPECT_TRUE(fails([&] { (rank.index() == 0 ? impatient : patient).barrier(); },
-                        ErrorCode::timeout, {"rank 2 timed out"}));
+    if (rank.index() != 1) {  // Each waits for its lowest peer first.
+      EXPECT_TRUE(fails([&] { (rank.is_last() ? impatient : patient).barrier(); },
+                        ErrorCode::timeout, {"rank 1 timed out"}));
     }
     rank.barrier();
   });

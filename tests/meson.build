@@ -1,6 +1,10 @@
 # Unoptimised, to keep the build short, and built by `meson test`. What they call for bulk data is
 # optimised.
 test_options = {'override_options': ['optimization=0'], 'build_by_default': false}
+is_sanitized = get_option('b_sanitize') != 'none'
+if is_sanitized  # Instrumenting the headers once for each file takes minutes.
+  test_options += {'override_options': ['optimization=0', 'unity=on', 'unity_size=14']}
+endif
 
 test_support = static_library(
   'test_support',
@@ -127,10 +131,18 @@ launcher = may_switch_off ? ['setarch', '-R'] : []
 too_slow = ['*cuda*', '*host_4', '*host_5', '*host_6', '*host_7', '*host_8', '*host_16',
             '*host_ab*', '*host_aabb*', '*host_aaab_tcp', 'Formats.*', '*InEveryBatch*', '*ThirtyOne*',
             '*EverySixteenBit*', '*EveryNormedValue*', '*TheWidestRows*host_3']
+# Many of these tests only wait, so scripts/test runs two halves side by side.
+foreach half : ['0', '1']
+  test('threads, half ' + half, find_program('env'), suite: 'halves', timeout: 1800,
+       args: is_sanitized ? [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)] : thread_tests,
+       env: ['GTEST_TOTAL_SHARDS=2', 'GTEST_SHARD_INDEX=' + half,
+             'TSAN_OPTIONS=halt_on_error=1 suppressions="@0@"'.format(meson.current_source_dir() / 'tsan.supp'),
+             'UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1',
+             # The leak check misreads the thread-local storage of a library that was loaded late.
+             'ASAN_OPTIONS=intercept_tls_get_addr=0'])
+endforeach
+
 if get_option('b_sanitize') == 'thread'
-  test('threads under ThreadSanitizer', find_program('env'),
-       args: [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
-       env: ['TSAN_OPTIONS=halt_on_error=1'], timeout: 900)
   weakened = executable(
     'ub-weakened-tests',
     'child_rank.cpp',
@@ -141,12 +153,7 @@ if get_option('b_sanitize') == 'thread'
     kwargs: test_options,
   )
   test('a weakened ordering', find_program('programs/weakened_test.sh'), args: [weakened, launcher])
-elif get_option('b_sanitize') != 'none'
-  test('threads under ' + get_option('b_sanitize'), find_program('env'),
-       args: [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)],
-       env: ['UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1'], timeout: 900)
-else
-  test('threads', thread_tests, timeout: 1800)
+elif not is_sanitized
   test('the model', find_program('model/model_test.sh'), timeout: 600)
   if with_cuda and get_option('tests').enabled()
     test('PTX', find_program('programs/ptx_test.sh'), args: meson.project_build_root(),

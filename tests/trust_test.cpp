@@ -19,7 +19,7 @@ namespace {
 
 using detail::FileDescriptor;
 
-ManagerOptions on_host(std::size_t heap_size = 1 << 20) {
+ManagerOptions host_options(std::size_t heap_size = 1 << 20) {
   return {.backend = Backend::host, .heap_size = heap_size, .timeout = 30s};
 }
 
@@ -82,7 +82,7 @@ TEST(Strangers, GetNothingAndCannotStallTheStartUpEvenByFillingTheQueue) {
       inner.all_gather()(mine, all, time);
       rank.barrier();
     });
-    UserBuffersManager manager(held, on_host());
+    UserBuffersManager manager(held, host_options());
     Communicator comm(manager);
     EXPECT_TRUE(Trial(rank, manager, {few}).run(comm));
   });
@@ -103,7 +103,7 @@ TEST(Nonsense, ASizeThatAPeersMemoryDoesNotHaveIsRefused) {
     const Bootstrap bootstrap = meddled(rank, "reserving a segment", [&](auto all) {
       if (!rank.is_last()) overwrite(all, 0, 1ULL << 40);
     });
-    EXPECT_TRUE(fails([&] { UserBuffersManager(bootstrap, on_host()); }, ErrorCode::system,
+    EXPECT_TRUE(fails([&] { UserBuffersManager(bootstrap, host_options()); }, ErrorCode::system,
                       {"rank 1's memory has 1 MiB"}));
   });
 }
@@ -111,7 +111,8 @@ TEST(Nonsense, ASizeThatAPeersMemoryDoesNotHaveIsRefused) {
 TEST(Nonsense, AGridOfNoBlocksIsRefused) {
   run_world({Backend::host, 2}, [](const Rank& rank) {
     UserBuffersManager manager(
-        meddled(rank, "making a communicator", [](auto all) { overwrite(all, 1, 0); }), on_host());
+        meddled(rank, "making a communicator", [](auto all) { overwrite(all, 1, 0); }),
+        host_options());
     EXPECT_TRUE(fails([&] { Communicator{manager}; }, ErrorCode::system, {"0 blocks"}));
   });
 }
@@ -144,13 +145,13 @@ TEST(Nonsense, AFaultThatNamesNoRankOrNoCodeIsStillAnError) {
 }
 
 TEST(Limits, ASegmentBeyondTheLastIsRefusedAndTheHeapStays) {
-  auto managers = UserBuffersManager::create_all(2, on_host(4096));
+  auto managers = UserBuffersManager::create_all(2, host_options(4096));
   for (int segment = 1; segment < 64; ++segment) UserBuffersManager::reserve_all(managers, 4096);
   EXPECT_TRUE(fails([&] { UserBuffersManager::reserve_all(managers, 4096); },
                     ErrorCode::unsupported, {"at most 64 segments"}));
   EXPECT_TRUE(fails([&] { UserBuffersManager::reserve_all(managers, (1ULL << 48) + 1); },
                     ErrorCode::invalid_argument, {"at most 256 TiB"}));
-  EXPECT_TRUE(fails([] { (void)UserBuffersManager::create_all(17, on_host()); },
+  EXPECT_TRUE(fails([] { (void)UserBuffersManager::create_all(17, host_options()); },
                     ErrorCode::invalid_argument, {"1 to 16 ranks"}));
   EXPECT_EQ(managers[1].usage().capacity, 64U * 4096);
 }

@@ -57,6 +57,7 @@ int run(int argc, char** argv) {
   if (!layout.empty()) plan.world.size = static_cast<int>(layout.size());
   if (timeout == 0) timeout = faults > 0 ? 2 : 60;
   plan.timeout = std::chrono::seconds(timeout);
+  std::cout << std::unitbuf;
   ::setenv("UCX_NET_DEVICES", "lo", 0);
   if (faults > 0 && backend == "cuda" && test::is_under_mps()) {
     detail::fail(ErrorCode::unsupported, "killing a client of MPS can harm the others");

@@ -54,8 +54,7 @@ void run_rank(const Plan& plan, std::uint64_t calls, const Bootstrap& bootstrap,
       const std::chrono::duration<double> time = Clock::now() - start;
       std::cout << fmt::format("  {:>12} {:>9.1f} {:>11} {:>13} {:>9} {:>12}\n", post.calls.load(),
                                time.count(), now.allocated_kib, now.resident_mib, now.mappings,
-                               now.descriptors)
-                << std::flush;
+                               now.descriptors);
     }
     if (!first) first = now;
     if (now.has_outgrown(*first)) throw std::logic_error("memory, mappings or descriptors grow");

@@ -43,7 +43,10 @@ template <class Work>
 void compute(Work work) {
 #ifdef __x86_64__
   const StandardArithmetic arithmetic;
+#if !defined(__SANITIZE_ADDRESS__) && \
+    !defined(__SANITIZE_THREAD__)  // It would take minutes to build.
   if (__builtin_cpu_supports("avx2")) return run_with_avx2(work);
+#endif
 #endif
   work();
 }

@@ -8,6 +8,7 @@
 namespace ub {
 
 std::string detail::describe_nccl() { return "this build has no NCCL"; }
+bool detail::nccl_has_windows() { return false; }
 
 std::unique_ptr<detail::NcclMapping> detail::open_nccl(const MappingSite& site,
                                                        const Driver& /*driver*/,

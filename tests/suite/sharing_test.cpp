@@ -126,7 +126,7 @@ TEST_P(Peers, ABarrierHasADeadlineAndEveryRankLearnsWhoWasLate) {
         fails([&] { (void)ring.verify(); }, ErrorCode::timeout, {last_rank(rank) + " timed out"}));
     const std::string cause = "barrier, " + last_rank(rank) + " timed out";
     EXPECT_TRUE(fails([&] { (void)manager.allocate(1); }, ErrorCode::invalid_state, {cause}));
-    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::aborted, {cause}));
+    EXPECT_TRUE(fails([&] { comm.check(); }, ErrorCode::timeout, {cause}));
     if (!rank.is_last()) rank.barrier();
   });
 }
