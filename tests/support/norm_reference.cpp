@@ -53,7 +53,9 @@ Bytes added(DataType type, const Bytes& data, const Bytes& terms) {
 bool is_close(DataType type, double seen, double exact) {
   if (std::isnan(exact) || std::isnan(seen)) return std::isnan(exact) && std::isnan(seen);
   if (seen == decode(type, encode(type, exact))) return true;
-  const std::uint64_t bits = std::max<std::uint64_t>(encode(type, std::abs(exact)), 1);
+  // The unit is the gap that holds the exact value, which is wider above a power of two than below.
+  std::uint64_t bits = encode(type, std::abs(exact));
+  if (decode(type, bits) <= std::abs(exact) && std::isfinite(decode(type, bits + 1))) ++bits;
   const double unit = decode(type, bits) - decode(type, bits - 1);
   return std::abs(seen - exact) <= unit * (type == DataType::f32 ? 4 : 1) && std::isfinite(unit);
 }
