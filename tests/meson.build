@@ -136,7 +136,7 @@ foreach half : ['0', '1']
   test('threads, half ' + half, find_program('env'), suite: 'halves', timeout: 1800,
        args: is_sanitized ? [launcher, thread_tests, '--gtest_filter=-' + ':'.join(too_slow)] : thread_tests,
        env: ['GTEST_TOTAL_SHARDS=2', 'GTEST_SHARD_INDEX=' + half,
-             'TSAN_OPTIONS=halt_on_error=1 suppressions="@0@"'.format(meson.current_source_dir() / 'tsan.supp'),
+             'TSAN_OPTIONS=halt_on_error=1',
              'UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1',
              # The leak check misreads the thread-local storage of a library that was loaded late.
              'ASAN_OPTIONS=intercept_tls_get_addr=0'])

@@ -6,6 +6,11 @@
 
 #include "collectives/kernel/formats.hpp"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+#endif
+
 namespace ub::detail {
 
 static_assert(std::endian::native == std::endian::little);
@@ -67,10 +72,18 @@ UB_KERNEL void store_any(std::byte* to, std::size_t available, Unit value) {
 UB_KERNEL_OUT_OF_LINE void fill_with_nan(std::byte* to, std::size_t bytes, Word nan, int thread,
                                          int threads) {
   if (nan == 0) return;
+#ifdef __SANITIZE_THREAD__
+  // A late peer may still use this buffer. A suppression by name would not do: it needs the stack
+  // of the earlier access, which ThreadSanitizer forgets while a thread spins.
+  AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+#endif
   UB_NO_UNROLL
   for (std::size_t at = thread * sizeof(Word); at < bytes; at += threads * sizeof(Word)) {
     store_any(to + at, bytes - at, nan);
   }
+#ifdef __SANITIZE_THREAD__
+  AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+#endif
 }
 
 }  // namespace ub::detail
