@@ -1,8 +1,11 @@
 """How ranks find each other: an all-gather of bytes over torch.distributed or mpi4py."""
 
 import abc
+import atexit
 import contextlib
+import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +38,7 @@ class Bootstrap(abc.ABC):
             except BaseException:
                 # A late rank may still write to the buffers. And gloo's destructor would wait for
                 # that rank, so that this process could not even exit.
-                _native.keep_forever((transfer, self))
+                _native.keep_forever((transfer, vars(self).copy()))
                 raise
             return result()
         except BaseException as raised:
@@ -57,7 +60,9 @@ class Bootstrap(abc.ABC):
 class _TorchBootstrap(Bootstrap):
     def __init__(self, group: "dist.ProcessGroup", device: torch.device | None) -> None:
         super().__init__(group.rank(), group.size())
-        self._group = group
+        self._group: dist.ProcessGroup | None = group
+        self._process = os.getpid()
+        _torch_bootstraps.add(self)
         # Only the group's own methods: engines make some that torch.distributed does not know of.
         if torch.device("cpu") in group._device_types:
             self._device = torch.device("cpu")
@@ -66,7 +71,13 @@ class _TorchBootstrap(Bootstrap):
         else:
             self._device = torch.device("cuda", torch.cuda.current_device())
 
+    def let_go(self) -> None:
+        if os.getpid() == self._process:  # A forked child has none of the group's threads to end.
+            self._group = None
+
     def _start(self, mine: bytes) -> _Transfer:
+        if self._group is None:
+            raise RuntimeError("the interpreter is exiting")
         own = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device)
         parts = [torch.empty_like(own) for _ in range(self.world_size)]
         work = self._group.allgather([parts], [own])
@@ -76,6 +87,17 @@ class _TorchBootstrap(Bootstrap):
             return bytes(torch.cat(parts).tolist())
 
         return work.is_completed, result
+
+
+_torch_bootstraps: weakref.WeakSet[_TorchBootstrap] = weakref.WeakSet()
+
+
+@atexit.register
+def _let_groups_go() -> None:
+    """A manager keeps gloo's threads alive past `destroy_process_group`. One that drops a tensor
+    while the interpreter shuts down aborts the process, so they have to end before that."""
+    for bootstrap in list(_torch_bootstraps):
+        bootstrap.let_go()
 
 
 class _MpiBootstrap(Bootstrap):

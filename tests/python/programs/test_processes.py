@@ -193,3 +193,24 @@ def test_a_process_exits_cleanly_with_everything_still_alive(launch, device):
     for status, output in map(finish, ranks):
         assert status == 0, output
         assert output.endswith("16.0\n")
+
+
+def test_a_manager_keeps_no_thread_of_a_destroyed_group_into_the_interpreters_end():
+    program = """
+        import atexit, pathlib
+
+        def gloo_threads():
+            names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+            print(any("gloo" in name for name in names))
+
+        atexit.register(gloo_threads)  # It runs last.
+        import torch.distributed as dist, userbuffers
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        userbuffers.initialize(device="cpu")
+        gloo_threads()
+        dist.destroy_process_group()
+        """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
+    assert (done.returncode, done.stdout) == (0, "True\nFalse\n"), done.stderr
