@@ -30,14 +30,18 @@ base = static_library(
   'base/fmt_instance.cpp',
   'base/quantities.cpp',
   'base/settings.cpp',
+  'base/tuning_table.cpp',
   'bootstrap/group.cpp',
+  'bootstrap/job_heading.cpp',
+  'collectives/cost_model.cpp',
   dependencies: private_headers,
   gnu_symbol_visibility: 'inlineshidden',
   pic: true,
 )
 
-host_launcher_source = files('collectives/host_launcher.cpp')
-sources = host_launcher_source + files(
+# Some tests compile these again, in other ways.
+host_kernel_sources = files('collectives/host_launcher.cpp', 'collectives/host_sums.cpp')
+sources = host_kernel_sources + files(
   'adapters/allocator.cpp',
   'adapters/c/boundary.cpp',
   'adapters/c/collectives.cpp',
@@ -146,6 +150,8 @@ endif
 objects = static_library(
   'userbuffers_objects',
   sources,
+  # It changes no result, and lets the compiler vectorise the conversions of f16.
+  cpp_args: '-fno-trapping-math',
   dependencies: private_headers,
   gnu_symbol_visibility: 'inlineshidden',
   pic: true,

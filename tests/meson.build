@@ -39,6 +39,7 @@ suite_objects = static_library(
   'suite/streams_test.cpp',
   'suite/sums_test.cpp',
   'suite/transfers_test.cpp',
+  'suite/tuning_test.cpp',
   'suite/waiting_test.cpp',
   dependencies: [private_headers, gtest],
   kwargs: test_options,
@@ -87,6 +88,7 @@ thread_tests = executable(
   'processes_test.cpp',
   'settings_test.cpp',
   'trust_test.cpp',
+  'tuning_table_test.cpp',
   '../bench/workload.cpp',
   cpp_args: with_resource ? ['-DWITH_RESOURCE'] : [],
   dependencies: [suite, conformance],
@@ -147,13 +149,31 @@ if get_option('b_sanitize') == 'thread'
     'ub-weakened-tests',
     'child_rank.cpp',
     'main.cpp',
-    host_launcher_source,
+    host_kernel_sources,
     cpp_args: ['-U__ATOMIC_RELEASE', '-D__ATOMIC_RELEASE=__ATOMIC_RELAXED'],
     dependencies: suite,
     kwargs: test_options,
   )
   test('a weakened ordering', find_program('programs/weakened_test.sh'), args: [weakened, launcher])
 elif not is_sanitized
+  if cpp.get_id() == 'gcc'  # Other compilers have other hooks.
+    hooked_kernels = static_library(
+      'hooked_kernels',
+      host_kernel_sources,
+      cpp_args: ['-fsanitize=thread', '-fno-builtin-memcpy', '-U_FORTIFY_SOURCE'],
+      dependencies: private_headers,
+      kwargs: test_options,
+    )
+    test('traffic', executable(
+      'ub-traffic-tests',
+      'traffic/meter.cpp',
+      'traffic/traffic_test.cpp',
+      link_whole: hooked_kernels,
+      link_args: '-Wl,--wrap=memcpy',
+      dependencies: test_helpers,
+      kwargs: test_options,
+    ), timeout: 300)
+  endif
   test('the model', find_program('model/model_test.sh'), timeout: 600)
   if with_cuda and get_option('tests').enabled()
     test('PTX', find_program('programs/ptx_test.sh'), args: meson.project_build_root(),

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "collectives/signature.hpp"
+
 namespace ub::test {
 namespace {
 
@@ -31,15 +33,69 @@ TEST(Plan, CoversEveryMessageWithinItsBudgetAndScratch) {
   }
 }
 
-TEST(Plan, LeavesPacketsWhereSeparateGpusWould) {
-  for (const auto& [ranks, last] : {std::pair{2, 1024}, {4, 128}, {8, 64}}) {
-    const Planner planner = planner_for(ranks, Algorithm::automatic, 64);
-    const auto choice = [&](std::size_t kibibytes) {
-      return planner.plan_bytes(Operation::all_reduce, kibibytes << 10).algorithm;
-    };
-    EXPECT_EQ(choice(last), Algorithm::packet) << ranks;
-    EXPECT_EQ(choice(2UL * last), Algorithm::two_shot) << ranks;
+/// The largest message, in steps of 1 KiB for each rank, that goes by packets. None above it does.
+std::size_t packet_limit(const Planner& planner, Operation operation) {
+  const bool has_parts = operation != Operation::all_reduce && operation != Operation::broadcast;
+  std::size_t limit = 0;
+  for (std::size_t kibibytes = 1; kibibytes <= 4096; ++kibibytes) {
+    if (planner.plan_bytes(operation, kibibytes << 10).algorithm != Algorithm::packet) continue;
+    EXPECT_EQ(kibibytes, ++limit);
   }
+  return limit * (has_parts ? planner.world_size : 1);
+}
+
+TEST(Plan, LeavesPacketsWhereSeparateGpusWould) {
+  struct Limits {
+    Operation operation;
+    std::array<std::size_t, 3> kibibytes;  // At 2, 4 and 8 ranks, as in docs/tuning.md.
+  };
+  for (const auto& [operation, kibibytes] : {Limits{Operation::all_reduce, {1024, 227, 83}},
+                                             {Operation::reduce_scatter, {2048, 1364, 1168}},
+                                             {Operation::all_gather, {682, 452, 384}},
+                                             {Operation::all_gather_rows, {682, 452, 384}},
+                                             {Operation::broadcast, {1024, 204, 78}}}) {
+    for (int i = 0; i < 3; ++i) {
+      EXPECT_EQ(packet_limit(planner_for(2 << i, Algorithm::automatic, 64), operation),
+                kibibytes[i])
+          << label_of(operation) << ' ' << (2 << i);
+    }
+  }
+}
+
+TEST(Plan, TheScratchHasRoomWherePacketsAreCheapest) {
+  for (int ranks = 2; ranks <= 16; ++ranks) {
+    const std::size_t beyond = detail::packet_capacity(Backend::cuda, ranks) + detail::cut_bytes;
+    for (const auto& [operation, parts] : {std::pair{Operation::all_reduce, 1},
+                                           {Operation::broadcast, 1},
+                                           {Operation::reduce_scatter, ranks},
+                                           {Operation::all_gather, ranks}}) {
+      EXPECT_EQ(detail::cheapest_algorithm({operation, ranks, beyond * parts}),
+                Algorithm::two_shot);
+    }
+  }
+}
+
+TEST(Plan, NarrowerResultsAndASmallerBudgetLeavePacketsSooner) {
+  const auto choice = [](int budget, std::size_t results) {
+    constexpr std::size_t message = 384 << 10;
+    return planner_for(4, Algorithm::automatic, budget)
+        .choose({Operation::all_reduce_rms_norm, 4, message, results, message / 512}, 0);
+  };
+  EXPECT_EQ(choice(64, 576 << 10), Algorithm::packet);
+  EXPECT_EQ(choice(64, 192 << 10), Algorithm::two_shot);
+  EXPECT_EQ(choice(16, 576 << 10), Algorithm::two_shot);
+  EXPECT_EQ(packet_limit(planner_for(2, Algorithm::automatic, 4), Operation::all_reduce), 64U);
+}
+
+TEST(Plan, AMeasuredLimitWinsOverTheModelButNotOverTheUserOrTheScratch) {
+  Planner planner = planner_for(8, Algorithm::automatic, 4);
+  planner.tuning.packet_limits = {200 << 10, std::nullopt, 0, 1 << 30};
+  EXPECT_EQ(packet_limit(planner, Operation::all_reduce), 200U);
+  EXPECT_EQ(packet_limit(planner, Operation::reduce_scatter), 8 * 64U);
+  EXPECT_EQ(packet_limit(planner, Operation::all_gather_rows), 0U);
+  EXPECT_EQ(packet_limit(planner, Operation::broadcast), planner.tuning.packet_capacity >> 10);
+  planner.preference = Algorithm::two_shot;
+  EXPECT_EQ(packet_limit(planner, Operation::all_reduce), 0U);
 }
 
 /// An fp32 call that sends every output, which takes the most room.
@@ -51,7 +107,9 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   std::ranges::copy(std::array{4 * hidden, 4 * hidden, 4 * hidden, hidden, hidden / 16 + 4},
                     call.epilogue.pitches);
   call.epilogue.owned_rows = static_cast<std::uint32_t>(call.shares.largest());
-  std::ranges::fill(call.extents, 1);
+  for (int which = 0; which < side::total; ++which) {
+    call.extents[which] = std::max<std::size_t>(rows, 1) * call.epilogue.pitches[which];
+  }
   const auto [algorithm, grid, is_early, block_bytes, round_bytes, plan] = planner.plan_rows(call);
 
   ASSERT_TRUE(grid >= 1 && grid <= planner.max_blocks);
@@ -92,8 +150,9 @@ TEST(Plan, CoversEveryRowWithinItsBudgetAndScratch) {
       for (const int budget : {1, 7, 64, 256}) {
         for (const std::uint32_t hidden : {1, 128, 769, 4096, 20000, 32768}) {
           for (std::size_t rows = 0; rows < std::size_t{1} << 30; rows = rows * 3 / 2 + 1) {
-            expect_rows_fit(planner_for(ranks, Algorithm::automatic, budget, backend), rows,
-                            hidden);
+            // A table can ask for packets as far as the scratch reaches.
+            const Algorithm preference = rows % 2 == 0 ? Algorithm::automatic : Algorithm::packet;
+            expect_rows_fit(planner_for(ranks, preference, budget, backend), rows, hidden);
             ASSERT_FALSE(HasFailure()) << ranks << ' ' << budget << ' ' << hidden << ' ' << rows;
           }
         }

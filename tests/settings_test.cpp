@@ -74,6 +74,26 @@ TEST(Settings, ABadValueIsAnErrorThatNamesIt) {
   EXPECT_TRUE(refused({.backend = static_cast<Backend>(9)}, "backend"));
 }
 
+TEST(Settings, OptionsMayBeGivenAsText) {
+  const ManagerOptions options = detail::parse_options({{"algorithm", "two_shot"},
+                                                        {"heap_size", "1M"},
+                                                        {"timeout", "2.5"},
+                                                        {"max_blocks", "8"},
+                                                        {"device", "3"},
+                                                        {"tuning_table", "My Table"}});
+  EXPECT_EQ(options.algorithm, Algorithm::two_shot);
+  EXPECT_EQ(options.heap_size, 1U << 20);
+  EXPECT_EQ(options.timeout, 2500ms);
+  EXPECT_EQ(options.max_blocks, 8);
+  EXPECT_EQ(resolve_settings(options).device.ordinal, 3);
+  EXPECT_EQ(resolve_settings(options).tuning_table, "My Table");
+  EXPECT_EQ(options.backend, std::nullopt);
+  EXPECT_TRUE(fails([] { detail::parse_options({{"max_blocks", "many"}}); },
+                    ErrorCode::invalid_argument, {"max_blocks is \"many\""}));
+  EXPECT_TRUE(fails([] { detail::parse_options({{"colour", "red"}}); }, ErrorCode::invalid_argument,
+                    {"colour is no option"}));
+}
+
 TEST(Settings, AMisspeltNameGetsAWarningWithTheNearest) {
   const ScopedVariable right("USERBUFFERS_LOG", "off");
   const std::size_t before = detail::misspelt_variables().size();

@@ -59,6 +59,8 @@ struct ManagerOptions {
   std::optional<Algorithm> algorithm{};                ///< automatic. Alike on all ranks.
   std::optional<int> max_blocks{};  ///< Thread blocks of a call: 64. The ranks take the least.
   std::optional<LogLevel> log{};    ///< warnings
+  /// The path of a file from `ub-bench tune`, or "none". Its contents are alike on all ranks.
+  std::optional<std::string> tuning_table{};
 };
 
 }  // namespace ub

@@ -140,6 +140,7 @@ typedef struct ub_manager_options {
   ub_algorithm algorithm;
   int32_t max_blocks;
   ub_log_level log;
+  const char* tuning_table; /* A path, or "none". */
 } ub_manager_options;
 
 typedef struct ub_manager_info {

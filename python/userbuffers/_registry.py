@@ -1,6 +1,7 @@
 """Starts, finds and ends managers by name."""
 
 import datetime
+import os
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ def initialize(
     network: str | None = None,
     node_id: str | None = None,
     log: str | None = None,
+    tuning_table: str | os.PathLike[str] | None = None,
     on_error: Callable[[Error], object] | None = None,
 ) -> UserBuffersManager:
     """Makes a manager over the ranks of `group`. Collective.
@@ -63,6 +65,7 @@ def initialize(
         "network": network,
         "node_id": node_id,
         "log": log,
+        "tuning_table": None if tuning_table is None else os.fspath(tuning_table),
     }
     options = {option: str(value) for option, value in given.items() if value is not None}
     bootstrap = bootstrap_over(group, device if isinstance(device, torch.device) else None)

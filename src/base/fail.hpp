@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <string>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -14,6 +15,16 @@ namespace ub::detail {
 template <class... Args>
 [[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// The text that `describe` gives, or else that of the Error that it throws.
+template <class Describe>
+std::string text_or_error(Describe describe) {
+  try {
+    return describe();
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 /// Throws for a system call that has just set errno.

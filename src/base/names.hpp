@@ -2,8 +2,10 @@
 
 // How settings and messages spell the values of the public enumerations.
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -43,6 +45,15 @@ constexpr Names<12> names_of(DataType /*type*/) {
 template <class Enum>
 constexpr bool is_known(Enum value) {
   return static_cast<std::size_t>(value) < names_of(value).size();
+}
+
+/// The value that `normalized_name` stands for, if any.
+template <class Enum>
+std::optional<Enum> value_named(std::string_view normalized_name) {
+  constexpr auto names = names_of(Enum{});
+  const auto found = std::ranges::find(names, normalized_name);
+  if (found == names.end()) return std::nullopt;
+  return static_cast<Enum>(found - names.begin());
 }
 
 /// The number, for a value that has no name.

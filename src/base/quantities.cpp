@@ -75,10 +75,14 @@ std::optional<std::uint64_t> parse_quantity(std::string_view raw, std::span<cons
 
 }  // namespace
 
-std::string normalized(std::string_view text) {
+std::string_view trimmed(std::string_view text) {
   constexpr std::string_view space = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
-  std::string result(text.substr(0, text.find_last_not_of(space) + 1));
+  return text.substr(0, text.find_last_not_of(space) + 1);
+}
+
+std::string normalized(std::string_view text) {
+  std::string result(trimmed(text));
   for (char& character : result) {
     if (character >= 'A' && character <= 'Z') character = static_cast<char>(character - 'A' + 'a');
     if (character == '_') character = '-';

@@ -8,6 +8,9 @@
 
 namespace ub::detail {
 
+/// Without white space at its ends.
+std::string_view trimmed(std::string_view text);
+
 /// Trimmed, in lower case, and with '-' for '_'.
 std::string normalized(std::string_view text);
 

@@ -19,23 +19,30 @@ using std::chrono::milliseconds;
 
 constexpr std::string_view prefix = "USERBUFFERS_";
 
-/// Values from code are spelt as text too, so that one parser checks both sources.
+/// Values from code are spelt as text too, so that one parser checks every source.
 struct Setting {
+  /// Between a member of ManagerOptions and its text.
+  struct Spelling {
+    std::function<std::optional<std::string>(const ManagerOptions&)> from_code;
+    std::function<void(const std::string& checked_text, ManagerOptions&)> to_code;
+  };
+
   std::string_view name;
   std::string_view fallback;
   std::string accepts;
   std::string_view meaning;
-  std::function<std::optional<std::string>(const ManagerOptions&)> from_code;
+  Spelling spelling;
   std::function<bool(std::string_view, Settings&)> parse;
 };
 
-template <class Value, class Spell>
-auto spelt(std::optional<Value> ManagerOptions::* member, Spell spell) {
-  return [=](const ManagerOptions& options) -> std::optional<std::string> {
-    const std::optional<Value>& value = options.*member;
-    if (!value) return std::nullopt;
-    return spell(*value);
-  };
+template <class Value, class Spell, class Read>
+Setting::Spelling spelt(std::optional<Value> ManagerOptions::* member, Spell spell, Read read) {
+  return {[=](const ManagerOptions& options) -> std::optional<std::string> {
+            const std::optional<Value>& value = options.*member;
+            if (!value) return std::nullopt;
+            return spell(*value);
+          },
+          [=](const std::string& text, ManagerOptions& options) { options.*member = read(text); }};
 }
 
 template <class Enum>
@@ -45,13 +52,13 @@ Setting one_of(std::string_view name, std::string_view fallback, std::string_vie
   for (const std::string_view value : names_of(Enum{})) {
     accepts += fmt::format("{}{}", accepts.empty() ? "" : ", ", value);
   }
-  const auto parse = [member](std::string_view text, Settings& settings) {
-    constexpr auto names = names_of(Enum{});
-    const auto found = std::ranges::find(names, normalized(text));
-    if (found != names.end()) settings.*member = static_cast<Enum>(found - names.begin());
-    return found != names.end();
+  const auto read = [](std::string_view text) { return value_named<Enum>(normalized(text)); };
+  const auto parse = [=](std::string_view text, Settings& settings) {
+    const std::optional<Enum> value = read(text);
+    if (value) settings.*member = *value;
+    return value.has_value();
   };
-  return {name, fallback, accepts, meaning, spelt(option, name_of<Enum>), parse};
+  return {name, fallback, accepts, meaning, spelt(option, name_of<Enum>, read), parse};
 }
 
 bool parse_device(std::string_view text, Settings& settings) {
@@ -91,32 +98,42 @@ bool parse_max_blocks(std::string_view text, Settings& settings) {
   return normalized(text) == "auto" || (blocks >= 1 && blocks <= max_grid);
 }
 
+bool parse_tuning_table(std::string_view text, Settings& settings) {
+  settings.tuning_table = normalized(text) == "none" ? "" : text;
+  return true;
+}
+
 const std::vector<Setting>& table() {
   using Options = ManagerOptions;
   const auto number = [](auto value) { return std::to_string(value); };
+  constexpr std::identity as_it_is;
   // Never destroyed, so that a manager can be made while the process exits.
   static const auto& settings = *new std::vector<Setting>{
       one_of("BACKEND", "auto", "where the heap lives and collectives run", &Options::backend,
              &Settings::backend),
       {"DEVICE", "current", "current, local-rank, an ordinal, a UUID", "this rank's GPU",
-       spelt(&Options::device, [](const Device& device) { return device.text(); }), parse_device},
+       // Any of a device's spellings passes through as it is.
+       spelt(&Options::device, std::mem_fn(&Device::text), Device::uuid), parse_device},
       one_of("MAPPING", "auto", "how a node's ranks map each other's memory", &Options::mapping,
              &Settings::mapping),
       one_of("NETWORK", "auto", "how other nodes are reached", &Options::network,
              &Settings::network),
       {"NODE_ID", "auto", fmt::format("auto, a name of up to {} bytes", max_node_id_length),
-       "the node that this rank is on",
-       spelt(&Options::node_id, [](const std::string& id) { return id; }), parse_node_id},
+       "the node that this rank is on", spelt(&Options::node_id, as_it_is, as_it_is),
+       parse_node_id},
       {"HEAP_SIZE", "256M", "a size such as 64M or 1.5 GiB, up to 256T", "the heap's first segment",
-       spelt(&Options::heap_size, number), parse_heap_size},
+       spelt(&Options::heap_size, number, parse_size), parse_heap_size},
       {"TIMEOUT", "300s", "a time such as 500ms, 30s or 5min, from 1ms to a year",
-       "the longest wait for a peer", spelt(&Options::timeout, format_duration), parse_timeout},
+       "the longest wait for a peer", spelt(&Options::timeout, format_duration, parse_duration),
+       parse_timeout},
       one_of("ALGORITHM", "auto", "the all-reduce algorithm", &Options::algorithm,
              &Settings::algorithm),
       {"MAX_BLOCKS", "auto", fmt::format("auto, 1 to {}", max_grid),
-       "the most thread blocks that a call takes", spelt(&Options::max_blocks, number),
+       "the most thread blocks that a call takes", spelt(&Options::max_blocks, number, parse_count),
        parse_max_blocks},
       one_of("LOG", "warnings", "what goes to standard error", &Options::log, &Settings::log),
+      {"TUNING_TABLE", "none", "none, the path of a file", "what `ub-bench tune` has measured",
+       spelt(&Options::tuning_table, as_it_is, as_it_is), parse_tuning_table},
   };
   return settings;
 }
@@ -125,14 +142,21 @@ std::string variable_of(const Setting& setting) {
   return fmt::format("{}{}", prefix, setting.name);
 }
 
+std::string member_of(const Setting& setting) {
+  std::string member = normalized(setting.name);
+  std::ranges::replace(member, '-', '_');
+  return member;
+}
+
+void apply_option(const Setting& setting, std::string_view text, Settings& settings) {
+  if (setting.parse(text, settings)) return;
+  fail(ErrorCode::invalid_argument, "the option {} is \"{}\", but takes: {}", member_of(setting),
+       text, setting.accepts);
+}
+
 bool apply_code(const Setting& setting, const ManagerOptions& options, Settings& settings) {
-  const auto text = setting.from_code(options);
-  if (text && !setting.parse(*text, settings)) {
-    std::string member = normalized(setting.name);
-    std::ranges::replace(member, '-', '_');
-    fail(ErrorCode::invalid_argument, "the option {} is \"{}\", but takes: {}", member, *text,
-         setting.accepts);
-  }
+  const auto text = setting.spelling.from_code(options);
+  if (text) apply_option(setting, *text, settings);
   return text.has_value();
 }
 
@@ -180,6 +204,18 @@ Settings resolve_settings(const ManagerOptions& options) {
   Settings settings;
   for (const Setting& setting : table()) resolve(setting, options, settings);
   return settings;
+}
+
+ManagerOptions parse_options(const std::map<std::string, std::string>& texts) {
+  ManagerOptions options;
+  for (const auto& [name, text] : texts) {
+    const auto setting = std::ranges::find(table(), name, member_of);
+    if (setting == table().end()) fail(ErrorCode::invalid_argument, "{} is no option", name);
+    Settings unused;
+    apply_option(*setting, text, unused);
+    setting->spelling.to_code(text, options);
+  }
+  return options;
 }
 
 Settings override_settings(Settings settings, const ManagerOptions& options) {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -33,12 +34,16 @@ struct Settings {
   Algorithm algorithm{};
   std::optional<int> max_blocks;  ///< Nothing: the library's choice.
   LogLevel log{};
+  std::string tuning_table;  ///< A path. Empty: none.
 };
 
 inline constexpr std::size_t max_node_id_length = 128;
 
 /// Code wins over the environment, and that over the default. Throws for a bad value.
 Settings resolve_settings(const ManagerOptions& options);
+
+/// Options by their members' names, spelt as the variables are. Throws for a bad name or value.
+ManagerOptions parse_options(const std::map<std::string, std::string>& texts);
 
 /// `settings` with the members that `options` gives replaced. Throws for a bad value.
 Settings override_settings(Settings settings, const ManagerOptions& options);

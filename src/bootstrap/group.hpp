@@ -14,6 +14,9 @@
 #include <userbuffers/bootstrap.hpp>
 #include <userbuffers/error.hpp>
 
+#include "base/format.hpp"
+#include "base/names.hpp"
+
 namespace ub::detail {
 
 /// Throws unless a group can have this many ranks.
@@ -73,5 +76,26 @@ class Group {
   /// Once the bootstrap itself has failed, the ranks' steps can no longer be paired.
   std::optional<Error> broken_;
 };
+
+/// Throws unless every rank's record has the same `member`, which is an enumeration or can be
+/// printed.
+template <class Record, class Value>
+void check_alike(std::string_view what, const std::vector<Record>& by_rank,
+                 Value Record::* member) {
+  const auto shown = [&](std::size_t rank) {
+    if constexpr (std::is_enum_v<Value>) {
+      return name_of(by_rank[rank].*member);
+    } else {
+      return by_rank[rank].*member;
+    }
+  };
+  for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
+    if (by_rank[rank].*member == by_rank[0].*member) continue;
+    throw Error(ErrorCode::mismatch,
+                fmt::format("ranks disagree on the {}: rank 0 has {}, rank {} has {}", what,
+                            shown(0), rank, shown(rank)),
+                static_cast<int>(rank));
+  }
+}
 
 }  // namespace ub::detail

@@ -5,7 +5,6 @@
 
 #include "collectives/crossing_plan.hpp"
 #include "collectives/shapes.hpp"
-#include "memory/directory.hpp"
 
 namespace ub::detail {
 namespace {
@@ -40,12 +39,9 @@ void check_pair(const Buffer& whole, const Buffer& part, std::size_t offset) {
 Word CallBuilder::locate(const Buffer& buffer) const {
   const auto& [name, data, bytes] = buffer;
   if (bytes == 0) return 0;
-  if (const auto location = manager_.heap()->locate(data, bytes, name)) {
+  if (const auto location = manager_.locate(data, bytes, stream_, name)) {
     return static_cast<Word>(location->segment) << offset_bits | location->offset;
   }
-  // Another manager's region is staged, but has bounds all the same.
-  if (const auto other = heap_holding(data)) (void)other->locate(data, bytes, name);
-  manager_.driver().memory->check_reachable(data, bytes, stream_, name);
   return team_.size == 1 ? 0 : staged;  // A rank reaches its own buffers wherever they are.
 }
 

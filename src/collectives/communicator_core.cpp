@@ -11,6 +11,7 @@
 #include "base/names.hpp"
 #include "base/profiler_range.hpp"
 #include "base/quantities.hpp"
+#include "bootstrap/job_heading.hpp"
 #include "collectives/crossing_plan.hpp"
 #include "collectives/wait_hook.hpp"
 #include "config.hpp"
@@ -44,6 +45,7 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
       order_(*manager_->driver().streams) {
   const auto setup = manager_->begin_setup();
   agree_on_options(options);
+  if (!manager_->tuning_table().sections.empty()) consult_tuning_table();
   if (manager_->placement().backend == Backend::host) while_waiting_ = options.while_waiting;
 
   map_workspaces();
@@ -103,6 +105,26 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
         wanted, budget_->blocks()));
   }
   budget_->shrink_to(planner_.max_blocks);
+}
+
+void CommunicatorCore::consult_tuning_table() {
+  const Gpu& gpu = manager_->placement().gpu;
+  const std::string heading =
+      job_heading(manager_->group(), {gpu.name, gpu.uuid, settings_.max_blocks});
+  const TuningTable::Section* section = manager_->tuning_table().find(heading);
+  if (manager_->nodes().are_several()) {
+    manager_->log().info("the tuning table does not apply to a job of several nodes");
+  } else if (section != nullptr) {
+    for (std::size_t i = 0; i < section->limits.size(); ++i) {
+      if (section->limits[i]) planner_.tuning.packet_limits[i] = section->limits[i];
+    }
+    manager_->log().info(fmt::format("communicator: tuned for [{}]", heading));
+  } else if (manager_->rank() == 0) {
+    manager_->log().warn(
+        fmt::format("the tuning table \"{}\" has no section [{}], and is ignored; `ub-bench tune` "
+                    "in such a job adds one",
+                    settings_.tuning_table, heading));
+  }
 }
 
 void CommunicatorCore::map_workspaces() {

@@ -43,9 +43,11 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void abort(std::string_view reason) { health_->abort(reason); }
 
   [[nodiscard]] const ManagerCore& manager() const { return *manager_; }
+  [[nodiscard]] const std::optional<Gateway>& gateway() const { return gateway_; }
 
  private:
   void agree_on_options(const CommunicatorOptions& options);
+  void consult_tuning_table();
   void map_workspaces();
   void clear_workspace();
   void enqueue(const Call& call, Stream stream);

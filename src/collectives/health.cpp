@@ -110,7 +110,7 @@ std::optional<Error> Health::failure() {
   Mailbox& box = *mailbox();
   // Read first: a kernel of this communicator sets it after its report.
   const bool manager_has_failed = manager_->is_set();
-  if (!is_set(box.has_report) && !is_aborted_) {
+  if (!is_set(box.has_report) && !fails_at_once_) {
     if (!manager_has_failed) return std::nullopt;
     const Error cause = manager_->cause();
     Fault fault =
@@ -191,7 +191,7 @@ void Health::request(const Fault& fault) {
     box.request.culprit = nodes_.seat_of(static_cast<int>(fault.culprit));
     std::atomic_ref(box.has_request).store(1, std::memory_order_release);
   }
-  if (has_code(fault, ErrorCode::aborted) || has_code(fault, overlap)) is_aborted_ = true;
+  if (has_code(fault, ErrorCode::aborted) || has_code(fault, overlap)) fails_at_once_ = true;
 }
 
 void Health::announce(const Fault& fault) const {

@@ -73,7 +73,7 @@ class Health final : public PeerLinks::Listener, public ManagerFailure::Source {
 
   /// An abort or an overlap is a failure at once. Any other fault of a peer is one when a kernel
   /// here has met it.
-  std::atomic<bool> is_aborted_ = false;
+  std::atomic<bool> fails_at_once_ = false;
 
   std::mutex mutex_;
   WaitChain waits_;

@@ -1,48 +1,54 @@
 #include "collectives/plan.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "collectives/launcher.hpp"
 
 namespace ub::detail {
 namespace {
 
-/// For separate GPUs. Packets put 2(N-1) times the message on a rank's link, and two-shot 2(N-1)/N
-/// times. Two-shot has three more one-way trips, in which NVLink carries about 1 MiB.
-std::size_t break_even_bytes(std::size_t ranks) {
-  return (std::size_t{512} << 10) * ranks / ((ranks - 1) * (ranks - 1));
-}
-
 constexpr std::size_t packet_block = cuda_packet_threads * sizeof(Word);
 /// A multiprocessor moves about 50 bytes a cycle, so small messages are spread thinly.
 constexpr std::size_t least_packet_block = 1024;
 constexpr std::size_t two_shot_block = cuda_wide_threads * sizeof(Cell);
 
-/// A thread takes its packets one after another, so a small budget must leave them sooner.
-constexpr std::size_t most_cells_per_thread = 4;
+Tunable tunable_of(Operation operation) {
+  switch (operation) {
+    case Operation::all_reduce:
+      return Tunable::all_reduce;
+    case Operation::reduce_scatter:
+      return Tunable::reduce_scatter;
+    case Operation::broadcast:
+      return Tunable::broadcast;
+    case Operation::all_reduce_rms_norm:
+      return Tunable::all_reduce_rms_norm;
+    default:
+      return Tunable::all_gather;
+  }
+}
 
-/// The fused call's packets put about 2(N-1)/N times its input more on a link than two-shot does,
-/// and save two one-way trips.
-constexpr std::size_t norm_break_even_bytes = std::size_t{512} << 10;
+/// A thread takes its packets one after another, so a small budget cannot keep up with a link.
+bool keeps_up_with_packets(const Planner& planner, const Demand& demand, std::size_t sent) {
+  const std::size_t blocks = planner.max_blocks;
+  if (demand.operation != Operation::all_reduce_rms_norm) {
+    constexpr std::size_t most_cells_per_thread = 4;
+    return sent <= blocks * packet_block * most_cells_per_thread;
+  }
+  const std::size_t most_strips_per_worker = demand.ranks <= 4 ? 2 : 1;
+  return demand.strips <= blocks * planner.workers_per_block() * most_strips_per_worker;
+}
 
 }  // namespace
 
 Tuning default_tuning(Backend backend, int world_size) {
-  const std::size_t break_even = world_size == 1 ? sizeof(Word) : break_even_bytes(world_size);
-  Tuning tuning{.backend = backend};
-  tuning.packet_capacity = std::bit_ceil(break_even);
+  Tuning tuning{.backend = backend, .packet_capacity = packet_capacity(backend, world_size)};
   if (backend == Backend::cuda) {
-    tuning.packet_limit = break_even;
-    if (world_size > 1) {
-      tuning.norm_packet_limit = norm_break_even_bytes;
-      tuning.packet_capacity =
-          std::bit_ceil(std::max(break_even, 2 * tuning.norm_packet_limit / world_size + 1));
-    }
     tuning.staging_bytes = std::size_t{16} << 20;
     tuning.row_sharing_gain = std::size_t{32} << 10;
   } else {
-    tuning.packet_limit = 32;                       // A CPU handles them word by word.
+    // A CPU handles packets word by word, so they pay for a cache line's worth.
+    constexpr std::size_t sent = 32;
+    tuning.packet_limits = {sent, sent * world_size, sent * world_size, sent, 0};
     tuning.staging_bytes = std::size_t{256} << 10;  // A round stays in its cache.
   }
   return tuning;
@@ -64,22 +70,24 @@ bool Planner::lets_next_start_early(Algorithm algorithm, std::size_t bytes) cons
          (algorithm == Algorithm::packet || bytes <= largest_message);
 }
 
-bool Planner::takes_packets(bool pays, std::size_t bytes) const {
-  return bytes <= tuning.packet_capacity &&
-         (preference == Algorithm::packet || (preference == Algorithm::automatic && pays));
+Algorithm Planner::choose(const Demand& demand, std::size_t sent) const {
+  if (demand.operation == Operation::barrier) return Algorithm::packet;
+  if (sent > tuning.packet_capacity) return Algorithm::two_shot;
+  if (preference != Algorithm::automatic) return preference;
+  if (const auto limit = tuning.packet_limits[static_cast<int>(tunable_of(demand.operation))]) {
+    return demand.message <= *limit ? Algorithm::packet : Algorithm::two_shot;
+  }
+  return keeps_up_with_packets(*this, demand, sent) ? cheapest_algorithm(demand)
+                                                    : Algorithm::two_shot;
 }
 
 Plan Planner::plan_bytes(Operation operation, std::size_t bytes) const {
-  const bool packets_pay =
-      bytes <= std::min(tuning.packet_limit, max_blocks * packet_block * most_cells_per_thread);
-  const Algorithm algorithm = operation == Operation::barrier || takes_packets(packets_pay, bytes)
-                                  ? Algorithm::packet
-                                  : Algorithm::two_shot;
   std::size_t slices = 1;  // Among which the ranks divide a block's bytes.
   if (operation == Operation::all_reduce) slices = world_size;
   if (operation == Operation::broadcast) slices = std::max(world_size - 1, 1);
   const bool has_parts = operation != Operation::all_reduce && operation != Operation::broadcast;
   const std::size_t slots = has_parts ? world_size : 1;
+  const Algorithm algorithm = choose({operation, world_size, bytes * slots}, bytes);
 
   // As many blocks as are worth their start. In two-shot, each thread then has 16 bytes of a slice.
   const std::size_t full_block =

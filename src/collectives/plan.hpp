@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/tuning_table.hpp"
+#include "collectives/cost_model.hpp"
 #include "collectives/kernel/crossing/crossing.hpp"
 
 namespace ub::detail {
@@ -10,11 +12,10 @@ namespace ub::detail {
 /// A communicator's fixed sizes, alike on all ranks. Tests shrink them to reach rare paths.
 struct Tuning {
   Backend backend = Backend::host;
-  std::size_t packet_capacity =
-      0;  ///< The most that a rank sends each peer as packets. A power of two, from 8.
-  std::size_t packet_limit = 0;       ///< The most for which `automatic` takes packets.
-  std::size_t norm_packet_limit = 0;  ///< The same for the input of a fused call.
-  std::size_t staging_bytes = 0;      ///< What a round should stage, if that can hold its least.
+  /// The most that a rank sends each peer as packets. A power of two, from 8.
+  std::size_t packet_capacity = 0;
+  PacketLimits packet_limits{};   ///< Measured ones, which stand in for the cost model.
+  std::size_t staging_bytes = 0;  ///< What a round should stage, if that can hold its least.
   /// Blocks share a row if that takes this much traffic off each, since they then have to meet.
   std::size_t row_sharing_gain = 0;
   /// Across nodes: what a chunk may fill of a message, and the least that is worth a block.
@@ -46,8 +47,9 @@ struct Planner {
   [[nodiscard]] Plan plan_bytes(Operation operation, std::size_t bytes) const;
   /// For a call with a message of `bytes`.
   [[nodiscard]] bool lets_next_start_early(Algorithm algorithm, std::size_t bytes) const;
-  /// Whether to send packets, where that `pays` and a rank would send each peer `bytes`.
-  [[nodiscard]] bool takes_packets(bool pays, std::size_t bytes) const;
+  /// The one choice of algorithm within a node. By packets, a rank would send each peer `sent`
+  /// bytes.
+  [[nodiscard]] Algorithm choose(const Demand& demand, std::size_t sent) const;
 
   /// For a fused call that has its extents and its epilogue.
   [[nodiscard]] Plan plan_rows(const Call& call) const;

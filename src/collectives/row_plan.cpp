@@ -1,6 +1,7 @@
 // The part of Planner that plans the fused call.
 
 #include <algorithm>
+#include <numeric>
 
 #include "collectives/plan.hpp"
 
@@ -110,16 +111,17 @@ Plan plan_two_shots(const Planner& planner, const Call& call) {
 }  // namespace
 
 Plan Planner::plan_rows(const Call& call) const {
-  const std::size_t strips = call.epilogue.rows * strips_of(call);
-  // A worker takes packets strip after strip, so a small budget must leave them sooner.
-  const std::size_t turns = world_size <= 4 ? 2 : 1;
-  const bool packets_pay = strips <= std::min(tuning.norm_packet_limit / strip_bytes,
-                                              max_blocks * workers_per_block() * turns);
+  const std::size_t message = call.extents[side::input];
+  const std::size_t results =
+      std::accumulate(call.extents + side::output, std::end(call.extents), std::size_t{0});
   const std::size_t sent =
-      call.shares.largest() * strips_of(call) * (2 * std::size_t{strip_bytes} + sizeof(Word));
-  Plan plan = world_size > 1 && takes_packets(packets_pay, sent) ? plan_packets(*this, call)
-                                                                 : plan_two_shots(*this, call);
-  plan.lets_next_start_early = lets_next_start_early(plan.algorithm, strips * strip_bytes);
+      fused_packet_bytes(call.shares.largest(), call.epilogue.pitches[side::input]);
+  const Demand demand{Operation::all_reduce_rms_norm, world_size, message, results,
+                      call.epilogue.rows * strips_of(call)};
+  Plan plan = world_size > 1 && choose(demand, sent) == Algorithm::packet
+                  ? plan_packets(*this, call)
+                  : plan_two_shots(*this, call);
+  plan.lets_next_start_early = lets_next_start_early(plan.algorithm, demand.strips * strip_bytes);
   return plan;
 }
 

@@ -1,12 +1,11 @@
 // Reads in which each rank takes one part from the file, and an all-gather completes it.
 
 #include <cstring>
-#include <exception>
 
+#include "base/kept_error.hpp"
 #include "collectives/communicator_core.hpp"
 #include "io/reader_core.hpp"
 #include "memory/access.hpp"
-#include "memory/directory.hpp"
 
 namespace ub::detail {
 namespace {
@@ -32,23 +31,11 @@ class Steps {
   /// As Group::gather.
   template <class Work>
   auto gather(std::string_view step, Work work) {
-    try {
-      return group_.gather(step, work);
-    } catch (const Error&) {
-      if (own_) std::rethrow_exception(own_);
-      throw;
-    }
+    return own_.rethrowing([&] { return group_.gather(step, work); });
   }
 
   /// Within a step: what `work` throws, the step throws on this rank as it is.
-  void keeping_any_error(const std::function<void()>& work) {
-    try {
-      work();
-    } catch (...) {
-      own_ = std::current_exception();
-      throw;
-    }
-  }
+  void keeping_any_error(const std::function<void()>& work) { own_.keeping(work); }
 
  private:
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
@@ -69,7 +56,7 @@ class Steps {
   Stream stream_;
   Group group_;
   MemoryPointer records_;
-  std::exception_ptr own_;
+  KeptError own_;
 };
 
 struct Request {
@@ -80,19 +67,13 @@ struct Request {
 };
 
 void check_same(const std::vector<Request>& all, const File& file) {
-  for (int rank = 1; std::cmp_less(rank, all.size()); ++rank) {
-    const auto compare = [&](std::uint64_t Request::* member, std::string_view what) {
-      if (all[rank].*member == all[0].*member) return;
-      throw Error(ErrorCode::mismatch,
-                  fmt::format("ranks disagree on the {} of \"{}\": rank 0 has {}, rank {} has {}",
-                              what, file.path(), all[0].*member, rank, all[rank].*member),
-                  rank);
-    };
-    compare(&Request::size, "size");
-    compare(&Request::fingerprint, "hash of the two ends");
-    compare(&Request::position, "position");
-    compare(&Request::count, "bytes to read");
-  }
+  const auto compare = [&](std::uint64_t Request::* member, std::string_view what) {
+    check_alike(fmt::format("{} of \"{}\"", what, file.path()), all, member);
+  };
+  compare(&Request::size, "size");
+  compare(&Request::fingerprint, "hash of the two ends");
+  compare(&Request::position, "position");
+  compare(&Request::count, "bytes to read");
 }
 
 /// Throws unless the manager's collectives can write there.
@@ -102,11 +83,7 @@ void check_destination(const ManagerCore& manager, std::span<std::byte> to, Stre
   if (manager.placement().backend == Backend::host && gpu_holding(to.data())) {
     fail(ErrorCode::invalid_argument, "the destination is on a GPU, and the manager on the host");
   }
-  if (manager.heap()->locate(to.data(), to.size(), "the destination")) return;
-  if (const auto other = heap_holding(to.data())) {
-    (void)other->locate(to.data(), to.size(), "the destination");
-  }
-  manager.driver().memory->check_reachable(to.data(), to.size(), stream, "the destination");
+  (void)manager.locate(to.data(), to.size(), stream, "the destination");
 }
 
 }  // namespace

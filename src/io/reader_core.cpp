@@ -1,8 +1,8 @@
 #include "io/reader_core.hpp"
 
-#include <exception>
 #include <limits>
 
+#include "base/kept_error.hpp"
 #include "base/names.hpp"
 
 namespace ub::detail {
@@ -66,21 +66,13 @@ std::size_t ReaderCore::read(void* destination, std::size_t bytes, Stream stream
   const std::span to(static_cast<std::byte*>(destination), available(bytes));
   const std::uint64_t start = position_;
   // What the callback throws is the caller's own, and goes back as it is.
-  std::exception_ptr thrown;
+  KeptError thrown;
   const auto on_progress = [&, progress = progress_](std::size_t done) {
-    try {
-      if (progress) progress(done, to.size());
-    } catch (...) {
-      thrown = std::current_exception();
-      throw;
-    }
+    if (progress) thrown.keeping([&] { progress(done, to.size()); });
   };
-  try {
+  thrown.rethrowing([&] {
     naming(held->file().path(), "read", [&] { held->read(to, start, stream, on_progress); });
-  } catch (...) {
-    if (thrown) std::rethrow_exception(thrown);
-    throw;
-  }
+  });
   position_ = start + to.size();
   return to.size();
 }

@@ -28,13 +28,16 @@ void Source::read(std::span<std::byte> to, std::uint64_t offset, Stream stream,
                             if (done == to.size()) file_.check_reaches(offset + done);
                             on_progress(done);
                           }};
-  if (const auto gpu = system_.gpu_holding(to.data())) return read_to_gpu(*gpu, transfer, stream);
+  if (const auto gpu = system_.gpu_holding(to.data())) {
+    return read_to_gpu(*gpu, heap, transfer, stream);
+  }
   if (!heap) wait_to_write(to.data(), stream);  // The host backend ignores streams.
   report_ = {ReadPath::host, "the destination is host memory"};
   read_to_host(system_, transfer);
 }
 
-void Source::read_to_gpu(int gpu, const Transfer& transfer, Stream stream) {
+void Source::read_to_gpu(int gpu, const std::shared_ptr<Heap>& heap, const Transfer& transfer,
+                         Stream stream) {
   if (!staging_ || staging_->gpu().device != gpu)
     staging_ = std::make_unique<Staging>(system_, system_.open_gpu(gpu));
   const Driver& driver = staging_->gpu();
@@ -49,7 +52,7 @@ void Source::read_to_gpu(int gpu, const Transfer& transfer, Stream stream) {
   report_ = {ReadPath::pinned, why_not_direct_};
   staging_->read({file_, transfer.offset + done, transfer.to.subspan(done),
                   [&](std::size_t more) { transfer.on_progress(done + more); }},
-                 stream, state, [&, heap = heap_holding(transfer.to.data())](const auto& copied) {
+                 stream, state, [&](const auto& copied) {
                    if (heap) heap->mark_work(transfer.to.data(), {stream, state}, copied);
                  });
 }

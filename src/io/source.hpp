@@ -7,6 +7,8 @@
 
 namespace ub::detail {
 
+class Heap;
+
 /// An open file, and the choice of a path for each read from it. Errors leave the file's name to
 /// the caller.
 class Source {
@@ -23,7 +25,9 @@ class Source {
             const OnProgress& on_progress);
 
  private:
-  void read_to_gpu(int gpu, const Transfer& transfer, Stream stream);
+  /// `heap` holds the destination, unless it is null.
+  void read_to_gpu(int gpu, const std::shared_ptr<Heap>& heap, const Transfer& transfer,
+                   Stream stream);
   /// Gives how far it got, which is all the way unless it has given up on cuFile.
   std::size_t read_directly(const Driver& gpu, const Transfer& transfer, Stream stream);
   /// Whether `work` succeeded. Under `automatic`, a failure ends the use of cuFile.

@@ -5,10 +5,12 @@
 
 #include "base/arithmetic.hpp"
 #include "base/fail.hpp"
+#include "base/fixed_text.hpp"
 #include "base/identity.hpp"
 #include "base/names.hpp"
 #include "base/quantities.hpp"
 #include "memory/access.hpp"
+#include "memory/directory.hpp"
 
 namespace ub::detail {
 
@@ -40,6 +42,7 @@ Wiring::Wishes ManagerCore::agree_on_settings(const ManagerOptions& options,
     Mapping mapping;
     Network network;
     bool has_nccl_bootstrap;
+    std::uint64_t table;
   };
   const auto all = group_.gather("reading its settings", [&] {
     settings_ = resolve_settings(options);
@@ -47,13 +50,39 @@ Wiring::Wishes ManagerCore::agree_on_settings(const ManagerOptions& options,
     if (settings_.log != LogLevel::off && !warned.exchange(true)) {
       for (const std::string& warning : misspelt_variables()) log().warn(warning);
     }
-    return Choices{settings_.algorithm, settings_.mapping, settings_.network, has_nccl_bootstrap};
+    if (!settings_.tuning_table.empty()) tuning_table_ = TuningTable::load(settings_.tuning_table);
+    return Choices{settings_.algorithm, settings_.mapping, settings_.network, has_nccl_bootstrap,
+                   tuning_table_.checksum()};
   });
   check_alike("algorithm", all, &Choices::algorithm);
   check_alike("mapping", all, &Choices::mapping);
   check_alike("network", all, &Choices::network);
+  if (std::ranges::count(all, all[0].table, &Choices::table) != world_size())
+    name_differing_tables();
   return {settings_.mapping, settings_.network,
           std::ranges::all_of(all, &Choices::has_nccl_bootstrap)};
+}
+
+void ManagerCore::name_differing_tables() {
+  struct Table {
+    std::uint64_t checksum;
+    FixedText<240> path;
+  };
+  const auto all = group_.gather("comparing tuning tables", [&] {
+    return Table{tuning_table_.checksum(), decltype(Table::path)(settings_.tuning_table)};
+  });
+  const auto describe = [](const Table& table) -> std::string {
+    if (table.path.str().empty()) return "none";
+    return fmt::format("\"{}\" with the checksum {:016x}", table.path.str(), table.checksum);
+  };
+  const auto other = std::ranges::find_if(
+      all, [&](const Table& table) { return table.checksum != all[0].checksum; });
+  if (other == all.end()) fail(ErrorCode::system, "a rank gave two checksums of its tuning table");
+  const auto rank = static_cast<int>(other - all.begin());
+  throw Error(ErrorCode::mismatch,
+              fmt::format("ranks disagree on the tuning table: rank 0 has {}, rank {} has {}",
+                          describe(all[0]), rank, describe(*other)),
+              rank);
 }
 
 void ManagerCore::close() noexcept {
@@ -106,6 +135,15 @@ SharedMemory ManagerCore::map_memory(std::size_t bytes) {
 Descriptor ManagerCore::allocate(std::size_t bytes, Stream stream, const AllocateOptions& options) {
   failure_->check();
   return heap_->allocate(bytes, stream, options);
+}
+
+std::optional<Location> ManagerCore::locate(const void* data, std::size_t bytes, Stream stream,
+                                            std::string_view name) const {
+  if (const auto location = heap_->locate(data, bytes, name)) return location;
+  // Another manager's region has bounds all the same.
+  if (const auto other = heap_holding(data)) (void)other->locate(data, bytes, name);
+  driver_.memory->check_reachable(data, bytes, stream, name);
+  return std::nullopt;
 }
 
 void* ManagerCore::peer_address(int peer, std::size_t segment, std::size_t offset,
@@ -166,6 +204,7 @@ std::string ManagerCore::describe() const {
         placement_.device_reason,
         placement_.sharers > 1 ? fmt::format("; {} ranks share it", placement_.sharers) : "");
   }
+  if (!settings_.tuning_table.empty()) text += "tuning table: " + settings_.tuning_table + '\n';
   return text +
          fmt::format("{}\nheap: {}", wiring_->describe(), format_size(heap_->usage().capacity));
 }

@@ -11,6 +11,7 @@
 #include "base/log.hpp"
 #include "base/names.hpp"
 #include "base/settings.hpp"
+#include "base/tuning_table.hpp"
 #include "bootstrap/group.hpp"
 #include "device/placement.hpp"
 #include "memory/heap.hpp"
@@ -54,6 +55,10 @@ class ManagerCore {
   /// The same amount from every rank of this node, mapped and proven. Collective.
   SharedMemory map_memory(std::size_t bytes);
 
+  /// Where a buffer is in the heap, if it is there. Throws for one that a kernel must not touch.
+  [[nodiscard]] std::optional<Location> locate(const void* data, std::size_t bytes, Stream stream,
+                                               std::string_view name) const;
+
   /// Where a range of the heap of a rank of this node is mapped here. Throws if there is no such
   /// range.
   [[nodiscard]] void* peer_address(int peer, std::size_t segment, std::size_t offset,
@@ -68,6 +73,8 @@ class ManagerCore {
   /// Alike on all ranks, and in no other group.
   [[nodiscard]] std::uint64_t group_id() const { return group_id_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
+  /// Alike on all ranks. It has no sections where none was asked for.
+  [[nodiscard]] const TuningTable& tuning_table() const { return tuning_table_; }
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] Log log() const { return {settings_.log, rank()}; }
   [[nodiscard]] const Driver& driver() const { return driver_; }
@@ -82,10 +89,12 @@ class ManagerCore {
 
  private:
   Wiring::Wishes agree_on_settings(const ManagerOptions& options, bool has_nccl_bootstrap);
+  [[noreturn]] void name_differing_tables();
 
   Group group_;
   std::uint64_t group_id_ = 0;
   Settings settings_;
+  TuningTable tuning_table_;
   Placement placement_;
   Driver driver_;
   std::unique_ptr<Wiring> wiring_;
@@ -100,18 +109,5 @@ class ManagerCore {
   std::atomic<std::size_t> overhead_ = 0;
   std::atomic<std::uint64_t> staged_calls_ = 0;
 };
-
-/// Throws unless every rank has made the same choice of `what`.
-template <class Record, class Choice>
-void check_alike(std::string_view what, const std::vector<Record>& by_rank,
-                 Choice Record::* member) {
-  for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
-    if (by_rank[rank].*member == by_rank[0].*member) continue;
-    throw Error(ErrorCode::mismatch,
-                fmt::format("ranks disagree on the {}: rank 0 has {}, rank {} has {}", what,
-                            name_of(by_rank[0].*member), rank, name_of(by_rank[rank].*member)),
-                static_cast<int>(rank));
-  }
-}
 
 }  // namespace ub::detail

@@ -98,6 +98,10 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
     bad.algorithm = rank.is_last() ? 42 : 0;
     EXPECT_TRUE(refused(ub_manager_create(&bootstrap, &bad, &manager), UB_ERROR_INVALID_ARGUMENT,
                         {"rank 1", "algorithm", "42"}));
+    bad = options;
+    bad.tuning_table = "no such table";
+    EXPECT_TRUE(refused(ub_manager_create(&bootstrap, &bad, &manager), UB_ERROR_IO,
+                        {"tuning table \"no such table\""}));
     ok(ub_manager_create(&bootstrap, &options, &manager));
     ok(ub_reserve(manager, 1 << 20));
     EXPECT_EQ(usage_of(manager).capacity, 9U << 20);

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "collectives/communicator_core.hpp"
+#include "memory/access.hpp"
 #include "support/worlds.hpp"
 
 namespace ub::test {
@@ -67,6 +69,76 @@ TEST_P(SeveralNodes, OnlyARankWithPeersOnItsNodeStages) {
     EXPECT_EQ(manager.usage().staged_calls, 0U);
     EXPECT_TRUE(Trial(rank, manager, {many}, {.input_outside = true}).run(comm));
     EXPECT_EQ(manager.usage().staged_calls, rank.is_alone() ? 0U : 1U);
+  });
+}
+
+/// What a rank gives the network in a call of one block and one chunk, whose messages all still
+/// have their slots afterwards.
+detail::Traffic network_traffic(const Rank& rank, Communicator& comm,
+                                const std::function<void()>& call) {
+  const auto& gateway = detail::Access::core(comm)->gateway();
+  if (!gateway) throw std::logic_error("there is no network");
+  const detail::Rings& rings = gateway->routes().rings;
+  const detail::Doorbell& doorbell = rings.doorbell(0);
+  const std::uint64_t first = doorbell.posted;
+  call();
+  comm.synchronize(rank.stream());
+  detail::Traffic traffic{0, static_cast<int>(doorbell.posted - first)};
+  for (std::uint64_t message = first; message < doorbell.posted; ++message) {
+    for (int link = 0; link < rings.links; ++link) {
+      const std::size_t flag = sizeof(std::uint64_t);
+      traffic.bytes += doorbell.sizes[message % detail::ring_slots][link] + flag;
+    }
+  }
+  return traffic;
+}
+
+TEST_P(SeveralNodes, TheNetworkCarriesWhatTheDocsSay) {
+  if (GetParam().nodes == "aaab") GTEST_SKIP() << "the formulas are for equal nodes";
+  run([](const Rank& rank) {
+    const std::size_t n = rank.size();
+    const std::size_t l = std::ranges::count(rank.layout(), 'a');
+    const std::size_t k = n / l;
+    const std::size_t w = l > 1 ? 2 : 1;
+    constexpr std::size_t rows = 8;
+    constexpr std::size_t hidden = 1024;
+    constexpr std::size_t count = rows * hidden;
+    constexpr std::size_t m = 2 * count;
+    constexpr DataType type = DataType::bf16;
+    auto manager = rank.manager();
+    Communicator one_step(manager, {.algorithm = Algorithm::packet, .max_blocks = 1});
+    Communicator comm(manager, {.algorithm = Algorithm::two_shot, .max_blocks = 1});
+    const Stream stream = rank.stream();
+    const Region input = manager.allocate(m, stream);
+    const Region output = manager.allocate(m, stream);
+    const Region weight = manager.allocate(2 * hidden, stream);
+    void* from = input.data();
+    void* to = output.data();
+    const auto expect = [&](Communicator& used, std::size_t bytes, int trips, const auto& call) {
+      const detail::Traffic traffic = network_traffic(rank, used, call);
+      EXPECT_EQ(traffic.bytes, bytes + (k - 1) * trips * 64);
+      EXPECT_EQ(traffic.trips, trips);
+    };
+    expect(one_step, (k - 1) * w * m / l, 1,
+           [&] { one_step.all_reduce(from, to, count, type, stream); });
+    expect(comm, (k - 1) * (w + 1) * m / n, 2,
+           [&] { comm.all_reduce(from, to, count, type, stream); });
+    expect(comm, (k - 1) * (w * m + m) / n, 2, [&] {
+      comm.all_reduce_rms_norm({.rows = rows,
+                                .hidden = hidden,
+                                .type = type,
+                                .input = from,
+                                .weight = weight.data(),
+                                .epsilon = 1,
+                                .output = to},
+                               stream);
+    });
+    expect(comm, (k - 1) * w * m / n, 1,
+           [&] { comm.reduce_scatter(from, to, count / n, type, stream); });
+    expect(comm, (k - 1) * m / n, 1, [&] { comm.all_gather(from, to, count / n, type, stream); });
+    expect(comm, rank.layout()[rank.index()] == 'a' ? (k - 1) * m / l : 0, 1,
+           [&] { comm.broadcast(from, to, count, type, 0, stream); });
+    expect(comm, 0, 1, [&] { comm.barrier(stream); });
   });
 }
 

@@ -99,6 +99,32 @@ TEST_P(Peers, EverySixteenBitPatternIsLegalInBothHalvesOfAWord) {
   });
 }
 
+TEST_P(Pair, EveryPairOfSpecialFloatsIsRightInALongMessageToo) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    // Zeros, subnormals, the largest, infinities, and NaNs with a payload, quiet and signalling.
+    constexpr std::array<std::uint32_t, 12> specials{
+        0,          0x80000000, 1,          0x807fffff, 0x7f7fffff, 0xff7fffff,
+        0x7f800000, 0xff800000, 0x7fc00001, 0xffc12345, 0x7f800001, 0x3f800001};
+    std::vector<Bytes> inputs(2);
+    for (std::size_t i = 0; i < 4 * specials.size() * specials.size(); ++i) {
+      for (const std::size_t peer : {0, 1}) {
+        const std::size_t which = (peer == 0 ? i : i / specials.size()) % specials.size();
+        const auto bytes = std::as_bytes(std::span(specials).subspan(which, 1));
+        inputs[peer].insert(inputs[peer].end(), bytes.begin(), bytes.end());
+      }
+    }
+    for (const Algorithm algorithm : algorithms) {
+      Communicator comm(manager, {.algorithm = algorithm});
+      for (const ReduceOp op : all_ops) {
+        EXPECT_TRUE(
+            same_bytes(reduced(rank, manager, comm, DataType::f32, op, inputs[rank.index()]),
+                       reduce(DataType::f32, op, inputs, rank.layout())));
+      }
+    }
+  });
+}
+
 TEST_P(Peers, SumsGoInRankOrderAndThenInNodeOrderAndRoundOnce) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

@@ -64,8 +64,8 @@ UserBuffersManager Rank::manager(std::size_t heap_size) const {
 detail::Tuning Rank::cramped_tuning() const {
   detail::Tuning tuning = detail::default_tuning(world_.backend, size());
   tuning.packet_capacity = 16 << 10;
-  tuning.packet_limit = 10 << 10;
-  tuning.norm_packet_limit = 10 << 10;
+  const std::size_t sent = 10 << 10;
+  tuning.packet_limits = {sent, sent * size(), sent * size(), sent, sent};
   tuning.staging_bytes = 32 << 10;
   tuning.row_sharing_gain = 0;
   tuning.chunk_bytes = 8 << 10;

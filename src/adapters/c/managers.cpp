@@ -40,7 +40,8 @@ ManagerOptions convert(const ub_manager_options* given) {
           .timeout = if_set<std::chrono::milliseconds>(options.timeout_ms),
           .algorithm = choice<Algorithm>(options.algorithm),
           .max_blocks = if_set<int>(options.max_blocks),
-          .log = choice<LogLevel>(options.log)};
+          .log = choice<LogLevel>(options.log),
+          .tuning_table = if_set<std::string>(options.tuning_table)};
 }
 
 int rank_for_each_gpu(const ManagerOptions& options) {

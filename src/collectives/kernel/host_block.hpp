@@ -5,6 +5,7 @@
 #include <cstring>
 #include <thread>
 
+#include "collectives/host_sums.hpp"
 #include "collectives/kernel/exchange.hpp"
 #include "collectives/kernel/reduction.hpp"
 #include "collectives/kernel/unaligned.hpp"
@@ -47,10 +48,17 @@ class HostBlock {
     const auto& buffers = scratch().buffers;
     const Range mine = share_of(range);
     const std::size_t step = std::has_single_bit(targets) ? mine.size() : tile_bytes;
+    const unsigned own = 1U << rank_;
     for (std::size_t at = mine.begin; at < mine.end; at += step) {
-      for (unsigned left = targets; left != 0; left &= left - 1) {
-        std::memcpy(buffers[side::output][std::countr_zero(left)] + at,
-                    buffers[side::input][source] + at, least(step, mine.end - at));
+      const std::size_t bytes = least(step, mine.end - at);
+      const std::byte* from = buffers[side::input][source] + at;
+      if ((targets & own) != 0) {  // So a peer's memory is read once.
+        std::byte* copy = buffers[side::output][rank_] + at;
+        std::memcpy(copy, from, bytes);
+        from = copy;
+      }
+      for (unsigned left = targets & ~own; left != 0; left &= left - 1) {
+        std::memcpy(buffers[side::output][std::countr_zero(left)] + at, from, bytes);
       }
     }
   }
@@ -58,7 +66,16 @@ class HostBlock {
   template <class Format>
   void reduce(const Reduction<Format>& reduction, Range range, int targets) const {
     constexpr std::size_t tile_bytes = tile_elements * sizeof(typename Format::Bits);
-    const Range mine = share_of(range);
+    Range mine = share_of(range);
+    if constexpr (std::is_same_v<typename Format::Number, float>) {
+      if (reduction.op == ReduceOp::sum || reduction.op == ReduceOp::avg) {
+        const auto& buffers = scratch().buffers;
+        mine.begin =
+            sum_in_vectors<Format>({buffers[side::input], buffers[side::output], reduction.ranks,
+                                    rank_, targets, reduction.op == ReduceOp::avg},
+                                   mine);
+      }
+    }
     for (std::size_t at = mine.begin; at < mine.end; at += tile_bytes) {
       const std::size_t count = least(tile_bytes, mine.end - at) / sizeof(typename Format::Bits);
       // A constant op, so that each loop vectorises.

@@ -30,11 +30,7 @@ const CuFileApi& cufile_api() {
 }
 
 std::string describe_cufile() {
-  try {
-    return cufile_api().name;
-  } catch (const Error& error) {
-    return error.what();
-  }
+  return text_or_error([] { return cufile_api().name; });
 }
 
 }  // namespace ub::detail

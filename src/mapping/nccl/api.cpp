@@ -44,11 +44,7 @@ const NcclApi& nccl_api() {
 }
 
 std::string describe_nccl() {
-  try {
-    return nccl_api().describe();
-  } catch (const Error& error) {
-    return error.what();
-  }
+  return text_or_error([] { return nccl_api().describe(); });
 }
 
 bool nccl_has_windows() {

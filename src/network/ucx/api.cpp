@@ -40,12 +40,10 @@ const UcxApi& ucx() {
 unsigned ucx_version() { return version_of(ucx()); }
 
 std::string describe_ucx() {
-  try {
+  return text_or_error([] {
     return fmt::format("{} ({}.{})", ucx_library().path(), ucx_version() / 100,
                        ucx_version() % 100);
-  } catch (const Error& error) {
-    return error.what();
-  }
+  });
 }
 
 void check_ucx(ucs_status_t status, std::string_view what) {

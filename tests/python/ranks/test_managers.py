@@ -109,6 +109,14 @@ def test_a_bad_option_is_named_and_leaves_nothing(start, option):
     assert start("cpu").usage().capacity == 64 << 20
 
 
+def test_a_tuning_table_is_loaded_and_a_damaged_one_refused(start, tmp_path):
+    table = tmp_path / "tâble"
+    table.write_text("tuning_table_version = 1\n")
+    assert 'tâble": it is cut short' in str(error_of(start, "cpu", tuning_table=table))
+    table.write_text("tuning_table_version = 1\nchecksum = none\n")
+    assert str(table) in start("cpu", tuning_table=table).describe()
+
+
 @pytest.mark.parametrize("bad", [1000, "many"])
 def test_what_fails_on_one_rank_is_raised_on_all(start, peers, bad):
     error = error_of(start, "cpu", max_blocks=bad if dist.get_rank() == 1 else 1)

@@ -1,0 +1,72 @@
+#include "collectives/cost_model.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace ub::detail {
+namespace {
+
+/// What NVLink carries, at 450 GB/s, in the 0.8 microseconds of a one-way trip.
+constexpr std::size_t trip_bytes = divide_up<std::size_t>(1 << 20, 3);
+
+/// A cell is half payload and half stamps.
+constexpr std::size_t as_cells(std::size_t bytes) { return bytes * (sizeof(Cell) / sizeof(Word)); }
+
+/// The largest fused input for which the scratch has room.
+constexpr std::size_t largest_fused_input = std::size_t{512} << 10;
+
+}  // namespace
+
+Traffic traffic_of(const Demand& demand, Algorithm algorithm) {
+  const std::size_t peers = demand.ranks - 1;
+  const auto peers_parts = [&](std::size_t bytes) { return peers * bytes / demand.ranks; };
+  const std::size_t parts = peers_parts(demand.message);
+  const auto either = [&](Traffic by_packets, Traffic in_two_shots) {
+    return algorithm == Algorithm::packet ? by_packets : in_two_shots;
+  };
+  switch (demand.operation) {
+    case Operation::all_reduce:
+      return either({as_cells(peers * demand.message), 1}, {2 * parts, 4});
+    case Operation::reduce_scatter:
+      return either({as_cells(parts), 1}, {parts, 4});
+    case Operation::all_gather:
+    case Operation::all_gather_rows:
+      return either({as_cells(parts), 1}, {parts, 2});
+    case Operation::broadcast:
+      return either({as_cells(peers * demand.message), 1}, {peers == 0 ? 0 : demand.message, 4});
+    case Operation::all_reduce_rms_norm:
+      // A word of measures follows each strip of the new residual.
+      return either({as_cells(2 * parts + peers_parts(demand.strips * sizeof(Word))), 2},
+                    {parts + peers_parts(demand.results), 4});
+    case Operation::barrier:
+      break;
+  }
+  return {0, 1};
+}
+
+Algorithm cheapest_algorithm(const Demand& demand) {
+  const auto cost = [&](Algorithm algorithm) {
+    const Traffic traffic = traffic_of(demand, algorithm);
+    return traffic.bytes + traffic.trips * trip_bytes;
+  };
+  return cost(Algorithm::packet) <= cost(Algorithm::two_shot) ? Algorithm::packet
+                                                              : Algorithm::two_shot;
+}
+
+std::size_t fused_packet_bytes(std::size_t rows, std::size_t row_bytes) {
+  return rows * divide_up<std::size_t>(row_bytes, strip_bytes) *
+         (2 * std::size_t{strip_bytes} + sizeof(Word));
+}
+
+std::size_t packet_capacity(Backend backend, int ranks) {
+  std::size_t capacity = sizeof(Word);
+  if (ranks == 1) return capacity;
+  while (cheapest_algorithm({Operation::all_reduce, ranks, capacity + cut_bytes}) ==
+         Algorithm::packet) {
+    capacity *= 2;
+  }
+  if (backend != Backend::cuda) return capacity;
+  return std::max(capacity, std::bit_ceil(2 * largest_fused_input / ranks + 1));
+}
+
+}  // namespace ub::detail

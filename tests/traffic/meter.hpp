@@ -1,0 +1,58 @@
+#pragma once
+
+// Counts what the host's kernels really load from and store to other ranks. They are compiled a
+// second time with the compiler's hooks for ThreadSanitizer, which meter.cpp defines in its place.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <vector>
+
+namespace ub::test {
+
+/// For one call of ranks that are threads, which share one mapping.
+class Meter {
+ public:
+  enum class Holds { data, flags };
+
+  explicit Meter(int ranks) : ranks_(ranks) {}
+
+  /// Before any rank runs.
+  void add_memory(int owner, Holds holds, const void* start, std::size_t bytes);
+  /// On the rank's own thread.
+  void run(int rank, const std::function<void()>& call);
+
+  /// What has left the busiest rank: by its stores, and by its peers' loads.
+  [[nodiscard]] std::size_t most_bytes(Holds holds) const;
+  /// The longest chain of one-way trips. A store follows all that its rank has read, and loads of a
+  /// peer's data are in flight together.
+  [[nodiscard]] int trips() const;
+
+  // For the hooks.
+  enum class Access { load, store };
+  static void note(Access access, const volatile void* address, std::size_t bytes);
+
+ private:
+  struct Memory {
+    int owner;
+    Holds holds;
+    std::uintptr_t start;
+    std::size_t bytes;
+  };
+  struct Account {
+    std::size_t sent[2]{};  ///< By Holds.
+    int heard = 0;          ///< The trips behind what peers have stored here, and it has read.
+    int fetched = 0;        ///< And behind what it has loaded from them.
+  };
+
+  void count(int rank, Access access, std::uintptr_t address, std::size_t bytes);
+
+  std::mutex mutex_;
+  std::vector<Memory> memory_;
+  std::vector<Account> ranks_;
+  std::map<std::uintptr_t, int> trips_behind_;  ///< Each address at which a peer has stored.
+};
+
+}  // namespace ub::test

@@ -1,0 +1,168 @@
+// Each algorithm's bytes and exchanges, against the table in docs/protocol.md and the cost model.
+
+#include <gtest/gtest.h>
+
+#include <barrier>
+#include <bit>
+
+#include "bootstrap/threads.hpp"
+#include "collectives/communicator_core.hpp"
+#include "memory/access.hpp"
+#include "support/expectations.hpp"
+#include "support/rank.hpp"
+#include "traffic/meter.hpp"
+
+namespace ub::test {
+namespace {
+
+using detail::Operation;
+using Holds = Meter::Holds;
+
+constexpr std::size_t hidden = 512;
+constexpr std::size_t row_bytes = hidden * sizeof(std::uint16_t);
+
+/// One rank's buffers. Each has room for the whole message.
+struct Buffers {
+  std::byte* input;
+  std::byte* output;
+  std::byte* residual;
+  std::byte* quantized;
+  std::byte* scales;
+  std::byte* weight;
+};
+using Enqueue = std::function<void(Communicator&, const Buffers&)>;
+
+class Traffic : public testing::TestWithParam<int> {
+ protected:
+  [[nodiscard]] std::size_t message() const { return row_bytes * n; }
+  [[nodiscard]] std::size_t count() const { return message() / sizeof(std::uint16_t); }
+  [[nodiscard]] std::size_t rows() const { return message() / row_bytes; }
+
+  [[nodiscard]] detail::Traffic measure(Algorithm algorithm, const Enqueue& enqueue,
+                                        bool outside_heap = false) const {
+    const int ranks = GetParam();
+    auto managers = UserBuffersManager::create_all(
+        ranks, {.backend = Backend::host, .heap_size = 6 * message(), .timeout = 60s});
+    Meter meter(ranks);
+    std::barrier all_ready(ranks);
+    detail::run_together(ranks, [&](std::size_t index) {
+      const auto rank = static_cast<int>(index);
+      detail::Tuning tuning = detail::default_tuning(Backend::host, ranks);
+      tuning.packet_capacity = std::bit_ceil(2 * message());
+      tuning.staging_bytes = message();
+      Communicator comm = tuned_communicator(managers[rank], tuning, {.algorithm = algorithm});
+      const Region region = managers[rank].allocate(6 * message());
+      std::vector<std::byte> ordinary(region.size());
+      std::byte* start = outside_heap ? ordinary.data() : static_cast<std::byte*>(region.data());
+      const auto nth = [&](int place) { return start + place * message(); };
+
+      const detail::Team team = detail::Access::core(comm)->builder({}).barrier({}).team;
+      auto* cells = reinterpret_cast<std::byte*>(detail::Team::cells(team.own));
+      meter.add_memory(rank, Holds::flags, team.own, sizeof *team.own);
+      meter.add_memory(rank, Holds::data, cells, team.staging(rank) + tuning.staging_bytes - cells);
+      meter.add_memory(rank, Holds::data, start, region.size());
+      all_ready.arrive_and_wait();
+      meter.run(rank, [&] { enqueue(comm, {nth(0), nth(1), nth(2), nth(3), nth(4), nth(5)}); });
+      all_ready.arrive_and_wait();
+    });
+    const std::size_t flags_for_each_peer = sizeof(detail::Cell) * detail::field::total + 16;
+    EXPECT_LE(meter.most_bytes(Holds::flags), (n - 1) * flags_for_each_peer);
+    return {meter.most_bytes(Holds::data), meter.trips()};
+  }
+
+  void expect(const detail::Demand& demand, const Enqueue& enqueue, detail::Traffic by_packets,
+              detail::Traffic in_two_shots) const {
+    for (const Algorithm algorithm : {Algorithm::packet, Algorithm::two_shot}) {
+      SCOPED_TRACE(detail::name_of(algorithm));
+      const auto [bytes, trips] = algorithm == Algorithm::packet ? by_packets : in_two_shots;
+      const detail::Traffic measured = measure(algorithm, enqueue);
+      EXPECT_EQ(measured.bytes, bytes);
+      EXPECT_EQ(measured.trips, trips);
+      const detail::Traffic modelled = traffic_of(demand, algorithm);
+      EXPECT_EQ(modelled.bytes, bytes);
+      EXPECT_EQ(modelled.trips, trips);
+    }
+  }
+
+  [[nodiscard]] Enqueue all_reduce() const {
+    return [this](Communicator& comm, const Buffers& buffers) {
+      comm.all_reduce(buffers.input, buffers.output, count(), DataType::bf16);
+    };
+  }
+
+  const std::size_t n = GetParam();
+  const std::size_t m = message();
+};
+
+TEST_P(Traffic, OfAnAllReduce) {
+  expect({Operation::all_reduce, GetParam(), m}, all_reduce(), {2 * (n - 1) * m, 1},
+         {2 * (n - 1) * m / n, 4});
+}
+
+TEST_P(Traffic, OfAReduceScatter) {
+  const auto enqueue = [&](Communicator& comm, const Buffers& buffers) {
+    comm.reduce_scatter(buffers.input, buffers.output, count() / n, DataType::bf16);
+  };
+  expect({Operation::reduce_scatter, GetParam(), m}, enqueue, {2 * (n - 1) * m / n, 1},
+         {(n - 1) * m / n, 4});
+}
+
+TEST_P(Traffic, OfAnAllGather) {
+  const auto enqueue = [&](Communicator& comm, const Buffers& buffers) {
+    comm.all_gather(buffers.input, buffers.output, count() / n, DataType::bf16);
+  };
+  expect({Operation::all_gather, GetParam(), m}, enqueue, {2 * (n - 1) * m / n, 1},
+         {(n - 1) * m / n, 2});
+}
+
+TEST_P(Traffic, OfABroadcast) {
+  const std::size_t bytes = row_bytes * (n - 1);  // All but the root divide it.
+  const auto enqueue = [&](Communicator& comm, const Buffers& buffers) {
+    comm.broadcast(buffers.input, buffers.output, bytes, DataType::u8, 1);
+  };
+  expect({Operation::broadcast, GetParam(), bytes}, enqueue, {2 * (n - 1) * bytes, 1}, {bytes, 4});
+}
+
+TEST_P(Traffic, OfABarrier) {
+  const auto enqueue = [](Communicator& comm, const Buffers& /*buffers*/) { comm.barrier(); };
+  expect({Operation::barrier, GetParam()}, enqueue, {0, 1}, {0, 1});
+}
+
+TEST_P(Traffic, OfTheFusedCallWithAWholeAndAShardedResidual) {
+  for (const bool is_sharded : {false, true}) {
+    const auto enqueue = [&](Communicator& comm, const Buffers& buffers) {
+      comm.all_reduce_rms_norm({.rows = rows(),
+                                .hidden = hidden,
+                                .type = DataType::bf16,
+                                .input = buffers.input,
+                                .residual = buffers.residual,
+                                .residual_out = buffers.residual,
+                                .sharded_residual = is_sharded,
+                                .weight = buffers.weight,
+                                .epsilon = 1,
+                                .quantization = Quantization::fp8_per_token,
+                                .quantized = buffers.quantized,
+                                .scales = buffers.scales});
+    };
+    const std::size_t r = (is_sharded ? 0 : m) + m / 2 + rows() * sizeof(float);
+    expect({Operation::all_reduce_rms_norm, GetParam(), m, r, m / 512}, enqueue,
+           {(4 * m + m / 32) * (n - 1) / n, 2}, {(n - 1) * (m + r) / n, 4});
+  }
+}
+
+TEST_P(Traffic, OfStagingIsOneMoreTripAndNoMoreBytes) {
+  const detail::Traffic measured = measure(Algorithm::two_shot, all_reduce(), true);
+  EXPECT_EQ(measured.bytes, 2 * (n - 1) * m / n);
+  EXPECT_EQ(measured.trips, 5);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Traffic, testing::Values(2, 3, 4, 8), testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace ub::test
+
+int main(int argc, char** argv) {
+  ub::test::prepare_environment(1);
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}
