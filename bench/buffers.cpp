@@ -2,9 +2,22 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.hpp"
 #include "norm_reference.hpp"
 
 namespace ub::bench {
+namespace {
+
+std::size_t stride_of(std::size_t bytes) { return detail::round_up<std::size_t>(bytes, 4096); }
+
+}  // namespace
+
+Buffers Buffers::rotated(std::size_t turn, std::size_t bytes) const {
+  Buffers buffers = *this;
+  buffers.input += turn * stride_of(bytes);
+  buffers.output += turn * stride_of(bytes);
+  return buffers;
+}
 
 Allocate ordinary_memory(Platform& platform) {
   return [&platform](std::size_t bytes) { return platform.allocate(bytes); };
@@ -19,8 +32,9 @@ Buffers allocate_buffers(const Flags& flags, const Allocate& for_message,
     return static_cast<std::byte*>(buffers.owners.back().get());
   };
   const std::size_t bytes = flags.sizes.back();
-  buffers.input = take(for_message, bytes);
-  buffers.output = take(for_message, bytes);
+  const std::size_t all_turns = (flags.rotation - 1) * stride_of(bytes) + bytes;
+  buffers.input = take(for_message, all_turns);
+  buffers.output = take(for_message, all_turns);
   if (!flags.is_norm()) return buffers;
 
   const Allocate& allocate = for_norm ? for_norm : for_message;

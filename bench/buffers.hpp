@@ -25,6 +25,9 @@ struct Buffers {
   std::byte* global_scale = nullptr;
 
   std::vector<std::shared_ptr<void>> owners;
+
+  /// The pair that has turn `turn` in a rotation of messages of `bytes`.
+  [[nodiscard]] Buffers rotated(std::size_t turn, std::size_t bytes) const;
 };
 
 using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes)>;

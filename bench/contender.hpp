@@ -32,6 +32,10 @@ struct Field {
   std::string nccl;  ///< The version and file of the NCCL that was loaded.
 };
 
+/// In a new segment. Collective.
+Buffers allocate_in_heap(UserBuffersManager& manager, Stream stream, const Flags& flags);
+Contender ours(Communicator& comm, const Buffers& buffers, Stream stream);
+
 /// Collective. Ours comes first.
 Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& platform,
                  const Flags& flags);

@@ -25,7 +25,16 @@ __global__ void copy(uint4* __restrict__ to, const uint4* __restrict__ from, std
   }
 }
 
+__device__ unsigned counts[threads];
+
+__global__ void count_up() { ++counts[threadIdx.x]; }
+
 }  // namespace
+
+cudaError_t launch_small_kernel(cudaStream_t stream) {
+  count_up<<<1, threads, 0, stream>>>();
+  return cudaGetLastError();
+}
 
 cudaError_t launch_copy(void* to, const void* from, std::size_t bytes, cudaStream_t stream) {
   static const bool starts_early = [] {

@@ -10,4 +10,7 @@ namespace ub::bench {
 /// beats cudaMemcpyAsync, and so makes the more honest floor.
 cudaError_t launch_copy(void* to, const void* from, std::size_t bytes, cudaStream_t stream);
 
+/// One block, launched in the ordinary way.
+cudaError_t launch_small_kernel(cudaStream_t stream);
+
 }  // namespace ub::bench

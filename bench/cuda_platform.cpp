@@ -20,7 +20,7 @@ using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
 class CudaPlatform final : public Platform {
  public:
-  explicit CudaPlatform(int device) {
+  explicit CudaPlatform(int device) : device_(device) {
     check(cudaSetDevice(device));
     // Never destroyed: it has to outlive every region.
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
@@ -31,6 +31,16 @@ class CudaPlatform final : public Platform {
   }
 
   [[nodiscard]] Stream stream() const override { return stream_; }
+
+  [[nodiscard]] detail::Equipment equipment() const override {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device_));
+    std::string uuid;
+    for (const char byte : properties.uuid.bytes) {
+      uuid += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+    }
+    return {properties.name, uuid, std::nullopt};
+  }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     void* data = nullptr;
@@ -57,6 +67,7 @@ class CudaPlatform final : public Platform {
   void copy(void* to, const void* from, std::size_t bytes) override {
     check(launch_copy(to, from, bytes, stream_));
   }
+  void small_kernel() override { check(launch_small_kernel(stream_)); }
 
   std::vector<double> time(const Work& batch, int samples, bool as_graph, const Work& line_up,
                            const Work& on_progress) override {
@@ -113,6 +124,7 @@ class CudaPlatform final : public Platform {
     return {executable, cudaGraphExecDestroy};
   }
 
+  int device_;
   cudaStream_t stream_ = nullptr;
 };
 

@@ -11,19 +11,6 @@
 namespace ub::bench {
 namespace {
 
-Buffers allocate_in_heap(UserBuffersManager& manager, Stream stream, const Flags& flags) {
-  std::size_t total = 0;
-  allocate_buffers(flags, [&](std::size_t bytes) {
-    total += bytes + 256;
-    return nullptr;
-  });
-  manager.reserve(total);
-  return allocate_buffers(flags, [&](std::size_t bytes) {
-    const auto region = std::make_shared<Region>(manager.allocate(bytes, stream));
-    return std::shared_ptr<void>(region, region->data());
-  });
-}
-
 void call(Communicator& comm, const Buffers& buffers, const Workload& work, Stream stream) {
   const void* input = buffers.input;
   void* output = buffers.output;
@@ -90,17 +77,33 @@ void add_unfused(Field& field, Communicator& comm, Stream stream) {
 
 }  // namespace
 
+Buffers allocate_in_heap(UserBuffersManager& manager, Stream stream, const Flags& flags) {
+  std::size_t total = 0;
+  allocate_buffers(flags, [&](std::size_t bytes) {
+    total += bytes + 256;
+    return nullptr;
+  });
+  manager.reserve(total);
+  return allocate_buffers(flags, [&](std::size_t bytes) {
+    const auto region = std::make_shared<Region>(manager.allocate(bytes, stream));
+    return std::shared_ptr<void>(region, region->data());
+  });
+}
+
+Contender ours(Communicator& comm, const Buffers& buffers, Stream stream) {
+  return {"userbuffers", Contender::Role::ours, buffers,
+          [&comm, stream](const Buffers& turn, const Workload& work) {
+            call(comm, turn, work, stream);
+          }};
+}
+
 Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& platform,
                  const Flags& flags) {
   const Stream stream = platform.stream();
   Field field;
-  field.contenders.push_back({"userbuffers", Contender::Role::ours,
-                              flags.outside_heap
-                                  ? allocate_buffers(flags, ordinary_memory(platform))
-                                  : allocate_in_heap(manager, stream, flags),
-                              [&comm, stream](const Buffers& buffers, const Workload& work) {
-                                call(comm, buffers, work, stream);
-                              }});
+  const Buffers buffers = flags.outside_heap ? allocate_buffers(flags, ordinary_memory(platform))
+                                             : allocate_in_heap(manager, stream, flags);
+  field.contenders.push_back(ours(comm, buffers, stream));
   if (!flags.compare) return field;
   if (manager.backend() == Backend::cuda) {
 #if UB_WITH_NCCL

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include <userbuffers/version.hpp>
 
@@ -27,8 +28,16 @@ struct Sweep {
   std::string last;
   std::string step = "1M";
   int factor = 1;
+  std::vector<std::string> listed;
 
   [[nodiscard]] std::vector<std::size_t> sizes() const {
+    if (listed.empty()) return stepped();
+    std::set<std::size_t> rising;
+    for (const std::string& text : listed) rising.insert(size_from("--sizes", text));
+    return {rising.begin(), rising.end()};
+  }
+
+  [[nodiscard]] std::vector<std::size_t> stepped() const {
     std::size_t from = first.empty() ? std::size_t{32} << 20 : size_from("-b", first);
     std::size_t to = last.empty() ? std::size_t{32} << 20 : size_from("-e", last);
     if (first.empty()) from = std::min(from, to);
@@ -101,15 +110,59 @@ void check_combination(const CLI::App& app, const Flags& flags) {
   const std::string stray = "does not apply to " + flags.collective();
   require(takes_op(flags.operation) || flags.ops == std::vector{ReduceOp::sum}, "-o", stray);
   require(flags.operation == Operation::broadcast || app.count("-r") == 0, "-r", stray);
+  require(flags.rotation == 1 || (!flags.is_norm() && flags.operation != Operation::barrier),
+          "--rotate", stray);
+  require(flags.rotation <= flags.iterations, "--rotate", "a batch of -n calls would not use all");
   if (flags.is_norm()) return check_norm(flags);
   for (const char* flag : {"--hidden", "--quantize", "--scale-layout", "--sharded-residual"}) {
     require(app.count(flag) == 0, flag, stray);
   }
 }
 
+CLI::Range positive() { return {1, 1'000'000'000}; }
+CLI::Range non_negative() { return {0, 1'000'000'000}; }
+
+void add_hidden(CLI::App& app, std::size_t& hidden) {
+  app.add_option("--hidden", hidden, "The elements of a row that is normed (4096)")
+      ->check(CLI::Range(1, 32'768));
+}
+
+int exit_status(const CLI::App& app, const CLI::ParseError& error, bool is_speaker) {
+  if (is_speaker) app.exit(error);
+  return error.get_exit_code() == 0 ? 0 : 2;
+}
+
+Command parse_tune_flags(int argc, char** argv, bool is_speaker) {
+  TuneFlags flags;
+  std::string type;
+  const auto types = std::span(type_names()).first(3);
+  CLI::App app("Finds the faster algorithm at each size for jobs like this one, under mpirun.",
+               "ub-bench tune");
+  app.footer("A job loads the table through USERBUFFERS_TUNING_TABLE.");
+  app.add_option("table", flags.path, "The file to write. It keeps its sections for other jobs")
+      ->required();
+  app.add_option("-d,--datatype", type, "float, half or bfloat16 (bfloat16; on the host, float)")
+      ->check(CLI::IsMember(std::vector(types.begin(), types.end())));
+  app.add_option("-n,--iters", flags.iterations, "Calls in a timed batch (50)")->check(positive());
+  app.add_option("--batches", flags.batches, "Timed batches at each size (9)")->check(positive());
+  add_hidden(app, flags.hidden);
+  try {
+    app.parse(argc, argv);
+    require(!flags.path.empty() && detail::normalized(flags.path) != "none", "table",
+            '"' + flags.path + "\" is no name that a job could load");
+    if (!type.empty()) flags.type = chosen<DataType>("-d", type, types).front();
+  } catch (const CLI::ParseError& error) {
+    return exit_status(app, error, is_speaker);
+  }
+  return flags;
+}
+
 }  // namespace
 
-std::variant<Flags, int> parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
+Command parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
+  if (argc > 1 && argv[1] == std::string_view("tune")) {
+    return parse_tune_flags(argc - 1, argv + 1, is_speaker);
+  }
   Flags flags;
   Sweep sweep;
   std::string collective;
@@ -117,11 +170,11 @@ std::variant<Flags, int> parse_flags(int argc, char** argv, int world_size, bool
   std::string op = "sum";
   std::string root = "0";
   int per_process = 1;
-  const CLI::Range positive(1, 1'000'000'000);
-  const CLI::Range non_negative(0, 1'000'000'000);
 
   CLI::App app("Times a collective under mpirun, and checks every result.", "ub-bench");
-  app.footer("The USERBUFFERS_ variables that ub-info lists apply here too.");
+  app.footer(
+      "`ub-bench tune` writes a tuning table, and has a --help of its own.\n"
+      "The USERBUFFERS_ variables that ub-info lists apply here too.");
   app.set_version_flag("--version", version());
   app.add_option("collective", collective, "What to time")
       ->required()
@@ -131,21 +184,31 @@ std::variant<Flags, int> parse_flags(int argc, char** argv, int world_size, bool
   app.add_option("-i,--stepbytes", sweep.step, "What is added to each size (1M)");
   app.add_option("-f,--stepfactor", sweep.factor, "What each size is multiplied by, in place of -i")
       ->check(CLI::Range(1, 1 << 15));
-  app.add_option("-n,--iters", flags.iterations, "Calls in a timed batch (20)")->check(positive);
-  app.add_option("-w,--warmup_iters", flags.warm_up, "Calls before those (5)")->check(non_negative);
+  app.add_option("--sizes", sweep.listed, "Sizes with commas between them, in place of those four")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->excludes("-b", "-e", "-i", "-f");
+  app.add_option("-n,--iters", flags.iterations, "Calls in a timed batch (20)")->check(positive());
+  app.add_option("-w,--warmup_iters", flags.warm_up, "Calls before those (5)")
+      ->check(non_negative());
   app.add_option("-d,--datatype", type,
                  "float, half, bfloat16, double, int32, int64 or all (float)");
   app.add_option("-o,--op", op, "sum, avg, min, max or all (sum)");
   app.add_option("-r,--root", root, "Of a broadcast: a rank, or all (0)");
   app.add_option("-c,--check", flags.check, "0 leaves results unchecked (1)");
   app.add_option("-G,--cudagraph", flags.replays, "Capture the batch, and replay it so often (0)")
-      ->check(non_negative);
+      ->check(non_negative());
+  app.add_option("--batches", flags.batches, "Timed batches, where there is no graph (5)")
+      ->check(positive())
+      ->excludes("-G");
+  app.add_option("--rotate", flags.rotation, "Pairs of buffers that the calls take in turn (1)")
+      ->check(CLI::Range(1, 4096));
+  app.add_flag("--kernel-between", flags.kernel_between, "Run a small kernel before each call");
   app.add_option("-g,--ngpus", per_process, "GPUs for each process: 1")->check(CLI::Range(1, 1));
   app.add_option("-J,--json", flags.json_path, "Also write the results to this file");
   app.add_flag("--compare", flags.compare, "Also time NCCL or MPI, and a plain copy");
   app.add_flag("--outside-heap", flags.outside_heap, "Use ordinary memory, which has to be staged");
-  app.add_option("--hidden", flags.norm.hidden, "The elements of a row that is normed (4096)")
-      ->check(CLI::Range(1, 32'768));
+  add_hidden(app, flags.norm.hidden);
   add_choice(app, "--quantize", flags.norm.quantization,
              "How the norm's output is narrowed (none)");
   add_choice(app, "--scale-layout", flags.norm.scale_layout, "Where its scales lie (row-major)");
@@ -167,8 +230,7 @@ std::variant<Flags, int> parse_flags(int argc, char** argv, int world_size, bool
       flags.types = {DataType::f32};
     }
   } catch (const CLI::ParseError& error) {
-    if (is_speaker) app.exit(error);
-    return error.get_exit_code() == 0 ? 0 : 2;
+    return exit_status(app, error, is_speaker);
   }
   return flags;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -18,7 +19,10 @@ struct Flags {
   NormOptions norm;
   int iterations = 20;
   int warm_up = 5;
-  int replays = 0;  ///< 0: no graph.
+  int batches = 5;
+  int replays = 0;   ///< 0: no graph.
+  int rotation = 1;  ///< The pairs of buffers that calls take in turn.
+  bool kernel_between = false;
   bool check = true;
   bool compare = false;
   bool outside_heap = false;
@@ -29,10 +33,20 @@ struct Flags {
   }
   [[nodiscard]] bool is_norm() const { return operation == Operation::all_reduce_rms_norm; }
   /// How often the iterations are timed.
-  [[nodiscard]] int samples() const { return replays > 0 ? replays : 5; }
+  [[nodiscard]] int samples() const { return replays > 0 ? replays : batches; }
+};
+
+/// Of `ub-bench tune`.
+struct TuneFlags {
+  std::string path;
+  std::optional<DataType> type;
+  std::size_t hidden = NormOptions{}.hidden;
+  int iterations = 50;
+  int batches = 9;
 };
 
 /// The flags, or an exit status. Help and errors are printed only where `is_speaker`.
-std::variant<Flags, int> parse_flags(int argc, char** argv, int world_size, bool is_speaker);
+using Command = std::variant<Flags, TuneFlags, int>;
+Command parse_flags(int argc, char** argv, int world_size, bool is_speaker);
 
 }  // namespace ub::bench

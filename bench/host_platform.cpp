@@ -1,3 +1,4 @@
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <new>
@@ -10,6 +11,7 @@ namespace {
 class HostPlatform final : public Platform {
  public:
   [[nodiscard]] Stream stream() const override { return {}; }
+  [[nodiscard]] detail::Equipment equipment() const override { return {}; }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     constexpr std::align_val_t page{4096};
@@ -29,6 +31,7 @@ class HostPlatform final : public Platform {
   void copy(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
+  void small_kernel() override { poison(page_.data(), page_.size()); }
 
   std::vector<double> time(const Work& batch, int samples, bool /*as_graph*/, const Work& line_up,
                            const Work& on_progress) override {
@@ -45,6 +48,9 @@ class HostPlatform final : public Platform {
   }
 
   void drain() noexcept override {}
+
+ private:
+  std::array<std::byte, 4096> page_{};
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ constexpr int format_version = 1;
 Json describe(const Row& row, const std::optional<Timing>& timing) {
   if (!timing) return nullptr;
   return {{"time_us", timing->microseconds},
+          {"p99_us", timing->tail ? Json(*timing->tail) : Json()},
           {"algbw_gb_s", Report::algorithm_bandwidth(row, *timing)},
           {"busbw_gb_s", Report::bus_bandwidth(row, *timing)},
           {"wrong", timing->wrong ? Json(*timing->wrong) : Json()}};
@@ -65,13 +66,19 @@ void write_json(const Report& report, std::ostream& out) {
                 {"collective", flags.collective()},
                 {"ranks", report.world_size},
                 {"backend", report.backend},
+                {"job", report.job},
                 {"path", report.path},
                 {"nccl", report.field.nccl.empty() ? Json() : Json(report.field.nccl)},
                 {"notes", report.field.notes},
                 {"iterations", flags.iterations},
                 {"warm_up", flags.warm_up},
                 {"graph_replays", flags.replays},
+                {"batches", flags.samples()},
+                {"rotate", flags.rotation},
+                {"kernel_between", flags.kernel_between},
                 {"outside_heap", flags.outside_heap},
+                {"start_up_ms", report.start_up_milliseconds},
+                {"fixed_memory_bytes", report.fixed_memory},
                 {"wrong", flags.check ? Json(report.wrong()) : Json()}};
   if (flags.is_norm()) {
     document["hidden"] = flags.norm.hidden;

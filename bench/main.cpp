@@ -8,15 +8,11 @@
 #include "base/fail.hpp"
 #include "base/names.hpp"
 #include "report.hpp"
-#include "watchdog.hpp"
+#include "start.hpp"
+#include "tune.hpp"
 
 namespace ub::bench {
 namespace {
-
-bool is_set(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && *value != 0;
-}
 
 std::vector<Workload> workloads(const Flags& flags, int rank, int world_size) {
   std::vector<Workload> list;
@@ -39,23 +35,27 @@ int run(const Flags& flags, bool is_speaker) {
     detail::fail_with_errno("opening " + flags.json_path);
   }
 
-  ManagerOptions options{.heap_size = 0};
-  if (!is_set("USERBUFFERS_DEVICE")) options.device = Device::local_rank();
-  UserBuffersManager manager(mpi_bootstrap(MPI_COMM_WORLD), options);
+  MPI_Barrier(MPI_COMM_WORLD);
+  const double start = MPI_Wtime();
+  UserBuffersManager manager = start_manager();
+  Communicator comm = start_communicator(manager);
+  const double start_up = on_slowest_rank(MPI_Wtime() - start);
+  const std::size_t fixed_memory = manager.usage().overhead;
   if (flags.replays > 0 && manager.backend() == Backend::host) {
     detail::fail(ErrorCode::invalid_argument, "-G needs the cuda backend, and this is the host");
   }
-  CommunicatorOptions comm_options;
-  if (manager.backend() == Backend::cuda && !is_set("USERBUFFERS_TIMEOUT")) {
-    comm_options.timeout = patience;
-  }
-  Communicator comm(manager, comm_options);
   const std::unique_ptr<Platform> platform = make_platform(manager);
   const Field field = make_field(manager, comm, *platform, flags);
 
-  Report report{
-      flags, field, manager.world_size(), detail::name_of(manager.backend()), manager.describe(),
-      {}};
+  Report report{.flags = flags,
+                .field = field,
+                .world_size = manager.world_size(),
+                .backend = detail::name_of(manager.backend()),
+                .job = name_job(*platform),
+                .path = manager.describe(),
+                .start_up_milliseconds = 1000 * start_up,
+                .fixed_memory = fixed_memory,
+                .rows = {}};
   if (is_speaker) print_head(report);
   for (const Workload& work : workloads(flags, manager.rank(), manager.world_size())) {
     report.rows.push_back(measure(work, field, *platform, flags));
@@ -85,8 +85,14 @@ int main(int argc, char** argv) {
   int status = 1;
   try {
     const auto parsed = ub::bench::parse_flags(argc, argv, world_size, rank == 0);
-    const auto* flags = std::get_if<ub::bench::Flags>(&parsed);
-    status = flags != nullptr ? ub::bench::run(*flags, rank == 0) : std::get<int>(parsed);
+    if (const auto* flags = std::get_if<ub::bench::Flags>(&parsed)) {
+      status = ub::bench::run(*flags, rank == 0);
+    } else if (const auto* tune_flags = std::get_if<ub::bench::TuneFlags>(&parsed)) {
+      ub::bench::tune(*tune_flags);
+      status = 0;
+    } else {
+      status = std::get<int>(parsed);
+    }
   } catch (const std::exception& error) {
     std::cerr << "ub-bench: " + std::string(error.what()) + "\n";
     MPI_Abort(MPI_COMM_WORLD, status);

@@ -17,31 +17,41 @@ class Measurement {
  public:
   Measurement(const Workload& work, const Contender& contender, bool in_place, Trial& trial,
               Platform& platform, const Flags& flags)
-      : work_(work),
-        contender_(contender),
-        buffers_(in_place ? trial.in_place(contender) : contender.buffers),
-        trial_(trial),
-        platform_(platform),
-        flags_(flags) {}
+      : work_(work), contender_(contender), trial_(trial), platform_(platform), flags_(flags) {
+    const Buffers first = in_place ? trial.in_place(contender) : contender.buffers;
+    for (int turn = 0; turn < flags.rotation; ++turn) {
+      turns_.push_back(first.rotated(turn, work.bytes()));
+    }
+  }
 
   Timing run() {
-    trial_.fill(contender_, buffers_);
+    const bool in_place = turns_.front().in_place;
+    for (const Buffers& buffers : turns_) trial_.fill(contender_, buffers);
     time(flags_.warm_up, 1, false);
-    if (!buffers_.in_place) trial_.poison(contender_, buffers_);
+    for (const Buffers& buffers : turns_) {
+      if (!in_place) trial_.poison(contender_, buffers);
+    }
     std::vector<double> times = time(flags_.iterations, flags_.samples(), as_graph());
     std::ranges::sort(times);
-    Timing timing{times[times.size() / 2] / flags_.iterations, std::nullopt};
-    MPI_Allreduce(MPI_IN_PLACE, &timing.microseconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    const auto percentile = [&](std::size_t percent) {
+      return on_slowest_rank(times[times.size() * percent / 100] / flags_.iterations);
+    };
+    Timing timing{percentile(50), std::nullopt};
+    if (times.size() >= 100) timing.tail = percentile(99);
     if (!flags_.check) return timing;
 
-    if (buffers_.in_place) {  // The timed calls have reduced each other's results.
-      trial_.poison(contender_, buffers_);
-      trial_.fill(contender_, buffers_);
-      time(1, 1, as_graph());
+    if (in_place) {  // The timed calls have reduced each other's results.
+      for (const Buffers& buffers : turns_) {
+        trial_.poison(contender_, buffers);
+        trial_.fill(contender_, buffers);
+      }
+      time(flags_.rotation, 1, as_graph());
     }
-    std::uint64_t wrong = work_.operation == Operation::barrier
-                              ? count_early_leavers()
-                              : trial_.count_wrong(contender_, buffers_);
+    std::uint64_t wrong = 0;
+    for (const Buffers& buffers : turns_) {
+      wrong += work_.operation == Operation::barrier ? count_early_leavers()
+                                                     : trial_.count_wrong(contender_, buffers);
+    }
     MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
     timing.wrong = wrong;
     return timing;
@@ -55,7 +65,11 @@ class Measurement {
       int calls, int samples, bool in_graph, const Platform::Work& before = line_up,
       const Platform::Work& after = [] {}) {
     const auto batch = [&] {
-      for (int i = 0; i < calls; ++i) contender_.enqueue(buffers_, work_);
+      for (int i = 0, turn = 0; i < calls; ++i) {
+        if (flags_.kernel_between) platform_.small_kernel();
+        contender_.enqueue(turns_[turn], work_);
+        if (++turn == flags_.rotation) turn = 0;
+      }
     };
     std::vector<double> times;
     const auto run_batches = [&](const Platform::Work& on_progress) {
@@ -104,13 +118,18 @@ class Measurement {
 
   const Workload& work_;
   const Contender& contender_;
-  Buffers buffers_;
+  std::vector<Buffers> turns_;
   Trial& trial_;
   Platform& platform_;
   const Flags& flags_;
 };
 
 }  // namespace
+
+double on_slowest_rank(double time) {
+  MPI_Allreduce(MPI_IN_PLACE, &time, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return time;
+}
 
 Row measure(const Workload& work, const Field& field, Platform& platform, const Flags& flags) {
   const std::unique_ptr<Trial> trial =

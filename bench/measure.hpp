@@ -12,6 +12,7 @@ namespace ub::bench {
 struct Timing {
   double microseconds = 0;             ///< Of one call: the median batch, on the slowest rank.
   std::optional<std::uint64_t> wrong;  ///< Elements, over all ranks. Nothing if unchecked.
+  std::optional<double> tail{};        ///< The time at the 99th percentile, from 100 batches on.
 };
 
 /// Nothing where the contender cannot do it.
@@ -25,7 +26,8 @@ struct Row {
   std::vector<Result> results;  ///< By contender. The first is ours.
 };
 
-/// Collective over MPI_COMM_WORLD.
+// These are collective over MPI_COMM_WORLD.
+double on_slowest_rank(double time);
 Row measure(const Workload& work, const Field& field, Platform& platform, const Flags& flags);
 
 }  // namespace ub::bench

@@ -8,6 +8,7 @@
 
 #include <userbuffers/manager.hpp>
 
+#include "bootstrap/job_heading.hpp"
 #include "config.hpp"
 
 namespace ub::bench {
@@ -20,6 +21,8 @@ class Platform {
   virtual ~Platform() = default;
 
   [[nodiscard]] virtual Stream stream() const = 0;
+  /// Without `max_blocks`.
+  [[nodiscard]] virtual detail::Equipment equipment() const = 0;
   /// Ordinary memory.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
   /// The same from the backend's own pool, at its best: one that keeps all that it has had.
@@ -31,6 +34,8 @@ class Platform {
   virtual void poison(void* data, std::size_t bytes) = 0;
   /// The fastest copy that is known here, as work on the stream.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  /// Stands for an engine's own work between two calls. It knows nothing of dependent launch.
+  virtual void small_kernel() = 0;
 
   /// The microseconds of each of `samples` runs of `batch`, as replays of a graph if `as_graph`.
   /// `line_up` is called just before the first, and `on_progress` as runs are queued and finish.

@@ -15,7 +15,10 @@ struct Report {
   const Field& field;
   int world_size = 0;
   std::string backend;
-  std::string path;  ///< The manager's description.
+  std::string job;                   ///< As a tuning table names it.
+  std::string path;                  ///< The manager's description.
+  double start_up_milliseconds = 0;  ///< Of the manager and the communicator.
+  std::size_t fixed_memory = 0;      ///< Beside the heap, on rank 0.
   std::vector<Row> rows;
 
   /// Wrong elements of all contenders.

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <iostream>
 #include <sstream>
+#include <utility>
 
 #include <userbuffers/version.hpp>
 
@@ -71,6 +72,23 @@ void print_comparison(const Report& report, Report::Placement placement, std::st
   }
 }
 
+void print_tails(const Report& report) {
+  bool has_title = false;
+  for (const Row& row : report.rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.results.size(); ++i) {
+      const std::optional<Timing>& timing = row.results[i].out_of_place;
+      if (!timing || !timing->tail) continue;
+      line += fmt::format("  {} {:.2f}", report.field.contenders[i].name, *timing->tail);
+    }
+    if (line.empty()) continue;
+    if (!std::exchange(has_title, true)) {
+      print("#\n# out-of-place: microseconds a call, in the batch at the 99th percentile");
+    }
+    print(fmt::format("# {:>10} {:>9}{}", row.work.bytes(), row.work.type_name(), line));
+  }
+}
+
 }  // namespace
 
 void print_head(const Report& report) {
@@ -86,6 +104,11 @@ void print_head(const Report& report) {
   print(fmt::format("# time: the slowest rank's median of {} {} of {} calls, after {} to warm up",
                     flags.samples(), flags.replays > 0 ? "graph replays" : "batches",
                     flags.iterations, flags.warm_up));
+  if (flags.rotation > 1) print(fmt::format("# calls rotate over {} buffers", flags.rotation));
+  if (flags.kernel_between) print("# each time includes a small kernel before the call");
+  print(fmt::format("# start-up: {:.1f} ms, and {:.1f} MiB beside the heap",
+                    report.start_up_milliseconds,
+                    static_cast<double>(report.fixed_memory) / (1 << 20)));
   print_comment(report.path);
   for (const std::string& note : report.field.notes) print_comment(note);
   print(fmt::format("#\n#{:51}{:^34}{:^34}", "", "out-of-place", "in-place"));
@@ -127,6 +150,7 @@ void print_foot(const Report& report) {
   }
   print(fmt::format("# Avg bus bandwidth    : {:.4g}",
                     bandwidths / 2 / static_cast<double>(report.rows.size())));
+  print_tails(report);
   if (!report.flags.compare) return;
   if (report.flags.operation == Operation::barrier) {
     return print_comparison(report, &Result::out_of_place, "barrier");

@@ -5,6 +5,7 @@ source "$(dirname "$0")/harness.sh"
 build=$(realpath "$1")
 info=$build/src/tools/ub-info
 bench=$build/bench/ub-bench
+export OMPI_MCA_odls_base_sigkill_timeout=0 # Else mpirun lingers for 2 s after each failure.
 
 need_gpu() { "$info" --check | grep 'backend: cuda' >/dev/null || skip "no GPU"; }
 
@@ -63,7 +64,7 @@ test_the_loading_example_shows_its_progress_and_any_error() {
   head -c 1000003 /dev/urandom >'a fïle'
   exits_with 0 ranks 3 "$build/examples/load_file" 'a fïle'
   printed 'loading: 100%' '1000003 bytes are in 1 regions on each of 3 ranks'
-  OMPI_MCA_odls_base_sigkill_timeout=0 exits_with 1 ranks 2 "$build/examples/load_file" missing
+  exits_with 1 ranks 2 "$build/examples/load_file" missing
   printed 'cannot open "missing": No such file'
 }
 
@@ -213,10 +214,67 @@ test_bench_compares_the_norm_with_its_own_kernel() {
   done
 }
 
+test_bench_rotates_buffers_and_gives_the_tail_and_the_start_up() {
+  USERBUFFERS_BACKEND=host exits_with 0 ranks 2 "$bench" all_gather --sizes 5000,1K,1K --rotate 3 \
+    -n 3 --batches 100 --kernel-between --compare -J out.json
+  printed 'start-up: [0-9.]+ ms, and [0-9.]+ MiB' '99th percentile' 'values : 0 OK'
+  python3 - <<'PYTHON'
+import json
+report = json.load(open("out.json"))
+assert [row["size"] for row in report["rows"]] == [1024, 4992], report
+ours = report["rows"][0]["results"]["userbuffers"]["in_place"]
+assert ours["p99_us"] >= ours["time_us"] > 0, ours
+assert (report["rotate"], report["batches"], report["kernel_between"]) == (3, 100, True), report
+assert report["start_up_ms"] > 0 and report["fixed_memory_bytes"] > 1 << 20, report
+PYTHON
+}
+
+tunes() { USERBUFFERS_BACKEND=host exits_with "$1" ranks "$2" "$bench" tune "$3" -n 1 --batches 1; }
+
+test_tune_adds_a_section_that_such_a_job_then_follows() {
+  printf '%s\n' 'tuning_table_version = 1' '[9 ranks on the host]' '# Mine.' \
+    'packets_up_to.broadcast = 1K' '[2 ranks on the host]' 'checksum = none' >kept
+  chmod 640 kept
+  ln -s kept 'a tâble'
+  export USERBUFFERS_TUNING_TABLE='a tâble'
+  tunes 0 2 'a tâble'
+  printed '^ +all_reduce +1048576( +[0-9.]+){2}$' '^# all_reduce_rms_norm: packets up to'
+  [[ -L 'a tâble' && $(stat -c %a kept) == 640 && $(echo *) == 'a tâble kept' ]] || fail "$(ls -l)"
+  output=$(<kept)
+  printed '^# Mine' '^packets_up_to.broadcast = 1 KiB$' '^checksum = [0-9a-f]{16}$'
+  (($(grep -c '^\[' kept) == 2 && $(grep -c ^packets_up_to kept) == 6)) || fail "$output"
+
+  export USERBUFFERS_BACKEND=host
+  USERBUFFERS_LOG=info exits_with 0 ranks 2 "$bench" barrier
+  printed 'rank 1.*tuned for \[2 ranks on the host\]'
+  exits_with 0 ranks 3 "$bench" barrier
+  printed 'warning: the tuning table "a tâble" has no section \[3 ranks on the host\]'
+}
+
+test_tune_measures_a_gpu_under_the_heading_that_the_library_looks_for() {
+  need_gpu
+  exits_with 0 ranks 2 "$bench" tune table -n 1 --batches 1
+  USERBUFFERS_TUNING_TABLE=table USERBUFFERS_LOG=info exits_with 0 ranks 2 "$bench" barrier
+  printed 'tuned for \[2 ranks on [12] x '
+}
+
+test_tune_refuses_before_it_measures_and_changes_nothing() {
+  echo 'my notes' >notes
+  tunes 1 2 notes
+  printed '"notes": line 1: "my notes" is not'
+  if grep 'Tuning for' <<<"$output"; then fail "it measured"; fi
+  tunes 1 2 missing/table
+  printed '"missing/table" failed: No such file'
+  tunes 1 1 table
+  printed 'one rank has nothing to tune'
+  tunes 2 1 none
+  [[ $(<notes) == 'my notes' && $(echo *) == notes ]] || fail "$(ls -l)"
+}
+
 test_bench_refuses_flags_that_do_not_fit_the_collective() {
-  export OMPI_MCA_odls_base_sigkill_timeout=0 # Else mpirun lingers for 2 s after each failure.
   local line words
   for line in 'all_reduce -r 0' 'all_reduce --hidden 8' 'all_gather -o max' 'broadcast -r 1' \
+    'barrier --rotate 2' 'all_reduce --rotate 21' 'all_reduce --sizes 1K,x' \
     all_reduce_rms_norm\ {'-d double','-e 1K','--quantize int8','--scale-layout swizzled'} \
     'all_reduce_rms_norm --hidden 24 --quantize nvfp4'; do
     read -ra words <<<"$line"
