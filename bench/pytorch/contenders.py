@@ -25,6 +25,8 @@ class Contender:
     buffer: Tensor
     """Flat memory of its favourite kind, into whose start the GEMMs write."""
     finish: Finish
+    reduce: Callable[[Tensor], Tensor] | None = None
+    """Its all-reduce alone, which may overwrite the input."""
 
 
 def add_and_norm(total: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,9 +36,9 @@ def add_and_norm(total: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tenso
     return normed.to(total.dtype), residual
 
 
-def then_norm(reduce: Callable[[Tensor], Tensor], device: torch.device) -> Finish:
-    norm = torch.compile(add_and_norm, dynamic=False, disable=device.type == "cpu")
-    return lambda partial, residual, weight: norm(reduce(partial), residual, weight)
+def then_norm(name: str, buffer: Tensor, reduce: Callable[[Tensor], Tensor]) -> Contender:
+    norm = torch.compile(add_and_norm, dynamic=False, disable=buffer.is_cpu)
+    return Contender(name, buffer, lambda partial, *rest: norm(reduce(partial), *rest), reduce)
 
 
 def in_place(partial: Tensor) -> Tensor:
@@ -55,13 +57,20 @@ def ours(count: int, device: torch.device) -> list[Contender]:
             residual = residual[userbuffers.get_instance().owned_rows(len(partial))]
         return norm(partial, weight, EPSILON, residual, sharded_residual=True)
 
+    def reduce(partial: Tensor) -> Tensor:
+        torch.ops.userbuffers.all_reduce_out(partial, partial)
+        return partial
+
     buffer = torch.ops.userbuffers.create_userbuffers_tensor((count,), DTYPE)
-    return [Contender("userbuffers", buffer, whole), Contender("ub-sharded", buffer, sharded)]
+    return [
+        Contender("userbuffers", buffer, whole, reduce),
+        Contender("ub-sharded", buffer, sharded),
+    ]
 
 
 def plain(count: int, device: torch.device) -> list[Contender]:
     buffer = torch.empty(count, dtype=DTYPE, device=device)
-    return [Contender("nccl" if buffer.is_cuda else "gloo", buffer, then_norm(in_place, device))]
+    return [then_norm("nccl" if buffer.is_cuda else "gloo", buffer, in_place)]
 
 
 @functools.cache  # A pool must outlive its registration.
@@ -90,7 +99,7 @@ def nccl_window(count: int, device: torch.device) -> list[Contender]:
         buffer = torch.empty(count, dtype=DTYPE, device=device)
     backend: Any = dist.distributed_c10d._get_default_group()._get_backend(device)
     backend.register_mem_pool(_pool_of_nccl(), symm=True)
-    return [Contender("nccl-window", buffer, then_norm(in_place, device))]
+    return [then_norm("nccl-window", buffer, in_place)]
 
 
 def symmetric_memory(count: int, device: torch.device) -> list[Contender]:
@@ -104,7 +113,6 @@ def symmetric_memory(count: int, device: torch.device) -> list[Contender]:
         operators["multicast"] = "multimem_all_reduce_"
 
     def contender(name: str, operator: Any) -> Contender:
-        finish = then_norm(lambda partial: operator(partial, "sum", group), device)
-        return Contender(f"symm-{name}", buffer, finish)
+        return then_norm(f"symm-{name}", buffer, lambda partial: operator(partial, "sum", group))
 
     return [contender(name, getattr(torch.ops.symm_mem, op)) for name, op in operators.items()]

@@ -9,33 +9,18 @@ import itertools
 import sys
 
 import contenders
+import job
 import timing
 import torch
 import torch.distributed as dist
 from decode import Model
+from job import say
 from progress import watched
 
 import userbuffers
 
 # Contenders round differently, and the layers carry that along.
 MOST_DEVIATION = 0.1
-GPU_PEERS = {"nccl-window": contenders.nccl_window, "symm": contenders.symmetric_memory}
-
-
-def say(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line, flush=True)
-
-
-def enter_field(peers: list[str], count: int, device: torch.device) -> list[contenders.Contender]:
-    """The first is the reference."""
-    field = contenders.plain(count, device) + contenders.ours(count, device)
-    for peer in peers if device.type == "cuda" else []:
-        try:
-            field += GPU_PEERS[peer](count, device)
-        except RuntimeError as error:
-            say(f"# {peer} is left out: {str(error).splitlines()[0]}")
-    return field
 
 
 def compare_eager_calls(rounds: int, device: torch.device) -> None:
@@ -79,21 +64,14 @@ def main() -> int:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 256])
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--hidden", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--peers", nargs="*", default=list(GPU_PEERS), choices=list(GPU_PEERS))
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    job.add_flags(parser)
     arguments = parser.parse_args()
 
-    on_gpu = arguments.device == "cuda"
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-    manager = userbuffers.initialize(device="local-rank" if on_gpu else "cpu", timeout=60)
+    manager = job.start(arguments.device)
     device, largest = manager.device, max(arguments.batches)
-    if on_gpu:
-        torch.cuda.set_device(device)
-        say(f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     compare_eager_calls(arguments.rounds, device)
 
-    field = enter_field(arguments.peers, largest * arguments.hidden, device)
+    field = job.enter_field(arguments.peers, largest * arguments.hidden, device)
     model = Model(
         arguments.layers, arguments.hidden, largest, manager.rank, manager.world_size, device
     )
@@ -104,11 +82,9 @@ def main() -> int:
             compare_steps(model, field, batch, arguments.rounds, device)
             for batch in arguments.batches
         ]
-    manager.synchronize()
-    timing.meet(device)
-    dist.destroy_process_group()
     if not all(agreed):
         say("# The contenders' results differ")
+    job.end(manager)
     return 0 if all(agreed) else 1
 
 

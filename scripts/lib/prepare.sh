@@ -88,7 +88,6 @@ sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
     install_from_pypi --no-compile --requirement "$wanted"
     cp "$wanted" "$tools/requirements.txt"
   fi
-  # shellcheck disable=SC2034
   for_python=-Dpython=$tools/bin/python
 }
 
@@ -100,6 +99,16 @@ configure() {
   mkdir -p "$directory"
   "$meson" setup "${again[@]}" "$@" "$directory" "$root" >"$directory/setup.log" 2>&1 ||
     { cat "$directory/setup.log" >&2; die "Configuring $directory failed."; }
+}
+
+prepare_for_tests() {
+  prepare gtest=libgtest-dev dlpack/dlpack.h@libdlpack-dev git:git "$@"
+  prepare_python
+}
+
+# configure_with_tests [MESON OPTION]...: the folder build, after prepare_for_tests.
+configure_with_tests() {
+  configure "$root/build" -Dtests=enabled -Dtools=enabled -Dmpi=enabled "$for_python" "$@"
 }
 
 # build DIRECTORY [TARGET]...

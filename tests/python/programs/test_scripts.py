@@ -1,5 +1,6 @@
 """The example and the benchmark, started as their docs say."""
 
+import json
 import pathlib
 import re
 import subprocess
@@ -47,3 +48,15 @@ def test_the_benchmark_checks_and_times_each_contender():
     for contender in ["userbuffers", "gloo"]:
         assert re.search(rf"^ +3 +{contender} +[\d.]+ +[\d.]+ +0\.0\d+$", done.stdout, re.M)
     assert re.search(r"^torch.distributed.all_reduce +[\d.]+$", done.stdout, re.M)
+
+
+def test_the_sweep_checks_and_times_each_size(tmp_path):
+    small = ["--device=cpu", "--sizes", "16", "4096", "--calls=2", "--rounds=1"]
+    done = torchrun(2, "bench/pytorch/sweep.py", *small, "--json", tmp_path / "times")
+    assert done.returncode == 0, done.stderr
+    rows = json.loads((tmp_path / "times").read_text())["rows"]
+    assert [(row["size"], *row["results"]) for row in rows] == [
+        (16, "gloo", "userbuffers"),
+        (4096, "gloo", "userbuffers"),
+    ]
+    assert rows[1]["results"]["userbuffers"]["in_place"]["time_us"] > 0

@@ -1,0 +1,1 @@
+"""Runs the tests and the benchmarks on this machine, and writes a report with plots."""

@@ -1,0 +1,145 @@
+"""The report: for real on the host, and over made-up times for what needs GPUs."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+import userbuffers
+from report.machine import Machine
+from report.page import Page
+from report.plan import KIB, MIB, RESULTS, Plan, Run
+from report.store import Record, Store
+
+ROOT = pathlib.Path(__file__).parents[3]
+BUILD = pathlib.Path(userbuffers.__file__).parents[2]
+
+
+needs_tools = pytest.mark.skipif(
+    not (BUILD / "mpi_tests/ub-mpi-tests").exists() or not (BUILD / "bench/ub-bench").exists(),
+    reason="this build has no MPI or no tools",
+)
+
+
+def report(*flags, **variables):
+    return subprocess.run(
+        [sys.executable, "-m", "report", "--build", BUILD, "--quick", *flags],
+        env=os.environ
+        | {"PYTHONPATH": str(ROOT / "bench"), "USERBUFFERS_BACKEND": "host"}
+        | variables,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+
+
+def gpus(count):
+    return Machine("made up", ["H200"] * count, "a CPU", 16, has_mps=True)
+
+
+@needs_tools
+def test_a_report_shows_a_failed_run_and_a_second_go_completes_it(tmp_path):
+    folder = tmp_path / "a rëport"
+    done = report(folder, "--ranks", "2", "--only", "all_reduce-2", USERBUFFERS_TUNING_TABLE="lost")
+    assert done.returncode == 1, done.stderr
+    assert "`all_reduce-2`: it exited with 1" in (folder / "report.md").read_text()
+    assert "lost" in (folder / "runs/all_reduce-2.log").read_text()
+
+    done = report(folder, "--ranks", "2")
+    assert done.returncode == 0, done.stdout + done.stderr
+    page = (folder / "report.md").read_text()
+    assert "failed" not in page
+    assert re.search(r"\| 2 processes \| [1-9] \| 0 \| 0 \|", page)
+    assert re.search(r"All-reduce: speed-up over MPI \| [\d.]+ \([\d.]+\)", page)
+    assert re.search(r"\| 2 \| MPI, 99th percentile \| [\d.,]+ \|", page)
+    assert "2 ranks: bandwidth" in (folder / "all_reduce.svg").read_text()
+    assert "ok" not in report(folder, "--ranks", "2").stdout.split()
+    assert (folder / "report.md").read_text() == page
+
+
+@needs_tools
+def test_bad_flags_are_named_and_leave_nothing(tmp_path):
+    assert "--only sweet matches none of: suite-2" in report(tmp_path, "--only", "sweet").stderr
+    assert "--ranks" in report(tmp_path, "--ranks", "17").stderr
+    assert "holds no runs" in report(tmp_path, "--only").stderr
+    assert "holds no build" in report(tmp_path, "--build", tmp_path).stderr
+    assert 'TIMEOUT is "soon"' in report(tmp_path, USERBUFFERS_TIMEOUT="soon").stderr
+    assert not list(tmp_path.iterdir())
+
+
+@needs_tools
+def test_a_run_that_hangs_is_ended_and_recorded(tmp_path):
+    store = Store(tmp_path)
+    store.begin(gpus(1))
+    assert store.execute(Run("nap", 2, ["sleep", "60"], {}), 0.2).failure.endswith("in 0.2 s")
+    assert "another machine" in report(tmp_path).stderr
+
+
+@needs_tools
+def test_ub_bench_takes_the_flags_of_every_run_for_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMPI_MCA_odls_base_sigkill_timeout", "0")  # Or mpirun lingers.
+    for run in Plan(gpus(8), BUILD, is_quick=False).runs([2]):
+        if str(BUILD / "bench/ub-bench") not in run.command:
+            continue
+        flags = run.command[run.command.index(str(BUILD / "bench/ub-bench")) :]
+        # The first thing after its flags is to open this.
+        flags[flags.index(RESULTS)] = tmp_path / "missing/results"
+        done = subprocess.run(
+            [*gpus(8).mpirun(1), *flags], capture_output=True, text=True, timeout=60, check=False
+        )
+        assert "missing/results failed" in done.stderr, run
+
+
+def made_up(kind, **curves):
+    placement = "in_place" if kind == "pytorch" else "out_of_place"
+    rows = [
+        {
+            "size": size,
+            "results": {
+                name: {placement: {"time_us": curve[size]}} for name, curve in curves.items()
+            },
+        }
+        for size in curves["userbuffers"]
+    ]
+    results = {"rows": rows, "start_up_ms": 700, "fixed_memory_bytes": 25 * MIB}
+    return Record(kind, 8, f"{kind}-8", "a command", "", results)
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_the_figures_follow_from_the_times(tmp_path, count):
+    def times(small, large):
+        return {16 * KIB: small, 64 * MIB: large}
+
+    ours = times(3, 110)
+    peers = {"nccl": times(24, 220), "nccl-window": times(30, 900), "copy": times(2, 100)}
+    symmetric = {"symm-one-shot": times(6, 990), "symm-two-shot": times(9, 220), "nccl": ours}
+    records = [
+        made_up("all_reduce", userbuffers=ours, **peers),
+        made_up("outside", userbuffers=times(3, 620)),
+        made_up("pytorch", userbuffers=ours, **symmetric),
+        made_up("fine", userbuffers={1024: 1, 1282: 1, 2048: 2, 2562: 3, 3074: 50}),
+        made_up("huge", userbuffers={64 * MIB: 100, 1024 * MIB: 2000}),
+        made_up("fused-4096", userbuffers=times(6, 110), unfused=times(6, 440)),
+    ]
+    page = Page(gpus(count), records, tmp_path).text()
+    for line in [
+        "speed-up over NCCL | 4.00 (2.00) |",
+        "symmetric memory | 2.00 (2.00) |",
+        "at 16 KiB | 1.50 |",
+        "at 64 MiB | 1.10 |",
+        "multiplies its time by | 3.00 at 2.502 KiB |",
+        "a 16th as large | 0.80 at 1 GiB |",
+        "two copies | 2.00 at 64 MiB |",
+        "in MiB | 25 |",
+        "| 8 | symmetric memory | 6.0 | 220 |",
+        "over unfused | 2.00 (1.00) |",
+        "our all-reduce's | 2.00 at 16 KiB |",
+    ]:
+        assert line in page
+    assert "16 blocks" not in page
+    assert ("ranks shared a GPU" in page) == (count == 1)
+    assert "nccl-window" in (tmp_path / "all_reduce.svg").read_text()
