@@ -3,7 +3,7 @@
 #include <userbuffers/version.hpp>
 
 #include "base/names.hpp"
-#include "report.hpp"
+#include "results.hpp"
 
 namespace ub::bench {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
-#include "report.hpp"
+#include "results.hpp"
 #include "start.hpp"
 #include "tune.hpp"
 

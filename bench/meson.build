@@ -5,7 +5,7 @@ endif
 platform = declare_dependency(
   link_with: [
     static_library('platform', platform_sources, dependencies: private_headers),
-    base,
+    shared_helpers,
   ],
   dependencies: [userbuffers_dep, private_headers],
 )
@@ -26,11 +26,11 @@ if mpi.found()
     'norm_reference.cpp',
     'norm_trial.cpp',
     'plain_trial.cpp',
-    'report.cpp',
+    'results.cpp',
     'start.cpp',
-    'table.cpp',
-    'table_file.cpp',
+    'text.cpp',
     'tune.cpp',
+    'tuning_file.cpp',
     'watchdog.cpp',
     'workload.cpp',
     with_cuda ? compile_cuda.process('norm_kernel.cu') : [],

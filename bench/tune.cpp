@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <iostream>
+#include <thread>
 
 #include <userbuffers/mpi.hpp>
 #include <userbuffers/version.hpp>
@@ -14,7 +15,7 @@
 #include "crossover.hpp"
 #include "measure.hpp"
 #include "start.hpp"
-#include "table_file.hpp"
+#include "tuning_file.hpp"
 
 namespace ub::bench {
 namespace {
@@ -104,6 +105,24 @@ class Tuner {
                       .replays = on_gpu() ? flags_.batches : 0,
                       .json_path = {}};
     if (buffers.input == nullptr) buffers = allocate_in_heap(manager_, platform_->stream(), flags);
+    const std::size_t overhead = manager_.usage().overhead;
+    std::vector<double> times = time_with_new_communicator(works, algorithm, buffers, flags);
+    // Its blocks are free once CUDA has let go of its graphs, a moment later.
+    group_.agree("waiting for a communicator to end", [&] {
+      const auto deadline = std::chrono::steady_clock::now() + group_.patience();
+      while (manager_.usage().overhead > overhead) {
+        if (std::chrono::steady_clock::now() > deadline) {
+          detail::fail(ErrorCode::timeout, "CUDA still holds its graphs");
+        }
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    });
+    return times;
+  }
+
+  std::vector<double> time_with_new_communicator(const std::vector<Workload>& works,
+                                                 Algorithm algorithm, const Buffers& buffers,
+                                                 const Flags& flags) {
     Communicator comm = start_communicator(manager_, {.algorithm = algorithm});
     const Field field{{ours(comm, buffers, platform_->stream())}, {}, {}};
     std::vector<double> times;

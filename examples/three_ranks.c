@@ -51,7 +51,7 @@ static void copy(const struct Rank* rank, void* to, const void* from, size_t byt
 #ifdef WITH_CUDA
   require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, rank->stream) == cudaSuccess,
           "a copy failed");
-  check(ub_synchronize(rank->communicator, rank->stream));
+  check(ub_communicator_synchronize(rank->communicator, rank->stream));
 #endif
 }
 
@@ -91,7 +91,7 @@ int main(void) {
   }
 
   for (int r = 0; r < ranks; ++r) {
-    check(ub_synchronize(communicators[r], all[r].stream));
+    check(ub_communicator_synchronize(communicators[r], all[r].stream));
     copy(&all[r], values, ub_region_data(all[r].region), sizeof values);
     for (int i = 0; i < count; ++i) require(values[i] == 6 * i, "the sum is wrong");
     ub_region_destroy(all[r].region);

@@ -20,12 +20,13 @@ private_headers = declare_dependency(
     system_libraries,
     cuda_runtime,
     with_cufile ? cufile_headers : [],
+    with_nccl ? nccl_headers : [],
     ucx.partial_dependency(compile_args: true, includes: true),
   ],
 )
-# ub-bench and the Python package share these helpers, and otherwise see only what users see.
-base = static_library(
-  'userbuffers_base',
+# The benchmarks and the Python package link these, and otherwise only what users link.
+shared_helpers = static_library(
+  'userbuffers_helpers',
   'base/dynamic_library.cpp',
   'base/fmt_instance.cpp',
   'base/quantities.cpp',
@@ -50,6 +51,7 @@ sources = host_kernel_sources + files(
   'adapters/c/regions.cpp',
   'adapters/tensor.cpp',
   'adapters/tensor_store.cpp',
+  'base/background.cpp',
   'base/host_memory.cpp',
   'base/identity.cpp',
   'base/process_watch.cpp',
@@ -157,11 +159,11 @@ objects = static_library(
   pic: true,
 )
 # For ub-info and the tests, which look inside.
-internals = declare_dependency(link_with: [objects, base], dependencies: private_headers)
+internals = declare_dependency(link_with: [objects, shared_helpers], dependencies: private_headers)
 
 library = shared_library(
   'userbuffers',
-  link_whole: [objects, base],
+  link_whole: [objects, shared_helpers],
   dependencies: [system_libraries, cuda_runtime],
   # Its threads run until the process ends, so it is never unloaded.
   link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],

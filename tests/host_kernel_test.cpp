@@ -150,10 +150,10 @@ class DawdlingBlock : public detail::HostBlock {
 TEST(Protocol, AnIdlePacketCellDoesNotPassForFreshAFullCycleLater) {
   run_world({Backend::host, 2}, [](const Rank& rank) {
     auto manager = rank.manager();
-    detail::Tuning tuning = detail::default_tuning(Backend::host, 2);
-    tuning.packet_capacity = 128;
-    tuning.stamp_bits = 6;
-    auto comm = tuned_communicator(manager, tuning, {.algorithm = Algorithm::packet});
+    detail::Sizing sizing = detail::default_sizing(Backend::host, 2);
+    sizing.packet_capacity = 128;
+    sizing.stamp_bits = 6;
+    auto comm = sized_communicator(manager, sizing, {.algorithm = Algorithm::packet});
     Trial wide(rank, manager, {32});
     EXPECT_TRUE(wide.run(comm));
     for (int call = 1; call < 64; ++call) comm.all_reduce(nullptr, nullptr, 0, DataType::f32);
@@ -176,10 +176,10 @@ TEST(Protocol, AnIdlePacketCellDoesNotPassForFreshAFullCycleLater) {
 /// Its stamps repeat after `cycle` calls.
 constexpr int cycle = 1024;
 Communicator short_cycled(UserBuffersManager& manager, Algorithm algorithm) {
-  detail::Tuning tuning = detail::default_tuning(Backend::host, 2);
-  tuning.packet_capacity = 2048;
-  tuning.stamp_bits = 10;
-  return tuned_communicator(manager, tuning, {.algorithm = algorithm});
+  detail::Sizing sizing = detail::default_sizing(Backend::host, 2);
+  sizing.packet_capacity = 2048;
+  sizing.stamp_bits = 10;
+  return sized_communicator(manager, sizing, {.algorithm = algorithm});
 }
 
 const NormCase one_row{

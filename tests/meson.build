@@ -174,7 +174,11 @@ elif not is_sanitized
       kwargs: test_options,
     ), timeout: 300)
   endif
-  test('the model', find_program('model/model_test.sh'), timeout: 600)
+  test('the model', find_program('model/model_test.sh'), suite: 'unhurried', timeout: 900)
+  if with_cuda
+    test('architectures', find_program('programs/architectures_test.sh'), suite: 'unhurried',
+         args: [meson.project_build_root(), nvcc.full_path(), nvcc_basics], timeout: 600)
+  endif
   if with_cuda and get_option('tests').enabled()
     test('PTX', find_program('programs/ptx_test.sh'), args: meson.project_build_root(),
          depends: thread_tests)

@@ -65,7 +65,7 @@ TEST(NcclMapping, WhereItCannotWorkAutoMovesOnAndARequestFailsWithTheReason) {
       auto manager = manager_over(nccl, rank, Mapping::automatic);
       EXPECT_TRUE(contains(manager.describe(), {"mapping: ipc", one.second}));
       expect_right_sums(rank, manager);
-      EXPECT_EQ(nccl.live(), 0);
+      EXPECT_TRUE(eventually([&] { return nccl.live() == 0; }));
     });
   }
 }
@@ -77,6 +77,14 @@ TEST(NcclMapping, ACallThatNeverEndsIsATimeOut) {
                       {"did not end in NCCL"}));
   });
   nccl.resume(2);
+}
+
+TEST(NcclMapping, AManagersEndDoesNotWaitForThatOfItsNcclCommunicator) {
+  FakeNccl nccl(2, Flaw::slow_abort);
+  run_world({Backend::host, 2}, [&](const Rank& rank) { manager_over(nccl, rank, Mapping::nccl); });
+  EXPECT_TRUE(eventually([&] { return nccl.live() == 2; }));
+  nccl.resume(0);
+  EXPECT_TRUE(eventually([&] { return nccl.live() == 0; }));
 }
 
 TEST(NcclMapping, IsRefusedOnTheHost) {

@@ -11,7 +11,7 @@ using detail::Operation;
 using detail::Planner;
 
 Planner planner_for(int ranks, Algorithm preference, int budget, Backend backend = Backend::cuda) {
-  return {detail::default_tuning(backend, ranks), ranks, preference, budget};
+  return {detail::default_sizing(backend, ranks), ranks, preference, budget};
 }
 
 TEST(Plan, CoversEveryMessageWithinItsBudgetAndScratch) {
@@ -26,7 +26,7 @@ TEST(Plan, CoversEveryMessageWithinItsBudgetAndScratch) {
           ASSERT_GE(plan.grid * plan.block_bytes, bytes);
           ASSERT_GT(plan.round_bytes, 0U);
           ASSERT_LE(plan.grid * slots * plan.round_bytes, planner.staging_capacity());
-          ASSERT_EQ(plan.algorithm == Algorithm::packet, bytes <= planner.tuning.packet_capacity);
+          ASSERT_EQ(plan.algorithm == Algorithm::packet, bytes <= planner.sizing.packet_capacity);
         }
       }
     }
@@ -47,7 +47,7 @@ std::size_t packet_limit(const Planner& planner, Operation operation) {
 TEST(Plan, LeavesPacketsWhereSeparateGpusWould) {
   struct Limits {
     Operation operation;
-    std::array<std::size_t, 3> kibibytes;  // At 2, 4 and 8 ranks, as in docs/tuning.md.
+    std::array<std::size_t, 3> kibibytes;  // At 2, 4 and 8 ranks, as in docs/sizing.md.
   };
   for (const auto& [operation, kibibytes] : {Limits{Operation::all_reduce, {1024, 227, 83}},
                                              {Operation::reduce_scatter, {2048, 1364, 1168}},
@@ -79,7 +79,7 @@ TEST(Plan, NarrowerResultsAndASmallerBudgetLeavePacketsSooner) {
   const auto choice = [](int budget, std::size_t results) {
     constexpr std::size_t message = 384 << 10;
     return planner_for(4, Algorithm::automatic, budget)
-        .choose({Operation::all_reduce_rms_norm, 4, message, results, message / 512}, 0);
+        .choose({Operation::all_reduce_rms_norm, 4, message, 48, results, message / 512}, 0);
   };
   EXPECT_EQ(choice(64, 576 << 10), Algorithm::packet);
   EXPECT_EQ(choice(64, 192 << 10), Algorithm::two_shot);
@@ -89,11 +89,11 @@ TEST(Plan, NarrowerResultsAndASmallerBudgetLeavePacketsSooner) {
 
 TEST(Plan, AMeasuredLimitWinsOverTheModelButNotOverTheUserOrTheScratch) {
   Planner planner = planner_for(8, Algorithm::automatic, 4);
-  planner.tuning.packet_limits = {200 << 10, std::nullopt, 0, 1 << 30};
+  planner.sizing.packet_limits = {200 << 10, std::nullopt, 0, 1 << 30};
   EXPECT_EQ(packet_limit(planner, Operation::all_reduce), 200U);
   EXPECT_EQ(packet_limit(planner, Operation::reduce_scatter), 8 * 64U);
   EXPECT_EQ(packet_limit(planner, Operation::all_gather_rows), 0U);
-  EXPECT_EQ(packet_limit(planner, Operation::broadcast), planner.tuning.packet_capacity >> 10);
+  EXPECT_EQ(packet_limit(planner, Operation::broadcast), planner.sizing.packet_capacity >> 10);
   planner.preference = Algorithm::two_shot;
   EXPECT_EQ(packet_limit(planner, Operation::all_reduce), 0U);
 }
@@ -122,7 +122,7 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
     ASSERT_GE(workers * plan.own_run, most_owned * strips);
     ASSERT_GE(workers * plan.other_run, (rows - most_owned) * strips);
     ASSERT_LE(std::size_t{2} * plan.section_cells + most_owned * strips,
-              planner.tuning.packet_capacity / 8);
+              planner.sizing.packet_capacity / 8);
     ASSERT_LT(rows * strips * std::max(strips, most_owned + 1), 1U << 31);  // For SmallDivisor.
     return;
   }
@@ -132,7 +132,7 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   ASSERT_LE(plan.rows_per_block * strips, detail::max_strips);
   if (blocks_per_row > 1) {
     ASSERT_LE(most_owned, plan.slots);  // Or cells would be used twice.
-    ASSERT_LE(most_owned * strips * 8, planner.tuning.packet_capacity);
+    ASSERT_LE(most_owned * strips * 8, planner.sizing.packet_capacity);
   }
   ASSERT_TRUE(plan.round_rows > 0 && plan.round_rows % plan.slots == 0);
   std::size_t end = 0;

@@ -40,9 +40,9 @@ class USERBUFFERS_API Allocator {
     *pointer = nullptr;
   }
 
-  /// A block of `bytes` in place of `pointer`, which may be null or unknown. Only Resize::reuse
-  /// keeps the block and its contents, and `set_zero` holds then too. If it throws, the old block
-  /// is still there.
+  /// A block of `bytes` in place of `pointer`, which may be null or unknown. Nothing is copied.
+  /// The block itself stays under Resize::reuse, or if it is large enough and memory is full, and
+  /// `set_zero` holds then too. If it throws, the old block is still there.
   [[nodiscard]] void* re_malloc(void* pointer, std::size_t bytes, bool set_zero = false);
   /// What `re_malloc` would do. An unknown pointer is an increase.
   [[nodiscard]] Resize classify(const void* pointer, std::size_t bytes) const;

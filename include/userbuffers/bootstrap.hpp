@@ -25,7 +25,8 @@ using AllGather = std::function<void(std::span<const std::byte> mine, std::span<
 class Bootstrap;
 
 /// A bootstrap over any all-gather. `all_gather` runs only inside set-up calls (making a manager or
-/// a communicator, `reserve`), on their thread, and is kept until the manager ends.
+/// a communicator, `reserve`, `share`, `unshare`), on their thread, and is kept until the manager
+/// ends.
 [[nodiscard]] USERBUFFERS_API Bootstrap callback_bootstrap(int rank, int world_size,
                                                            AllGather all_gather);
 

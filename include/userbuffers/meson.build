@@ -1,7 +1,7 @@
 version_parts = meson.project_version().split('.')
 configure_file(
-  input: 'version.hpp.in',
-  output: 'version.hpp',
+  input: 'version.h.in',
+  output: 'version.h',
   configuration: {'MAJOR': version_parts[0], 'MINOR': version_parts[1], 'PATCH': version_parts[2]},
   install_dir: get_option('includedir') / 'userbuffers',
 )
@@ -31,6 +31,7 @@ install_headers(
   'types.hpp',
   'userbuffers.h',
   'userbuffers.hpp',
+  'version.hpp',
   subdir: 'userbuffers',
 )
 

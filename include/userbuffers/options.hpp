@@ -57,7 +57,7 @@ struct ManagerOptions {
   std::optional<std::size_t> heap_size{};              ///< 256 MiB. May differ by rank.
   std::optional<std::chrono::milliseconds> timeout{};  ///< 300 s, for any one wait on a peer.
   std::optional<Algorithm> algorithm{};                ///< automatic. Alike on all ranks.
-  std::optional<int> max_blocks{};  ///< Thread blocks of a call: 64. The ranks take the least.
+  std::optional<int> max_blocks{};  ///< Of a call: up to 64. The ranks take the least.
   std::optional<LogLevel> log{};    ///< warnings
   /// The path of a file from `ub-bench tune`, or "none". Its contents are alike on all ranks.
   std::optional<std::string> tuning_table{};

@@ -17,6 +17,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <userbuffers/version.h>
 
 #define UB_API __attribute__((visibility("default")))
 
@@ -233,7 +234,7 @@ UB_API ub_status ub_unshare(ub_manager* manager, ub_shared_region* shared, ub_st
 UB_API ub_status ub_unshare_all(ub_manager* const* managers, int world_size,
                                 ub_shared_region* const* shared, const ub_stream* streams);
 /* A rank's pointer, as this rank has it mapped. `size` may be NULL. */
-UB_API ub_status ub_shared_region_get_peer(const ub_shared_region* shared, int rank, void** data,
+UB_API ub_status ub_shared_region_get_data(const ub_shared_region* shared, int rank, void** data,
                                            size_t* size);
 /* The `const ub::Peers*` of userbuffers/peers.hpp, for kernels. It lasts until ub_unshare. */
 UB_API ub_status ub_shared_region_get_peers(const ub_shared_region* shared, const void** peers);
@@ -327,10 +328,10 @@ UB_API ub_status ub_owned_rows(const ub_communicator* communicator, size_t rows,
                                size_t* first, size_t* count);
 UB_API ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments, size_t* bytes);
 
-UB_API ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream);
-UB_API ub_status ub_set_timeout(ub_communicator* communicator, int64_t timeout_ms);
-UB_API ub_status ub_check(const ub_communicator* communicator);
-UB_API ub_status ub_abort(ub_communicator* communicator, const char* reason);
+UB_API ub_status ub_communicator_synchronize(ub_communicator* communicator, ub_stream stream);
+UB_API ub_status ub_communicator_set_timeout(ub_communicator* communicator, int64_t timeout_ms);
+UB_API ub_status ub_communicator_check(const ub_communicator* communicator);
+UB_API ub_status ub_communicator_abort(ub_communicator* communicator, const char* reason);
 
 /* Readers */
 

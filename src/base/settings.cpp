@@ -126,7 +126,7 @@ const std::vector<Setting>& table() {
       {"TIMEOUT", "300s", "a time such as 500ms, 30s or 5min, from 1ms to a year",
        "the longest wait for a peer", spelt(&Options::timeout, format_duration, parse_duration),
        parse_timeout},
-      one_of("ALGORITHM", "auto", "the all-reduce algorithm", &Options::algorithm,
+      one_of("ALGORITHM", "auto", "the collectives' algorithm", &Options::algorithm,
              &Settings::algorithm),
       {"MAX_BLOCKS", "auto", fmt::format("auto, 1 to {}", max_grid),
        "the most thread blocks that a call takes", spelt(&Options::max_blocks, number, parse_count),

@@ -15,7 +15,7 @@ using detail::CommunicatorCore;
 Communicator::Communicator(UserBuffersManager& manager, const CommunicatorOptions& options)
     : core_(std::make_shared<CommunicatorCore>(
           Access::core(manager), options,
-          detail::default_tuning(manager.backend(), manager.world_size()))) {}
+          detail::default_sizing(manager.backend(), manager.world_size()))) {}
 
 Communicator::Communicator(std::shared_ptr<CommunicatorCore> core) noexcept
     : core_(std::move(core)) {}

@@ -27,21 +27,21 @@ struct Proposal {
 };
 
 std::unique_ptr<Launcher> make_launcher([[maybe_unused]] const ManagerCore& manager,
-                                        const Tuning& tuning) {
+                                        const Sizing& sizing) {
 #if UB_WITH_CUDA
   if (manager.placement().backend == Backend::cuda) {
     return cuda_launcher(manager.placement().ordinal, manager.nodes());
   }
 #endif
-  return host_launcher(tuning.host_threads);
+  return host_launcher(sizing.host_threads);
 }
 
 }  // namespace
 
 CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
-                                   const CommunicatorOptions& options, const Tuning& tuning)
+                                   const CommunicatorOptions& options, const Sizing& sizing)
     : manager_(std::move(manager)),
-      planner_{tuning, manager_->world_size()},
+      planner_{sizing, manager_->world_size()},
       order_(*manager_->driver().streams) {
   const auto setup = manager_->begin_setup();
   agree_on_options(options);
@@ -68,6 +68,7 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
 
 CommunicatorCore::~CommunicatorCore() {
   health_->failure();  // The manager learns the cause, if nobody has asked yet.
+  budget_.reset();     // So that whoever sees the memory return can have the blocks too.
   manager_->remove_overhead(overhead());
 }
 
@@ -81,11 +82,11 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
     settings_ = override_settings(manager_->settings(), {.timeout = options.timeout,
                                                          .algorithm = options.algorithm,
                                                          .max_blocks = options.max_blocks});
-    launcher_ = make_launcher(*manager_, planner_.tuning);
+    launcher_ = make_launcher(*manager_, planner_.sizing);
     const int blocks =
         manager_->placement().backend == Backend::cuda
             ? budget_.emplace(manager_->placement(), settings_.max_blocks).blocks()
-            : std::min(planner_.tuning.host_blocks, settings_.max_blocks.value_or(max_grid));
+            : std::min(planner_.sizing.host_blocks, settings_.max_blocks.value_or(max_grid));
     return Proposal{random_word(), settings_.algorithm, blocks};
   });
   check_alike("algorithm", proposals, &Proposal::algorithm);
@@ -116,7 +117,7 @@ void CommunicatorCore::consult_tuning_table() {
     manager_->log().info("the tuning table does not apply to a job of several nodes");
   } else if (section != nullptr) {
     for (std::size_t i = 0; i < section->limits.size(); ++i) {
-      if (section->limits[i]) planner_.tuning.packet_limits[i] = section->limits[i];
+      if (section->limits[i]) planner_.sizing.packet_limits[i] = section->limits[i];
     }
     manager_->log().info(fmt::format("communicator: tuned for [{}]", heading));
   } else if (manager_->rank() == 0) {
@@ -129,14 +130,14 @@ void CommunicatorCore::consult_tuning_table() {
 
 void CommunicatorCore::map_workspaces() {
   const Nodes& nodes = manager_->nodes();
-  const Tuning& tuning = planner_.tuning;
+  const Sizing& sizing = planner_.sizing;
   // Calls across nodes send no packets. A few cells keep the staging area aligned.
-  const std::size_t packet_bytes = nodes.are_several() ? 32 : tuning.packet_capacity;
+  const std::size_t packet_bytes = nodes.are_several() ? 32 : sizing.packet_capacity;
   const std::size_t staging_bytes =
       nodes.are_several() ? crossing_staging_bytes(planner_, nodes) : planner_.staging_capacity();
   team_.rank = nodes.seat_of(nodes.rank());
   team_.size = static_cast<int>(nodes.near().size());
-  team_.stamp_mask = ~0U >> (32 - tuning.stamp_bits);
+  team_.stamp_mask = ~0U >> (32 - sizing.stamp_bits);
   team_.cells_per_sender = static_cast<std::uint32_t>(packet_bytes / sizeof(Word));
   team_.segments = manager_->segment_table();
   team_.manager_failed = manager_->failure()->word();
@@ -149,12 +150,12 @@ void CommunicatorCore::map_workspaces() {
 
 void CommunicatorCore::clear_workspace() {
   // Every cell looks as if the call before the first had written it.
-  const auto stamp = static_cast<std::uint32_t>(planner_.tuning.first_call - 1) & team_.stamp_mask;
+  const auto stamp = static_cast<std::uint32_t>(planner_.sizing.first_call - 1) & team_.stamp_mask;
   const auto control = std::make_unique<Control>();
-  control->counter = control->ended = planner_.tuning.first_call << sequence_shift;
+  control->counter = control->ended = planner_.sizing.first_call << sequence_shift;
   control->timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
-  std::ranges::fill(control->barriers, planner_.tuning.first_barrier);
-  for (auto& block : control->arrivals) std::ranges::fill(block, planner_.tuning.first_barrier);
+  std::ranges::fill(control->barriers, planner_.sizing.first_barrier);
+  for (auto& block : control->arrivals) std::ranges::fill(block, planner_.sizing.first_barrier);
   for (auto& parity : control->headers) {
     for (auto& header : parity)
       std::ranges::fill(header, Cell{Word{stamp} << 32, Word{stamp} << 32});

@@ -23,7 +23,7 @@ namespace ub::detail {
 class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
  public:
   CommunicatorCore(std::shared_ptr<ManagerCore> manager, const CommunicatorOptions& options,
-                   const Tuning& tuning);
+                   const Sizing& sizing);
   CommunicatorCore(const CommunicatorCore&) = delete;
   CommunicatorCore& operator=(const CommunicatorCore&) = delete;
   ~CommunicatorCore();

@@ -15,12 +15,27 @@ constexpr std::size_t as_cells(std::size_t bytes) { return bytes * (sizeof(Cell)
 /// The largest fused input for which the scratch has room.
 constexpr std::size_t largest_fused_input = std::size_t{512} << 10;
 
+/// Owners may have a row more or less than each other, and either kind may be the busiest.
+Traffic fused_traffic(const Demand& demand, Algorithm algorithm) {
+  const bool by_packets = algorithm == Algorithm::packet;
+  // By packets, an owner sends the new residual, and a word of measures for each strip.
+  const std::size_t results =
+      by_packets ? demand.message + demand.strips * sizeof(Word) : demand.results;
+  const std::size_t rows = std::max<std::size_t>(demand.rows, 1);
+  const auto sent_by_owner_of = [&](std::size_t owned) {
+    return (rows - owned) * (demand.message / rows) + (demand.ranks - 1) * owned * (results / rows);
+  };
+  const Shares shares = Shares::among(demand.ranks, rows);
+  const std::size_t bytes =
+      std::max(sent_by_owner_of(shares.each), sent_by_owner_of(shares.largest()));
+  return by_packets ? Traffic{as_cells(bytes), 2} : Traffic{bytes, 4};
+}
+
 }  // namespace
 
 Traffic traffic_of(const Demand& demand, Algorithm algorithm) {
   const std::size_t peers = demand.ranks - 1;
-  const auto peers_parts = [&](std::size_t bytes) { return peers * bytes / demand.ranks; };
-  const std::size_t parts = peers_parts(demand.message);
+  const std::size_t parts = peers * demand.message / demand.ranks;
   const auto either = [&](Traffic by_packets, Traffic in_two_shots) {
     return algorithm == Algorithm::packet ? by_packets : in_two_shots;
   };
@@ -35,9 +50,7 @@ Traffic traffic_of(const Demand& demand, Algorithm algorithm) {
     case Operation::broadcast:
       return either({as_cells(peers * demand.message), 1}, {peers == 0 ? 0 : demand.message, 4});
     case Operation::all_reduce_rms_norm:
-      // A word of measures follows each strip of the new residual.
-      return either({as_cells(2 * parts + peers_parts(demand.strips * sizeof(Word))), 2},
-                    {parts + peers_parts(demand.results), 4});
+      return fused_traffic(demand, algorithm);
     case Operation::barrier:
       break;
   }

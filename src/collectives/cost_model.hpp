@@ -14,8 +14,11 @@ struct Demand {
   Operation operation{};
   int ranks = 1;
   std::size_t message = 0;  ///< The bytes of the larger of input and output.
-  std::size_t results = 0;  ///< Of the fused call: the bytes of the outputs that every rank gets.
-  std::size_t strips = 0;   ///< And those of its input.
+
+  // Of the fused call.
+  std::size_t rows = 0;
+  std::size_t results = 0;  ///< The bytes of the outputs that every rank gets.
+  std::size_t strips = 0;   ///< Of its input.
 };
 
 /// Headers and flags are left out.

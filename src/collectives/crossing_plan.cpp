@@ -98,14 +98,14 @@ Plan plan_crossing(const Planner& planner, const Nodes& nodes, const Call& call)
   const std::size_t cut = is_fused(call) ? 1 : cut_bytes;
   const std::size_t units = std::ranges::max(loads.shares, {}, &Range::size).size();
   const std::size_t grid = std::clamp<std::size_t>(
-      std::min(units * pitch / planner.tuning.channel_bytes, units / cut), 1, planner.max_blocks);
+      std::min(units * pitch / planner.sizing.channel_bytes, units / cut), 1, planner.max_blocks);
 
   std::size_t unit_bytes = loads.sends_partials ? pitch * loads.widening : 0;
   if (loads.sends_results) {
     unit_bytes = std::accumulate(loads.pitches + side::output, std::end(loads.pitches), unit_bytes);
   }
   const std::size_t cuts =
-      planner.tuning.chunk_bytes / (std::max<std::size_t>(unit_bytes, 1) * cut);
+      planner.sizing.chunk_bytes / (std::max<std::size_t>(unit_bytes, 1) * cut);
   plan.grid = static_cast<int>(grid);
   plan.block_bytes = divide_up(units, grid * cut) * cut;
   plan.round_bytes = std::max<std::size_t>(cuts, 1) * cut;

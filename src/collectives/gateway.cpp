@@ -27,16 +27,16 @@ Routes routes_of(const Nodes& nodes) {
   return routes;
 }
 
-Server server_for(const Tuning& tuning) {
-  const bool is_one_thread = tuning.host_blocks == 1 && tuning.host_threads == 1;
-  return tuning.backend == Backend::host && is_one_thread ? Server::caller
+Server server_for(const Sizing& sizing) {
+  const bool is_one_thread = sizing.host_blocks == 1 && sizing.host_threads == 1;
+  return sizing.backend == Backend::host && is_one_thread ? Server::caller
                                                           : Server::progress_thread;
 }
 
 }  // namespace
 
 Gateway::Gateway(ManagerCore& manager, const Planner& planner)
-    : server_(server_for(planner.tuning)), routes_(routes_of(manager.nodes())) {
+    : server_(server_for(planner.sizing)), routes_(routes_of(manager.nodes())) {
   MemoryDriver& memory = *manager.driver().memory;
   manager.group().agree("making its trays", [&] {
     trays_ = memory.create_private(planner.max_blocks * sizeof(Tray));

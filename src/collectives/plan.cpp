@@ -40,41 +40,41 @@ bool keeps_up_with_packets(const Planner& planner, const Demand& demand, std::si
 
 }  // namespace
 
-Tuning default_tuning(Backend backend, int world_size) {
-  Tuning tuning{.backend = backend, .packet_capacity = packet_capacity(backend, world_size)};
+Sizing default_sizing(Backend backend, int world_size) {
+  Sizing sizing{.backend = backend, .packet_capacity = packet_capacity(backend, world_size)};
   if (backend == Backend::cuda) {
-    tuning.staging_bytes = std::size_t{16} << 20;
-    tuning.row_sharing_gain = std::size_t{32} << 10;
+    sizing.staging_bytes = std::size_t{16} << 20;
+    sizing.row_sharing_gain = std::size_t{32} << 10;
   } else {
     // A CPU handles packets word by word, so they pay for a cache line's worth.
     constexpr std::size_t sent = 32;
-    tuning.packet_limits = {sent, sent * world_size, sent * world_size, sent, 0};
-    tuning.staging_bytes = std::size_t{256} << 10;  // A round stays in its cache.
+    sizing.packet_limits = {sent, sent * world_size, sent * world_size, sent, 0};
+    sizing.staging_bytes = std::size_t{256} << 10;  // A round stays in its cache.
   }
-  return tuning;
+  return sizing;
 }
 
 std::size_t Planner::staging_capacity() const {
   static_assert(widest_row_bytes >= max_grid * cut_bytes);
-  return std::max(tuning.staging_bytes, world_size * widest_row_bytes);
+  return std::max(sizing.staging_bytes, world_size * widest_row_bytes);
 }
 
 std::size_t Planner::workers_per_block() const {
-  return tuning.backend == Backend::cuda ? cuda_wide_threads / 32 : tuning.host_threads;
+  return sizing.backend == Backend::cuda ? cuda_wide_threads / 32 : sizing.host_threads;
 }
 
 bool Planner::lets_next_start_early(Algorithm algorithm, std::size_t bytes) const {
   // An early start saves a microsecond, but a grid that starts beside another is spread unevenly.
   constexpr std::size_t largest_message = std::size_t{4} << 20;
-  return tuning.backend == Backend::cuda &&
+  return sizing.backend == Backend::cuda &&
          (algorithm == Algorithm::packet || bytes <= largest_message);
 }
 
 Algorithm Planner::choose(const Demand& demand, std::size_t sent) const {
   if (demand.operation == Operation::barrier) return Algorithm::packet;
-  if (sent > tuning.packet_capacity) return Algorithm::two_shot;
+  if (sent > sizing.packet_capacity) return Algorithm::two_shot;
   if (preference != Algorithm::automatic) return preference;
-  if (const auto limit = tuning.packet_limits[static_cast<int>(tunable_of(demand.operation))]) {
+  if (const auto limit = sizing.packet_limits[static_cast<int>(tunable_of(demand.operation))]) {
     return demand.message <= *limit ? Algorithm::packet : Algorithm::two_shot;
   }
   return keeps_up_with_packets(*this, demand, sent) ? cheapest_algorithm(demand)
@@ -93,7 +93,7 @@ Plan Planner::plan_bytes(Operation operation, std::size_t bytes) const {
   const std::size_t full_block =
       algorithm == Algorithm::packet ? least_packet_block : two_shot_block * slices;
   const std::size_t grid = std::clamp<std::size_t>(divide_up(bytes, full_block), 1, max_blocks);
-  const std::size_t round_cuts = tuning.staging_bytes / (grid * slots * cut_bytes);
+  const std::size_t round_cuts = sizing.staging_bytes / (grid * slots * cut_bytes);
   return {algorithm,
           static_cast<int>(grid),
           lets_next_start_early(algorithm, bytes * slots),

@@ -10,7 +10,7 @@
 namespace ub::detail {
 
 /// A communicator's fixed sizes, alike on all ranks. Tests shrink them to reach rare paths.
-struct Tuning {
+struct Sizing {
   Backend backend = Backend::host;
   /// The most that a rank sends each peer as packets. A power of two, from 8.
   std::size_t packet_capacity = 0;
@@ -28,11 +28,11 @@ struct Tuning {
   std::uint64_t first_barrier = 0;
 };
 
-Tuning default_tuning(Backend backend, int world_size);
+Sizing default_sizing(Backend backend, int world_size);
 
 /// The choice of algorithm and grid. Every member and argument is alike on all ranks.
 struct Planner {
-  Tuning tuning;
+  Sizing sizing;
   int world_size = 1;
   Algorithm preference = Algorithm::automatic;
   int max_blocks = 1;

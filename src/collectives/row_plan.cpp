@@ -52,8 +52,8 @@ RowPlan deal_rows(const Planner& planner, const Call& call, std::size_t budget) 
   const std::size_t most_blocks = divide_up(strips, std::min(fewest_strips_per_block, workers));
   std::size_t strips_per_block =
       divide_up(strips, std::clamp<std::size_t>(budget / rows, 1, most_blocks));
-  if ((strips - strips_per_block) * strip_traffic < planner.tuning.row_sharing_gain ||
-      rows * strips > planner.tuning.packet_capacity / sizeof(Word)) {
+  if ((strips - strips_per_block) * strip_traffic < planner.sizing.row_sharing_gain ||
+      rows * strips > planner.sizing.packet_capacity / sizeof(Word)) {
     strips_per_block = strips;
   }
   const std::size_t blocks_per_row = divide_up(strips, strips_per_block);
@@ -97,7 +97,7 @@ Plan plan_two_shots(const Planner& planner, const Call& call) {
   rows.slots =
       narrow(std::min<std::size_t>(rows.slots, places / rows.rows_per_block * rows.rows_per_block));
   rows.round_rows =
-      narrow(std::max<std::size_t>(planner.tuning.staging_bytes / whole_place / rows.slots, 1) *
+      narrow(std::max<std::size_t>(planner.sizing.staging_bytes / whole_place / rows.slots, 1) *
              rows.slots);
   for (int which = 1; which < side::total; ++which) {
     rows.sections[which] =
@@ -116,8 +116,9 @@ Plan Planner::plan_rows(const Call& call) const {
       std::accumulate(call.extents + side::output, std::end(call.extents), std::size_t{0});
   const std::size_t sent =
       fused_packet_bytes(call.shares.largest(), call.epilogue.pitches[side::input]);
-  const Demand demand{Operation::all_reduce_rms_norm, world_size, message, results,
-                      call.epilogue.rows * strips_of(call)};
+  const Demand demand{
+      Operation::all_reduce_rms_norm,      world_size, message, call.epilogue.rows, results,
+      call.epilogue.rows * strips_of(call)};
   Plan plan = world_size > 1 && choose(demand, sent) == Algorithm::packet
                   ? plan_packets(*this, call)
                   : plan_two_shots(*this, call);

@@ -128,9 +128,9 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
     ok(ub_share(manager, data, &shared));
     void* theirs = nullptr;
     size_t size = 0;
-    ok(ub_shared_region_get_peer(shared, 1 - rank.index(), &theirs, &size));
+    ok(ub_shared_region_get_data(shared, 1 - rank.index(), &theirs, &size));
     EXPECT_EQ(rank.download(theirs, size), message.input(1 - rank.index()));
-    EXPECT_TRUE(refused(ub_shared_region_get_peer(shared, 2, &theirs, nullptr),
+    EXPECT_TRUE(refused(ub_shared_region_get_data(shared, 2, &theirs, nullptr),
                         UB_ERROR_INVALID_ARGUMENT, {"rank 2"}));
     ok(ub_shared_region_synchronize(shared, stream));
     ok(ub_unshare(manager, shared, stream));
@@ -138,13 +138,13 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
 
     const ub_call_options call{sizeof call, 7, UB_MAX, 0};
     ok(ub_all_reduce(comm, data, data, few, UB_BF16, stream, &call));
-    ok(ub_synchronize(comm, stream));
+    ok(ub_communicator_synchronize(comm, stream));
     EXPECT_EQ(rank.download(data, message.bytes()), message.expected(rank.layout()));
 
     rank.barrier();
-    if (rank.is_last()) ok(ub_abort(comm, "a reason from C"));
+    if (rank.is_last()) ok(ub_communicator_abort(comm, "a reason from C"));
     EXPECT_TRUE(eventually([&] { return told == UB_ERROR_ABORTED; }));
-    EXPECT_TRUE(refused(ub_check(comm), UB_ERROR_ABORTED, {"a reason from C"}));
+    EXPECT_TRUE(refused(ub_communicator_check(comm), UB_ERROR_ABORTED, {"a reason from C"}));
     EXPECT_EQ(ub_last_error_rank(), 1);
     ub_communicator_destroy(comm);
     ok(ub_manager_destroy(manager));
@@ -288,9 +288,10 @@ TEST_F(CInterface, WithNoSizeItMakesARankForEachGpuOrOneOnTheHost) {
                       UB_ERROR_INVALID_ARGUMENT, {"capacity"}));
   ok(ub_create_all(&count, nullptr, made.data(), comms.data(), 16));
   EXPECT_EQ(count, std::max(gpu::count(), 1));
-  ok(ub_check(comms[0]));
-  ok(ub_set_timeout(comms[0], 5000));
-  EXPECT_TRUE(refused(ub_set_timeout(comms[0], 0), UB_ERROR_INVALID_ARGUMENT, {"timeout"}));
+  ok(ub_communicator_check(comms[0]));
+  ok(ub_communicator_set_timeout(comms[0], 5000));
+  EXPECT_TRUE(
+      refused(ub_communicator_set_timeout(comms[0], 0), UB_ERROR_INVALID_ARGUMENT, {"timeout"}));
   const char* text = nullptr;
   ok(ub_manager_describe(made[0], &text));
   EXPECT_TRUE(contains(text, {gpu::count() > 0 ? "backend: cuda" : "backend: host"}));
@@ -358,7 +359,7 @@ TEST_F(CInterface, NullIsRefusedByNameAndEachThreadHasItsOwnError) {
   EXPECT_TRUE(
       refused(ub_manager_create(nullptr, nullptr, managers.data()), invalid, {"bootstrap"}));
   EXPECT_TRUE(refused(ub_reserve_all(nullptr, 3, 1), invalid, {"managers"}));
-  EXPECT_TRUE(refused(ub_check(nullptr), invalid, {"communicator"}));
+  EXPECT_TRUE(refused(ub_communicator_check(nullptr), invalid, {"communicator"}));
   std::thread([] {
     EXPECT_STREQ(ub_last_error(), "");
     EXPECT_EQ(ub_manager_get_info(nullptr, nullptr), UB_ERROR_INVALID_ARGUMENT);

@@ -58,7 +58,7 @@ CMAKE
 
 test_each_header_compiles_alone_with_no_cuda_toolkit() {
   local header compiler
-  for header in "$root"/include/userbuffers/*.hpp "$prefix/include/userbuffers/version.hpp"; do
+  for header in "$root"/include/userbuffers/*.hpp; do
     header=userbuffers/$(basename "$header")
     compiler=${CXX:-c++}
     case $header in

@@ -33,7 +33,7 @@ TEST_P(Peers, RanksThatDisagreeOnACallAllGetBothValues) {
   run([&](const Rank& rank) {
     for (const Case& one : cases) {
       auto manager = rank.manager();
-      auto comm = tuned_communicator(manager, rank.cramped_tuning());
+      auto comm = sized_communicator(manager, rank.cramped_sizing());
       const Trial trial(rank, manager, rank.is_last() ? one.odd : one.usual,
                         Placing::mixed(rank, 1));
       EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::mismatch,

@@ -118,7 +118,7 @@ TEST_P(Peers, RanksThatDisagreeOnAFusedCallAllGetAnErrorAndNan) {
     for (const auto& [part, change] : changes) {
       auto manager = rank.manager(2 << 20);
       auto comm =
-          tuned_communicator(manager, rank.cramped_tuning(), {.algorithm = algorithms[++turn % 2]});
+          sized_communicator(manager, rank.cramped_sizing(), {.algorithm = algorithms[++turn % 2]});
       NormCase one = full_case(19);
       if (rank.is_last()) change(one);
       const NormTrial trial(rank, manager, one, NormPlacing::mixed(rank, turn));
@@ -175,7 +175,7 @@ TEST_P(Pair, BlocksThatShareARowBlameTheAbsentRankAndNotEachOther) {
   run([](const Rank& rank) {
     for (const Algorithm algorithm : algorithms) {
       auto manager = rank.manager();
-      auto comm = tuned_communicator(manager, rank.cramped_tuning(),
+      auto comm = sized_communicator(manager, rank.cramped_sizing(),
                                      {.timeout = 200ms, .algorithm = algorithm});
       NormCase one = full_case(1);
       one.form.hidden = 8192;

@@ -18,9 +18,9 @@ NormCase plain(std::size_t rows, std::size_t hidden, DataType type = DataType::b
 /// With room for every test's rows as packets.
 Communicator roomy_communicator(const Rank& rank, UserBuffersManager& manager,
                                 Algorithm algorithm) {
-  detail::Tuning tuning = rank.cramped_tuning();
-  tuning.packet_capacity = 512 << 10;
-  return tuned_communicator(manager, tuning, {.algorithm = algorithm});
+  detail::Sizing sizing = rank.cramped_sizing();
+  sizing.packet_capacity = 512 << 10;
+  return sized_communicator(manager, sizing, {.algorithm = algorithm});
 }
 
 TEST_P(Peers, EveryTypeAndQuantizationOfTheFusedCallMatchesTheReference) {
@@ -85,7 +85,7 @@ TEST_P(Peers, TheWidestRowsWorkWholeAndSharedAmongBlocks) {
 TEST_P(Peers, ManyRowsGoThroughStagingInRoundsInEveryLayoutOfScales) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
-    auto comm = tuned_communicator(manager, rank.cramped_tuning(), {.max_blocks = 3});
+    auto comm = sized_communicator(manager, rank.cramped_sizing(), {.max_blocks = 3});
     unsigned turn = 0;
     for (NormCase one : plain(301, 384).in_every_quantization()) {
       one.form.sharded_residual = ++turn % 2 == 0;
@@ -113,11 +113,11 @@ TEST_P(Peers, ANormedRowHasTheSameBitsInEveryBatchUnderEveryAlgorithmAndBudget) 
     }
     for (const Algorithm algorithm : algorithms) {
       for (const std::optional<int> blocks : {std::optional<int>(), {2}, {8}}) {
-        detail::Tuning tuning = detail::default_tuning(manager.backend(), rank.size());
-        tuning.packet_capacity = 1 << 20;
-        tuning.host_blocks = blocks.value_or(1);
+        detail::Sizing sizing = detail::default_sizing(manager.backend(), rank.size());
+        sizing.packet_capacity = 1 << 20;
+        sizing.host_blocks = blocks.value_or(1);
         auto comm =
-            tuned_communicator(manager, tuning, {.algorithm = algorithm, .max_blocks = blocks});
+            sized_communicator(manager, sizing, {.algorithm = algorithm, .max_blocks = blocks});
         const bool skips_the_largest = blocks || algorithm == Algorithm::packet;
         for (NormTrial& trial : std::span(trials).first(skips_the_largest ? 3 : 4)) {
           EXPECT_TRUE(trial.run(comm));
@@ -282,9 +282,9 @@ TEST_P(AnyWorld, AResidualStaysShardedOverLayersAndIsGatheredAfterTheLast) {
 TEST_P(Peers, EveryKindOfCallFollowsEveryOtherAcrossAWrapAround) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
-    detail::Tuning tuning = rank.cramped_tuning();
-    tuning.first_call = (1ULL << 32) - 40;
-    auto comm = tuned_communicator(manager, tuning);
+    detail::Sizing sizing = rank.cramped_sizing();
+    sizing.first_call = (1ULL << 32) - 40;
+    auto comm = sized_communicator(manager, sizing);
     std::vector<NormTrial> norms;
     std::vector<Transfer> transfers;
     for (std::uint64_t i = 0; i < 32; ++i) {

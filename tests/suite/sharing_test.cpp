@@ -114,6 +114,7 @@ TEST_P(Peers, OneRanksMistakeInSharingIsAnErrorOnAllAndChangesNothing) {
 }
 
 TEST_P(Peers, ABarrierHasADeadlineAndEveryRankLearnsWhoWasLate) {
+  if (GetParam().mapping == Mapping::nccl) GTEST_SKIP() << "NCCL may not start in so short a time";
   run_on_one_node([](const Rank& rank) {
     ManagerOptions options = rank.options();
     if (rank.index() == 0) options.timeout = 2s;

@@ -43,7 +43,7 @@ TEST_P(AnyWorld, AnyCountWorksAtAnyAlignmentFromAnyMemory) {
     auto manager = rank.manager();
     std::size_t variety = 0;
     for (const Algorithm algorithm : algorithms) {
-      auto comm = tuned_communicator(manager, rank.cramped_tuning(), {.algorithm = algorithm});
+      auto comm = sized_communicator(manager, rank.cramped_sizing(), {.algorithm = algorithm});
       for (const std::size_t count : {0, 1, 7, 127, 129, 769, 2880, 3584, 16384}) {
         for (const DataType type : {DataType::bf16, DataType::f64}) {
           // Aligned, a view one element in, and no alignment at all.
@@ -75,8 +75,8 @@ TEST_P(AnyWorld, MessagesLargerThanTheScratchAreRight) {
 TEST_P(Peers, EverySixteenBitPatternIsLegalInBothHalvesOfAWord) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
-    detail::Tuning tuning = detail::default_tuning(manager.backend(), rank.size());
-    tuning.packet_capacity = 512 << 10;
+    detail::Sizing sizing = detail::default_sizing(manager.backend(), rank.size());
+    sizing.packet_capacity = 512 << 10;
     // An odd number of patterns, twice over. Rank 0 has them in order and the others shuffled.
     std::vector<Bytes> inputs(rank.size(), Bytes(std::size_t{4} * 65537));
     for (std::size_t peer = 0; peer < inputs.size(); ++peer) {
@@ -85,8 +85,8 @@ TEST_P(Peers, EverySixteenBitPatternIsLegalInBothHalvesOfAWord) {
         std::memcpy(&inputs[peer][2 * i], &bits, 2);
       }
     }
-    auto by_packets = tuned_communicator(manager, tuning, {.algorithm = Algorithm::packet});
-    auto in_two_shots = tuned_communicator(manager, tuning, {.algorithm = Algorithm::two_shot});
+    auto by_packets = sized_communicator(manager, sizing, {.algorithm = Algorithm::packet});
+    auto in_two_shots = sized_communicator(manager, sizing, {.algorithm = Algorithm::two_shot});
     for (const DataType type : {DataType::f16, DataType::bf16}) {
       for (const ReduceOp op : all_ops) {
         const Bytes expected = reduce(type, op, inputs, rank.layout());

@@ -14,7 +14,7 @@ TEST_P(AnyWorld, TransfersOfAnyCountWorkAtAnyAlignmentFromAnyMemory) {
     auto manager = rank.manager();
     std::size_t variety = 0;
     for (const Algorithm algorithm : algorithms) {
-      auto comm = tuned_communicator(manager, rank.cramped_tuning(), {.algorithm = algorithm});
+      auto comm = sized_communicator(manager, rank.cramped_sizing(), {.algorithm = algorithm});
       for (const Operation operation : transfer_operations) {
         for (const std::size_t count : {0, 1, 7, 127, 129, 769, 2880, 3584, 16384}) {
           const DataType type = ++variety % 7 < 5 ? DataType::bf16 : DataType::f64;
@@ -147,7 +147,7 @@ TEST_P(Peers, RanksInDifferentCollectivesAllGetBothNames) {
     for (std::size_t i = 0; i < names.size(); ++i) {
       auto manager = rank.manager();
       auto comm =
-          tuned_communicator(manager, rank.cramped_tuning(), {.algorithm = algorithms[i % 2]});
+          sized_communicator(manager, rank.cramped_sizing(), {.algorithm = algorithms[i % 2]});
       const Transfer transfer(rank, manager, transfer_operations[i], {few, DataType::f16});
       const auto call = [&] {
         rank.is_last() ? comm.barrier(rank.stream()) : transfer.enqueue(comm);

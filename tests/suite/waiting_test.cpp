@@ -78,10 +78,10 @@ TEST_P(Peers, EveryCounterWrapsAroundWhileCallsAlternateLargeAndTiny) {
     auto manager = rank.manager();
     // The stamp, the sequence number and the barrier counts, signed and unsigned.
     for (const int bits : {31, 32, 54, 63, 64}) {
-      detail::Tuning tuning = rank.cramped_tuning();
-      tuning.first_barrier = (~0ULL >> (64 - bits)) - 5;
-      tuning.first_call = (~0ULL >> (64 - std::min(bits, 54))) - 5;
-      auto comm = tuned_communicator(manager, tuning);
+      detail::Sizing sizing = rank.cramped_sizing();
+      sizing.first_barrier = (~0ULL >> (64 - bits)) - 5;
+      sizing.first_call = (~0ULL >> (64 - std::min(bits, 54))) - 5;
+      auto comm = sized_communicator(manager, sizing);
       constexpr std::array<std::size_t, 5> counts{2500, 1, 20'000, 3, 0};
       for (std::size_t call = 0; call < 14; ++call) {
         const Trial trial(rank, manager, {counts[call % 5], DataType::f32, ReduceOp::sum, call},
@@ -96,10 +96,10 @@ TEST_P(Peers, EveryCounterWrapsAroundWhileCallsAlternateLargeAndTiny) {
 TEST_P(Peers, SumsStayRightOverManyCyclesOfTheStamp) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
-    detail::Tuning tuning = detail::default_tuning(manager.backend(), rank.size());
-    tuning.packet_capacity = 128;
-    tuning.stamp_bits = 6;
-    auto comm = tuned_communicator(manager, tuning, {.algorithm = Algorithm::packet});
+    detail::Sizing sizing = detail::default_sizing(manager.backend(), rank.size());
+    sizing.packet_capacity = 128;
+    sizing.stamp_bits = 6;
+    auto comm = sized_communicator(manager, sizing, {.algorithm = Algorithm::packet});
     Trial wide(rank, manager, {32});
     const Trial tiny(rank, manager, {1});
     for (int cycle = 1; cycle <= 4; ++cycle) {
@@ -116,7 +116,7 @@ TEST_P(Peers, SumsStayRightOverManyCyclesOfTheStamp) {
 TEST_P(Peers, BuffersMayBeOverwrittenAsSoonAsACallHasReturned) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
-    auto comm = tuned_communicator(manager, rank.cramped_tuning());
+    auto comm = sized_communicator(manager, rank.cramped_sizing());
     // No barrier but the calls' own, and the grid changes from each to the next.
     for (std::size_t call = 0; call < 120; ++call) {
       const Message message{call * call * 37 % 9000, DataType::i32, ReduceOp::sum, call};
@@ -128,11 +128,11 @@ TEST_P(Peers, BuffersMayBeOverwrittenAsSoonAsACallHasReturned) {
 TEST_P(Peers, EveryBlockBudgetGivesTheSameBitsBesideALongKernel) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
-    detail::Tuning tuning = detail::default_tuning(manager.backend(), rank.size());
-    tuning.host_blocks = 8;
+    detail::Sizing sizing = detail::default_sizing(manager.backend(), rank.size());
+    sizing.host_blocks = 8;
     for (const int blocks : {1, 2, 8}) {
       // Only one rank asks for it: the ranks take the least.
-      auto comm = tuned_communicator(manager, tuning, {.max_blocks = rank.is_last() ? blocks : 8});
+      auto comm = sized_communicator(manager, sizing, {.max_blocks = rank.is_last() ? blocks : 8});
       const Trial small(rank, manager, {few * 5, DataType::bf16});
       const Trial large(rank, manager, {many, DataType::bf16});
       if (rank.on_gpu()) gpu::spin(rank.stream(1), 50ms, 16);

@@ -85,6 +85,7 @@ ScopedVariable::~ScopedVariable() {
 void prepare_environment(int hardware_queues) {
   for (const auto& setting : detail::list_settings()) ::unsetenv(setting.variable.c_str());
   ::setenv("UCX_NET_DEVICES", "lo", 1);
+  ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);  // It can stall when it connects in its first call.
   ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", std::to_string(hardware_queues).c_str(), 1);
 }
 

@@ -17,14 +17,17 @@ namespace ub::test {
 /// One at a time. It serves nodes of one size.
 class FakeNccl {
  public:
-  enum class Flaw { none, too_old, null_window, null_pointer, private_pointer, stall };
+  enum class Flaw { none, too_old, null_window, null_pointer, private_pointer, stall, slow_abort };
 
   FakeNccl(int node_size, Flaw flaw) : node_size_(node_size), flaw_(flaw) {
     instance() = this;
     api_.error_string = [](ncclResult_t /*result*/) { return "a fake error"; };
     api_.get_unique_id = get_unique_id;
     api_.init_rank = init_rank;
-    api_.abort = [](ncclComm_t comm) { return drop(reinterpret_cast<Comm*>(comm)); };
+    api_.abort = [](ncclComm_t comm) {
+      if (instance()->flaw_ == Flaw::slow_abort) instance()->is_stalled_.wait(true);
+      return drop(reinterpret_cast<Comm*>(comm));
+    };
     api_.allocate = [](void** data, std::size_t bytes) {
       *data = std::aligned_alloc(4096, bytes);
       ++instance()->live_;

@@ -61,18 +61,18 @@ UserBuffersManager Rank::manager(std::size_t heap_size) const {
   return UserBuffersManager(bootstrap(), options(heap_size));
 }
 
-detail::Tuning Rank::cramped_tuning() const {
-  detail::Tuning tuning = detail::default_tuning(world_.backend, size());
-  tuning.packet_capacity = 16 << 10;
+detail::Sizing Rank::cramped_sizing() const {
+  detail::Sizing sizing = detail::default_sizing(world_.backend, size());
+  sizing.packet_capacity = 16 << 10;
   const std::size_t sent = 10 << 10;
-  tuning.packet_limits = {sent, sent * size(), sent * size(), sent, sent};
-  tuning.staging_bytes = 32 << 10;
-  tuning.row_sharing_gain = 0;
-  tuning.chunk_bytes = 8 << 10;
-  tuning.channel_bytes = 1 << 10;
-  tuning.host_blocks = 3;
-  tuning.host_threads = size() <= 4 ? 3 : 2;
-  return tuning;
+  sizing.packet_limits = {sent, sent * size(), sent * size(), sent, sent};
+  sizing.staging_bytes = 32 << 10;
+  sizing.row_sharing_gain = 0;
+  sizing.chunk_bytes = 8 << 10;
+  sizing.channel_bytes = 1 << 10;
+  sizing.host_blocks = 3;
+  sizing.host_threads = size() <= 4 ? 3 : 2;
+  return sizing;
 }
 
 Stream Rank::stream(int number) const {
@@ -120,11 +120,11 @@ void Rank::delay(std::chrono::milliseconds time, int stream_number) const {
   }
 }
 
-Communicator tuned_communicator(UserBuffersManager& manager, const detail::Tuning& tuning,
+Communicator sized_communicator(UserBuffersManager& manager, const detail::Sizing& sizing,
                                 const CommunicatorOptions& options) {
   using detail::Access;
   return Access::wrap<Communicator>(
-      std::make_shared<detail::CommunicatorCore>(Access::core(manager), options, tuning));
+      std::make_shared<detail::CommunicatorCore>(Access::core(manager), options, sizing));
 }
 
 }  // namespace ub::test

@@ -39,7 +39,7 @@ class Rank {
   [[nodiscard]] UserBuffersManager manager(std::size_t heap_size = 8 << 20) const;
 
   /// Small scratch, and on the host several blocks of several threads, to reach the rare paths.
-  [[nodiscard]] detail::Tuning cramped_tuning() const;
+  [[nodiscard]] detail::Sizing cramped_sizing() const;
 
   /// Stream 0 or 1.
   [[nodiscard]] Stream stream(int number = 0) const;
@@ -65,7 +65,7 @@ class Rank {
   Resources* resources_ = nullptr;
 };
 
-Communicator tuned_communicator(UserBuffersManager& manager, const detail::Tuning& tuning,
+Communicator sized_communicator(UserBuffersManager& manager, const detail::Sizing& sizing,
                                 const CommunicatorOptions& options = {});
 
 }  // namespace ub::test

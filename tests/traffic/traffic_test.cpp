@@ -36,7 +36,6 @@ class Traffic : public testing::TestWithParam<int> {
  protected:
   [[nodiscard]] std::size_t message() const { return row_bytes * n; }
   [[nodiscard]] std::size_t count() const { return message() / sizeof(std::uint16_t); }
-  [[nodiscard]] std::size_t rows() const { return message() / row_bytes; }
 
   [[nodiscard]] detail::Traffic measure(Algorithm algorithm, const Enqueue& enqueue,
                                         bool outside_heap = false) const {
@@ -47,10 +46,10 @@ class Traffic : public testing::TestWithParam<int> {
     std::barrier all_ready(ranks);
     detail::run_together(ranks, [&](std::size_t index) {
       const auto rank = static_cast<int>(index);
-      detail::Tuning tuning = detail::default_tuning(Backend::host, ranks);
-      tuning.packet_capacity = std::bit_ceil(2 * message());
-      tuning.staging_bytes = message();
-      Communicator comm = tuned_communicator(managers[rank], tuning, {.algorithm = algorithm});
+      detail::Sizing sizing = detail::default_sizing(Backend::host, ranks);
+      sizing.packet_capacity = std::bit_ceil(2 * message());
+      sizing.staging_bytes = message();
+      Communicator comm = sized_communicator(managers[rank], sizing, {.algorithm = algorithm});
       const Region region = managers[rank].allocate(6 * message());
       std::vector<std::byte> ordinary(region.size());
       std::byte* start = outside_heap ? ordinary.data() : static_cast<std::byte*>(region.data());
@@ -59,7 +58,7 @@ class Traffic : public testing::TestWithParam<int> {
       const detail::Team team = detail::Access::core(comm)->builder({}).barrier({}).team;
       auto* cells = reinterpret_cast<std::byte*>(detail::Team::cells(team.own));
       meter.add_memory(rank, Holds::flags, team.own, sizeof *team.own);
-      meter.add_memory(rank, Holds::data, cells, team.staging(rank) + tuning.staging_bytes - cells);
+      meter.add_memory(rank, Holds::data, cells, team.staging(rank) + sizing.staging_bytes - cells);
       meter.add_memory(rank, Holds::data, start, region.size());
       all_ready.arrive_and_wait();
       meter.run(rank, [&] { enqueue(comm, {nth(0), nth(1), nth(2), nth(3), nth(4), nth(5)}); });
@@ -128,26 +127,36 @@ TEST_P(Traffic, OfABarrier) {
   expect({Operation::barrier, GetParam()}, enqueue, {0, 1}, {0, 1});
 }
 
+Enqueue fused_call(std::size_t rows, bool is_sharded) {
+  return [=](Communicator& comm, const Buffers& buffers) {
+    comm.all_reduce_rms_norm({.rows = rows,
+                              .hidden = hidden,
+                              .type = DataType::bf16,
+                              .input = buffers.input,
+                              .residual = buffers.residual,
+                              .residual_out = buffers.residual,
+                              .sharded_residual = is_sharded,
+                              .weight = buffers.weight,
+                              .epsilon = 1,
+                              .quantization = Quantization::fp8_per_token,
+                              .quantized = buffers.quantized,
+                              .scales = buffers.scales});
+  };
+}
+
 TEST_P(Traffic, OfTheFusedCallWithAWholeAndAShardedResidual) {
   for (const bool is_sharded : {false, true}) {
-    const auto enqueue = [&](Communicator& comm, const Buffers& buffers) {
-      comm.all_reduce_rms_norm({.rows = rows(),
-                                .hidden = hidden,
-                                .type = DataType::bf16,
-                                .input = buffers.input,
-                                .residual = buffers.residual,
-                                .residual_out = buffers.residual,
-                                .sharded_residual = is_sharded,
-                                .weight = buffers.weight,
-                                .epsilon = 1,
-                                .quantization = Quantization::fp8_per_token,
-                                .quantized = buffers.quantized,
-                                .scales = buffers.scales});
-    };
-    const std::size_t r = (is_sharded ? 0 : m) + m / 2 + rows() * sizeof(float);
-    expect({Operation::all_reduce_rms_norm, GetParam(), m, r, m / 512}, enqueue,
-           {(4 * m + m / 32) * (n - 1) / n, 2}, {(n - 1) * (m + r) / n, 4});
+    const std::size_t r = (is_sharded ? 0 : m) + m / 2 + n * sizeof(float);
+    expect({Operation::all_reduce_rms_norm, GetParam(), m, n, r, m / 512},
+           fused_call(n, is_sharded), {(4 * m + m / 32) * (n - 1) / n, 2},
+           {(n - 1) * (m + r) / n, 4});
   }
+}
+
+TEST_P(Traffic, OfTheFusedCallWhereOneRankOwnsTheOnlyRow) {
+  constexpr std::size_t r = row_bytes + row_bytes / 2 + sizeof(float);
+  expect({Operation::all_reduce_rms_norm, GetParam(), row_bytes, 1, r, row_bytes / 512},
+         fused_call(1, false), {(n - 1) * (2 * row_bytes + row_bytes / 32), 2}, {(n - 1) * r, 4});
 }
 
 TEST_P(Traffic, OfStagingIsOneMoreTripAndNoMoreBytes) {

@@ -167,19 +167,19 @@ ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments, size_t
   return guarded([&] { required(bytes, "bytes") = scales_size_in_bytes(convert(arguments)); });
 }
 
-ub_status ub_synchronize(ub_communicator* communicator, ub_stream stream) {
+ub_status ub_communicator_synchronize(ub_communicator* communicator, ub_stream stream) {
   return guarded([&] { unwrap(communicator).synchronize(stream); });
 }
 
-ub_status ub_set_timeout(ub_communicator* communicator, int64_t timeout_ms) {
+ub_status ub_communicator_set_timeout(ub_communicator* communicator, int64_t timeout_ms) {
   return guarded([&] { unwrap(communicator).set_timeout(std::chrono::milliseconds(timeout_ms)); });
 }
 
-ub_status ub_check(const ub_communicator* communicator) {
+ub_status ub_communicator_check(const ub_communicator* communicator) {
   return guarded([&] { unwrap(communicator).check(); });
 }
 
-ub_status ub_abort(ub_communicator* communicator, const char* reason) {
+ub_status ub_communicator_abort(ub_communicator* communicator, const char* reason) {
   return guarded(
       [&] { unwrap(communicator).abort(reason != nullptr ? reason : "no reason given"); });
 }

@@ -110,7 +110,7 @@ ub_status ub_unshare_all(ub_manager* const* managers, int world_size,
   });
 }
 
-ub_status ub_shared_region_get_peer(const ub_shared_region* shared, int rank, void** data,
+ub_status ub_shared_region_get_data(const ub_shared_region* shared, int rank, void** data,
                                     size_t* size) {
   return guarded([&] {
     const Peers& peers = unwrap(shared).peers();

@@ -20,7 +20,7 @@ torch_adapter = declare_dependency(
   compile_args: '-isystem' + pybind11_root / 'include',
   # The package imports torch first, so this is found among the loaded libraries.
   link_args: ['-L' + torch_root / 'lib', '-ltorch_cpu'],
-  link_with: base,
+  link_with: shared_helpers,
   include_directories: '../..',
   dependencies: [
     userbuffers_dep, fmt, system_libraries, torch_headers, python.dependency(include_type: 'system'),

@@ -16,30 +16,11 @@
 
 #include "collectives/kernel/cells.hpp"
 #include "collectives/kernel/epilogue.hpp"
+#include "collectives/kernel/own_buffers.hpp"
 #include "collectives/kernel/spoil.hpp"
 #include "collectives/kernel/strip_packets.hpp"
 
 namespace ub::detail {
-
-/// The sink of `Norm::finish`, for this rank's own buffers.
-template <bool IsAligned>
-struct OwnBuffers {
-  const Call& call;
-
-  template <std::uint32_t Bytes>
-  UB_KERNEL void put(int which, std::size_t at, std::uint32_t bytes,
-                     const Chunk<Bytes>& chunk) const {
-    store_chunk<IsAligned>(call.buffers[which], at, bytes, chunk);
-  }
-
-  template <class Bits>
-  UB_KERNEL void put_scale(std::uint32_t row, std::uint32_t group, Bits bits, std::uint32_t member,
-                           std::uint32_t /*members*/) const {
-    if (member != 0) return;
-    store_scale<IsAligned>(call.buffers[side::scales], scale_index(call.epilogue, row, group),
-                           bits);
-  }
-};
 
 /// One worker's part. It polls `Batch` peers at once, in a world of at most `MostRanks`.
 template <class Format, int Batch, int MostRanks, bool IsAligned, class Block>

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/arithmetic.hpp"
+#include "base/background.hpp"
 #include "base/fail.hpp"
 #include "base/quantities.hpp"
 #include "mapping/nccl.hpp"
@@ -17,8 +18,12 @@ struct Session {
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() {
-    // Unlike ncclCommDestroy, this waits for no peer.
-    if (comm != nullptr) use([&] { api.abort(comm); });
+    if (comm == nullptr || is_stuck) return;
+    // Unlike ncclCommDestroy, this waits for no peer. It does wait for NCCL's threads and for the
+    // GPU, and the driver's thread must not: graphs and departures are queued behind it.
+    clean_up_in_background([memory = driver.memory, abort = api.abort, ended = comm] {
+      memory->on_device([&] { abort(ended); });
+    });
   }
 
   /// NCCL wants one call at a time. After one that never ended, this does nothing, and NCCL keeps
@@ -113,14 +118,18 @@ class Windows final : public NcclMapping {
       if (session_->is_stuck) fail(ErrorCode::invalid_state, "an earlier NCCL call never ended");
       return round_up(std::max(bytes, probe_bytes), std::size_t{NCCL_WIN_REQUIRED_ALIGNMENT});
     });
-    for (const int peer : site.nodes.near()) bytes = std::max(bytes, sizes[peer]);
+    const int greediest =
+        std::ranges::max(site.nodes.near(), {}, [&](int peer) { return sizes[peer]; });
+    bytes = sizes[greediest];
 
     std::shared_ptr<Window> window;
     site.group.agree("creating memory", [&] {
       window = make_reaped<Window>(session_->driver, session_);
       session_->use([&] {
         void* data = nullptr;
-        api().check(api().allocate(&data, bytes), "allocating " + format_size(bytes));
+        api().check(
+            api().allocate(&data, bytes),
+            fmt::format("allocating the {} that rank {} asks for", format_size(bytes), greediest));
         window->data = data;
       });
     });

@@ -55,10 +55,13 @@ def test_a_report_shows_a_failed_run_and_a_second_go_completes_it(tmp_path):
     assert "failed" not in page
     assert re.search(r"\| 2 processes \| [1-9] \| 0 \| 0 \|", page)
     assert re.search(r"All-reduce: speed-up over MPI \| [\d.]+ \([\d.]+\)", page)
-    assert re.search(r"\| 2 \| MPI, 99th percentile \| [\d.,]+ \|", page)
+    assert re.search(r"\| 2 \| MPI, 99th percentile of 1,000 single calls \| [\d.,]+ \|", page)
     assert "2 ranks: bandwidth" in (folder / "all_reduce.svg").read_text()
     assert "ok" not in report(folder, "--ranks", "2").stdout.split()
     assert (folder / "report.md").read_text() == page
+    done = report(folder, "--ranks", "2", "--only", "half-2", USERBUFFERS_ALGORITHM="packet")
+    assert "half-2: ok" in done.stdout
+    assert "USERBUFFERS_ALGORITHM=packet" in (folder / "report.md").read_text()
 
 
 @needs_tools
@@ -72,10 +75,12 @@ def test_bad_flags_are_named_and_leave_nothing(tmp_path):
 
 
 @needs_tools
-def test_a_run_that_hangs_is_ended_and_recorded(tmp_path):
+def test_a_run_that_hangs_or_has_no_peer_is_a_failure(tmp_path):
     store = Store(tmp_path)
     store.begin(gpus(1))
-    assert store.execute(Run("nap", 2, ["sleep", "60"], {}), 0.2).failure.endswith("in 0.2 s")
+    assert store.execute(Run("nap", 2, ["sleep", "60"], {}), "", 0.2).failure.endswith("in 0.2 s")
+    alone = ["sh", "-c", """echo '{"rows": [{"results": {"userbuffers": 0}}]}' >$0""", RESULTS]
+    assert store.execute(Run("alone", 2, alone, {}, "nccl"), "", 60).failure == "it timed no nccl"
     assert "another machine" in report(tmp_path).stderr
 
 
@@ -121,7 +126,7 @@ def test_the_figures_follow_from_the_times(tmp_path, count):
         made_up("all_reduce", userbuffers=ours, **peers),
         made_up("outside", userbuffers=times(3, 620)),
         made_up("pytorch", userbuffers=ours, **symmetric),
-        made_up("fine", userbuffers={1024: 1, 1282: 1, 2048: 2, 2562: 3, 3074: 50}),
+        made_up("fine", userbuffers={1024: 1, 1282: 5, 2048: 2, 2562: 6, 4096: 4}),
         made_up("huge", userbuffers={64 * MIB: 100, 1024 * MIB: 2000}),
         made_up("fused-4096", userbuffers=times(6, 110), unfused=times(6, 440)),
     ]
@@ -131,7 +136,7 @@ def test_the_figures_follow_from_the_times(tmp_path, count):
         "symmetric memory | 2.00 (2.00) |",
         "at 16 KiB | 1.50 |",
         "at 64 MiB | 1.10 |",
-        "multiplies its time by | 3.00 at 2.502 KiB |",
+        "multiplies the time by | 5.00 at 1.252 KiB |",
         "a 16th as large | 0.80 at 1 GiB |",
         "two copies | 2.00 at 64 MiB |",
         "in MiB | 25 |",

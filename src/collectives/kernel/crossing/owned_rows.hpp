@@ -6,24 +6,9 @@
 #include "collectives/kernel/crossing/terms.hpp"
 #include "collectives/kernel/epilogue.hpp"
 #include "collectives/kernel/held_row.hpp"
-#include "collectives/kernel/scales.hpp"
+#include "collectives/kernel/own_buffers.hpp"
 
 namespace ub::detail {
-
-/// A sink of `Norm::finish`.
-struct OwnBuffers {
-  const Call& call;
-
-  template <std::uint32_t Bytes>
-  UB_KERNEL void put(int which, std::size_t at, std::uint32_t bytes,
-                     const Chunk<Bytes>& chunk) const {
-    store_chunk<false>(call.buffers[which], at, bytes, chunk);
-  }
-  UB_KERNEL void put_scale(std::uint32_t row, std::uint32_t group, std::uint32_t bits,
-                           std::uint32_t member, std::uint32_t /*members*/) const {
-    if (member == 0) store_own_scale(call, row, group, bits);
-  }
-};
 
 /// Calls `visit(strip, place)` for each of this worker's strips of a row, by its first byte.
 template <class Block, class Visit>
@@ -43,7 +28,7 @@ UB_KERNEL void norm_owned_rows(Block& block, const Call& call, const Terms<Forma
   const Epilogue& epilogue = call.epilogue;
   const std::uint32_t pitch = epilogue.pitches[side::input];
   const Norm<Format, false> norm(call);
-  const OwnBuffers sink{call};
+  const OwnBuffers<false> sink{call};
   const float global_scale = norm.load_global_scale();
   HeldRow<Format> held;
   UB_NO_UNROLL

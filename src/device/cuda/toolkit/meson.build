@@ -68,6 +68,7 @@ if with_cuda
     endif
   endif
 
+  nvcc_basics = nvcc_arguments
   nvcc_arguments += [
     '-O3',
     '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall', '--threads=0',
@@ -95,8 +96,13 @@ if with_cuda
   )
 endif
 
+# PyTorch's NCCL serves a machine that has none of its own.
+nccl_headers = declare_dependency()
+if with_torch and fs.is_dir(torch_root / '../nvidia/nccl/include')
+  nccl_headers = declare_dependency(compile_args: '-idirafter' + torch_root / '../nvidia/nccl/include')
+endif
 with_nccl = get_option('nccl').require(
-  with_cuda and cpp.has_header_symbol('nccl.h', 'ncclCommWindowRegister', dependencies: cuda_runtime),
+  with_cuda and cpp.has_header_symbol('nccl.h', 'ncclCommWindowRegister', dependencies: [cuda_runtime, nccl_headers]),
   error_message: 'it needs CUDA, and nccl.h of NCCL 2.27 or later',
 ).allowed()
 

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <userbuffers/export.hpp>
+#include <userbuffers/version.h>
 
-#define USERBUFFERS_VERSION_MAJOR @MAJOR@
-#define USERBUFFERS_VERSION_MINOR @MINOR@
-#define USERBUFFERS_VERSION_PATCH @PATCH@
+#include <userbuffers/export.hpp>
 
 namespace ub {
 

@@ -1,4 +1,4 @@
-#include "table_file.hpp"
+#include "tuning_file.hpp"
 
 #include <sys/file.h>
 

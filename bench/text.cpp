@@ -8,7 +8,7 @@
 
 #include "base/format.hpp"
 #include "base/names.hpp"
-#include "report.hpp"
+#include "results.hpp"
 
 namespace ub::bench {
 namespace {

@@ -1,0 +1,63 @@
+#include "base/background.hpp"
+
+#include <unistd.h>
+
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace ub::detail {
+namespace {
+
+struct CleanUps {
+  std::mutex mutex;
+  std::condition_variable changed;
+  int running = 0;
+  bool is_exiting = false;
+  pid_t process = ::getpid();
+};
+
+CleanUps& clean_ups();
+
+void wait_at_exit() {
+  CleanUps& all = clean_ups();
+  if (all.process != ::getpid()) return;  // A forked child has none of the threads.
+  std::unique_lock lock(all.mutex);
+  all.is_exiting = true;
+  all.changed.wait_for(lock, std::chrono::seconds(5), [&] { return all.running == 0; });
+}
+
+/// The first call follows the start of the library that is cleaned up, so the wait precedes its
+/// end.
+CleanUps& clean_ups() {
+  static CleanUps& all = *[] {
+    static_cast<void>(std::atexit(wait_at_exit));
+    return new CleanUps;
+  }();
+  return all;
+}
+
+}  // namespace
+
+void clean_up_in_background(std::function<void()> work) noexcept {
+  try {
+    CleanUps& all = clean_ups();
+    const std::scoped_lock lock(all.mutex);
+    if (all.is_exiting) return;
+    std::thread([&all, work = std::move(work)]() mutable {
+      try {
+        std::exchange(work, nullptr)();
+      } catch (...) {  // NOLINT(bugprone-empty-catch): nobody is left to tell.
+      }
+      const std::scoped_lock at_end(all.mutex);
+      --all.running;
+      all.changed.notify_all();
+    }).detach();
+    ++all.running;
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the system takes everything back at exit.
+  }
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,28 @@
+// Between them, these have all code that differs by architecture.
+
+#include "collectives/kernel/cuda_block.cuh"
+#include "collectives/kernel/fused_two_shot.hpp"
+#include "collectives/kernel/packet.hpp"
+#include "collectives/launcher.hpp"
+
+namespace ub::detail {
+
+// NOLINTBEGIN(misc-use-internal-linkage): nothing launches them
+
+__global__ void __launch_bounds__(cuda_packet_threads, cuda_blocks_per_multiprocessor)
+    sample_reduce(const __grid_constant__ Call call) {
+  __shared__ BlockScratch scratch;
+  CudaBlock<cuda_packet_threads, 2> block(scratch, call.team.rank);
+  reduce_by_packets<2>(block, call, Reduction<F16>{{}, call.op, call.team.size});
+}
+
+__global__ void __launch_bounds__(cuda_wide_threads, cuda_blocks_per_multiprocessor)
+    sample_norm(const __grid_constant__ Call call) {
+  __shared__ BlockScratch scratch;
+  CudaBlock<cuda_wide_threads, 1> block(scratch, call.team.rank);
+  norm_in_two_shots<BF16, Unrolling<2, 2, 2>>(block, call);
+}
+
+// NOLINTEND(misc-use-internal-linkage)
+
+}  // namespace ub::detail
