@@ -1,6 +1,7 @@
 """What both benchmarks do to start and to end."""
 
 import argparse
+import os
 
 import contenders
 import timing
@@ -17,14 +18,15 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, peers: list[str]) -> None:
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--peers", nargs="*", default=list(GPU_PEERS), choices=list(GPU_PEERS))
+    parser.add_argument("--peers", nargs="*", default=peers, choices=peers)
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
 
 
 def start(device: str) -> userbuffers.UserBuffersManager:
     on_gpu = device == "cuda"
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # It can stall connecting in a first call.
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     manager = userbuffers.initialize(device="local-rank" if on_gpu else "cpu", timeout=60)
     if on_gpu:
@@ -34,9 +36,10 @@ def start(device: str) -> userbuffers.UserBuffersManager:
 
 
 def enter_field(peers: list[str], count: int, device: torch.device) -> list[contenders.Contender]:
-    """The first is the reference."""
-    field = contenders.plain(count, device) + contenders.ours(count, device)
-    for peer in peers if device.type == "cuda" else []:
+    """`plain` is torch.distributed on ordinary memory, and comes first."""
+    field = contenders.plain(count, device) if "plain" in peers else []
+    field += contenders.ours(count, device)
+    for peer in [name for name in peers if name in GPU_PEERS and device.type == "cuda"]:
         try:
             field += GPU_PEERS[peer](count, device)
         except RuntimeError as error:

@@ -64,14 +64,14 @@ def main() -> int:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 256])
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--hidden", type=int, default=4096)
-    job.add_flags(parser)
+    job.add_flags(parser, list(job.GPU_PEERS))
     arguments = parser.parse_args()
 
     manager = job.start(arguments.device)
     device, largest = manager.device, max(arguments.batches)
     compare_eager_calls(arguments.rounds, device)
 
-    field = job.enter_field(arguments.peers, largest * arguments.hidden, device)
+    field = job.enter_field(["plain", *arguments.peers], largest * arguments.hidden, device)
     model = Model(
         arguments.layers, arguments.hidden, largest, manager.rank, manager.world_size, device
     )

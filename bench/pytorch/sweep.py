@@ -63,7 +63,7 @@ def main() -> None:
     )
     parser.add_argument("--calls", type=int, default=20, help="in a graph")
     parser.add_argument("--json", type=pathlib.Path, help="also write the times to this file")
-    job.add_flags(parser)
+    job.add_flags(parser, ["plain", *job.GPU_PEERS])
     arguments = parser.parse_args()
     if arguments.calls < 1 or any(size < 16 or size % 16 for size in arguments.sizes):
         parser.error("--calls must be positive, and --sizes positive multiples of 16")

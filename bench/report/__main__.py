@@ -5,9 +5,8 @@ import sys
 
 import report
 from report.machine import ROOT, Machine
-from report.page import Page
 from report.plan import Plan
-from report.store import Store
+from report.store import Store, stamp_of
 
 
 def parse_flags() -> argparse.Namespace:
@@ -24,7 +23,7 @@ def parse_flags() -> argparse.Namespace:
         nargs="+",
         choices=range(2, 17),
         metavar="N",
-        help="2 to 16 (those of 2, 4 and 8 that the machine has GPUs or cores for)",
+        help="2 to 16 (2, 4 and 8, as far as the machine has GPUs or cores, or MPS on one GPU)",
     )
     add(
         "--only",
@@ -44,11 +43,8 @@ def execute(flags: argparse.Namespace, store: Store) -> None:
     if not (build / "src/tools/ub-info").exists():
         sys.exit(f"{build} holds no build with the tools")
     machine = Machine.survey(build)
-    if (earlier := store.machine()) and (earlier.gpus, earlier.processor) != (
-        machine.gpus,
-        machine.processor,
-    ):
-        sys.exit(f"{store.folder} holds the runs of another machine; give a new folder")
+    if (earlier := store.machine()) and earlier.identity() != machine.identity():
+        sys.exit(f"{store.folder} is from another machine, or MPS has changed; give a new folder")
     runs = list(Plan(machine, build, flags.quick).runs(flags.ranks or machine.default_ranks()))
     names = [run.name for run in runs]
     for pattern in flags.only:
@@ -58,11 +54,19 @@ def execute(flags: argparse.Namespace, store: Store) -> None:
     for run in runs:
         if any(fnmatch.fnmatch(run.name, pattern) for pattern in flags.only):
             print(f"{run.name}: ", end="", flush=True)
-            print("kept" if store.has(run) else store.execute(run, flags.timeout).failure or "ok")
+            stamp = stamp_of(run, build, machine)
+            if store.has(stamp):
+                print("kept")
+            else:
+                print(store.execute(run, stamp, flags.timeout).failure or "ok")
 
 
 def main() -> int:
     flags = parse_flags()
+    try:  # After the flags, so that --help needs nothing.
+        from report.page import Page
+    except ImportError as error:
+        sys.exit(f"{error}: pip install matplotlib")
     store = Store(flags.folder)
     if flags.only:
         execute(flags, store)

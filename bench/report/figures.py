@@ -66,13 +66,12 @@ def ratios(above: Curve, below: Curve) -> Curve:
 
 
 def doublings(curve: Curve) -> Curve:
-    """For each size, its time over that of the size that is half as large, within 1%."""
-    return {
-        size: time / curve[half]
-        for size, time in curve.items()
-        for half in curve
-        if abs(2 * half - size) <= size / 100
-    }
+    """For each size, its time over the least among the sizes from half as large on, within 1%."""
+    found = {}
+    for size, time in curve.items():
+        if smaller := [curve[other] for other in curve if other < size <= 2.02 * other]:
+            found[size] = time / min(smaller)
+    return found
 
 
 def spell_size(size: int) -> str:

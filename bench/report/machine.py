@@ -6,6 +6,7 @@ import pathlib
 import re
 import subprocess
 import sys
+import sysconfig
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 
@@ -17,6 +18,9 @@ FOR_A_SHARED_GPU = {
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     "CUDA_MODULE_LOADING": "EAGER",
 }
+MATTERS = re.compile(
+    r"USERBUFFERS_|NCCL_|CUDA_(VISIBLE|MODULE)|TORCH_SYMM|GLOO_|OMP_NUM|LD_PRELOAD"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Machine:
             or os.path.exists("/tmp/nvidia-mps/control"),
         )
 
+    def identity(self) -> tuple[object, ...]:
+        """Times from machines that differ in this do not belong in one report."""
+        return self.gpus, self.processor, self.cores, self.has_mps
+
     def default_ranks(self) -> list[int]:
         if len(self.gpus) == 1:
             return [2, 4, 8] if self.has_mps else [2]
@@ -56,11 +64,13 @@ class Machine:
         return 0 < len(self.gpus) < ranks
 
     def environment(self, ranks: int) -> dict[str, str]:
-        """Defaults, over which the caller's own variables win."""
+        """All that bears on a time: defaults, over which the caller's own variables win."""
         settings = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         if self.shares_gpus(ranks):
             settings |= FOR_A_SHARED_GPU | {"NCCL_MAX_CTAS": str(min(32, 128 // ranks))}
-        return {name: os.environ.get(name, value) for name, value in settings.items()}
+        if self.gpus and "NCCL: /" not in self.description and (nccl := _nccl_of_pytorch()):
+            settings["LD_PRELOAD"] = str(nccl)
+        return settings | {name: value for name, value in os.environ.items() if MATTERS.match(name)}
 
     def mpirun(self, ranks: int) -> list[str]:
         command = [str(ROOT / "scripts/lib/mpirun"), "-n", str(ranks)]
@@ -79,6 +89,11 @@ class Machine:
             f"--nproc-per-node={ranks}",
             *loopback,
         ]
+
+
+def _nccl_of_pytorch() -> pathlib.Path | None:
+    library = pathlib.Path(sysconfig.get_path("platlib")) / "nvidia/nccl/lib/libnccl.so.2"
+    return library if library.exists() else None
 
 
 def _is_open_mpi() -> bool:

@@ -105,7 +105,7 @@ class Page:
             "Speed-up over PyTorch's symmetric memory": speed_up("pytorch", "symm"),
             "Time over the copy's, at 16 KiB": lambda each: at(each.over_copy(), 16 * KIB),
             "Time over the copy's, at 64 MiB": lambda each: at(each.over_copy(), 64 * MIB),
-            "The most that doubling a message multiplies its time by": lambda each: most(
+            "The most that up to twice the size multiplies the time by": lambda each: most(
                 figures.doublings(each.curve("fine"))
             ),
             "Bandwidth over that of a message a 16th as large": lambda each: most(
@@ -180,8 +180,11 @@ class Page:
             for kind, text in CONDITIONS.items():
                 found[f"{OURS}, {text}"] = each.curve(kind)
                 found[f"{self._peer}, {text}"] = each.best_peer(kind)
-            found[f"{OURS}, 99th percentile"] = each.curves("tail", "p99_us").get(OURS, {})
-            found[f"{self._peer}, 99th percentile"] = each.best_peer("tail", member="p99_us")
+            batches = "batches of 10" if self._machine.gpus else "single calls"
+            for member, text in [("time_us", "median"), ("p99_us", "99th percentile")]:
+                label = f"{text} of 1,000 {batches}"
+                found[f"{OURS}, {label}"] = each.curves("tail", member).get(OURS, {})
+                found[f"{self._peer}, {label}"] = each.best_peer("tail", member=member)
             return found
 
         yield self._times([16 * KIB, 64 * KIB, MIB], curves)
@@ -215,7 +218,7 @@ class Page:
         yield (
             "A time is the median batch of the slowest rank, divided by its calls, which are out of "
             "place except in PyTorch. Every result was checked. Each speed-up compares times of one "
-            "run. The 99th percentile is among 1,000 batches."
+            "run."
         )
         notes = [
             note for each in self._all for note in each.runs.get("all_reduce", {}).get("notes", [])

@@ -20,6 +20,8 @@ class Run:
     """0 for the suite whose ranks are threads."""
     command: list[str]
     environment: dict[str, str]
+    peer: str = ""
+    """The start of a contender's name, without which the run has failed."""
 
     @property
     def name(self) -> str:
@@ -37,7 +39,12 @@ class Plan:
         cases = "Peers.EverySixteenBit*" if self.is_quick else "*"
         flags = [f"--gtest_filter={cases}{backend}*", f"--gtest_output=json:{RESULTS}"]
         if not self.is_quick:
-            yield Run("suite", 0, [str(self.build / "tests/ub-tests"), *flags], {})
+            yield Run(
+                "suite",
+                0,
+                [str(self.build / "tests/ub-tests"), *flags],
+                self.machine.environment(1),
+            )
         for ranks in rank_counts:
             suite = [*self.machine.mpirun(ranks), str(self.build / "mpi_tests/ub-mpi-tests")]
             yield Run("suite", ranks, [*suite, *flags], self.machine.environment(ranks))
@@ -69,9 +76,10 @@ class Plan:
             words += ["-d", "bfloat16" if on_gpu else "float"]
         words += ["-n", str(calls or (100 if on_gpu else 20))]
         words += ["-G" if on_gpu and not is_eager else "--batches", str(batches)]
+        peer = "" if "--compare" not in words else "nccl" if on_gpu else "mpi"
         bench = [*self.machine.mpirun(ranks), str(self.build / "bench/ub-bench")]
         environment = self.machine.environment(ranks) | variables
-        return Run(kind, ranks, [*bench, *words, "-J", RESULTS], environment)
+        return Run(kind, ranks, [*bench, *words, "-J", RESULTS], environment, peer)
 
     def _all_reduces(self, ranks: int) -> Iterator[Run]:
         on_gpu = bool(self.machine.gpus)
@@ -114,4 +122,6 @@ class Plan:
         sweep = [str(ROOT / "bench/pytorch/sweep.py"), "--peers", "symm", "--json", RESULTS]
         sizes = ["--sizes", str(KIB), str(self._largest)] if self.is_quick else []
         environment = self.machine.environment(ranks) | {"PYTHONPATH": str(self.build / "python")}
-        yield Run("pytorch", ranks, [*self.machine.torchrun(ranks), *sweep, *sizes], environment)
+        yield Run(
+            "pytorch", ranks, [*self.machine.torchrun(ranks), *sweep, *sizes], environment, "symm"
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import pathlib
@@ -23,6 +24,17 @@ class Record:
     failure: str
     """Empty if it succeeded."""
     results: Any
+    stamp: str = ""
+
+
+def stamp_of(run: Run, build: pathlib.Path, machine: Machine) -> str:
+    """It changes with the command, the settings, the libraries and the tuning table."""
+    files = [build / "src/libuserbuffers.so", build / "bench/ub-bench"]
+    files.append(pathlib.Path(run.environment.get("USERBUFFERS_TUNING_TABLE", "")))
+    digest = hashlib.sha256(os.fsencode(_spell(run) + machine.description))
+    for file in files:
+        digest.update(file.read_bytes() if file.is_file() else b"")
+    return digest.hexdigest()
 
 
 class Store:
@@ -43,11 +55,11 @@ class Store:
             Record(**json.loads(path.read_text())) for path in sorted(self._runs.glob("*.json"))
         ]
 
-    def has(self, run: Run) -> bool:
-        """Whether this very command has succeeded here."""
-        return any(one.command == _spell(run) and not one.failure for one in self.records())
+    def has(self, stamp: str) -> bool:
+        """Whether that very run has succeeded here."""
+        return any(one.stamp == stamp and not one.failure for one in self.records())
 
-    def execute(self, run: Run, timeout: float) -> Record:
+    def execute(self, run: Run, stamp: str, timeout: float) -> Record:
         results = self._runs / f"{run.name}.results"
         results.unlink(missing_ok=True)
         command = [word.replace(RESULTS, str(results)) for word in run.command]
@@ -58,11 +70,17 @@ class Store:
         except (OSError, ValueError):
             found, failure = None, failure or "it wrote no results"
         results.unlink(missing_ok=True)
-        record = Record(run.kind, run.ranks, run.name, _spell(run), failure, found)
+        if run.peer and not failure and not _has_peer(found, run.peer):
+            failure = f"it timed no {run.peer}"
+        record = Record(run.kind, run.ranks, run.name, _spell(run), failure, found, stamp)
         draft = self._runs / f"{run.name}.new"
         draft.write_text(json.dumps(dataclasses.asdict(record)))
         draft.replace(self._runs / f"{run.name}.json")
         return record
+
+
+def _has_peer(results: Any, peer: str) -> bool:
+    return any(name.startswith(peer) for row in results["rows"] for name in row["results"])
 
 
 def _finish(command: list[str], environment: dict[str, str], log: Any, timeout: float) -> str:
