@@ -10,7 +10,7 @@ import sysconfig
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 
-# Without these, the peers refuse ranks that share a GPU, or their kernels do not fit on it together.
+# Without these, the peers refuse ranks that share a GPU, or their kernels do not all fit on it.
 FOR_A_SHARED_GPU = {
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",
     "NCCL_NVLS_ENABLE": "0",

@@ -216,9 +216,9 @@ class Page:
 
     def _method(self) -> Iterator[str]:
         yield (
-            "A time is the median batch of the slowest rank, divided by its calls, which are out of "
-            "place except in PyTorch. Every result was checked. Each speed-up compares times of one "
-            "run."
+            "A time is the median batch of the slowest rank, divided by its calls, which are out "
+            "of place except in PyTorch. Every result was checked. Each speed-up compares times of "
+            "one run."
         )
         notes = [
             note for each in self._all for note in each.runs.get("all_reduce", {}).get("notes", [])

@@ -9,7 +9,7 @@ class KeptError {
  public:
   /// On the inside. What `work` throws goes on, and is kept.
   template <class Work>
-  void keeping(Work work) {
+  void keeping(const Work& work) {
     try {
       work();
     } catch (...) {
@@ -20,7 +20,7 @@ class KeptError {
 
   /// On the outside. If `work` throws, what was kept takes the place of that.
   template <class Work>
-  auto rethrowing(Work work) {
+  auto rethrowing(const Work& work) {
     try {
       return work();
     } catch (...) {

@@ -69,6 +69,20 @@ UB_VECTOR_CODE __m256i encode(const Numbers<BF16>& numbers) {
                             rounded_to_bf16(numbers.parts[1]), odd_elements);
 }
 
+/// In rank order.
+template <class Format>
+UB_VECTOR_CODE Numbers<Format> total_at(const std::byte* const* inputs, int ranks, std::size_t at) {
+  Numbers<Format> total{};
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Numbers<Format> next =
+        decode(Format{}, _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(inputs[rank] + at)));
+    for (std::size_t i = 0; i < std::size(next.parts); ++i) {
+      total.parts[i] = rank == 0 ? next.parts[i] : total.parts[i] + next.parts[i];
+    }
+  }
+  return total;
+}
+
 /// What is summed at once, in registers: a cache line.
 constexpr std::size_t step_bytes = 64;
 constexpr std::size_t vectors = step_bytes / sizeof(__m256i);
@@ -93,24 +107,14 @@ template <class Format, int Ranks>
 
   for (std::size_t at = range.begin; at < range.end; at += step_bytes) {
     const std::size_t ahead = least(at + prefetch_bytes, range.end - 1);
-    Numbers<Format> totals[vectors]{};
-    for (int rank = 0; rank < ranks; ++rank) {
-      __builtin_prefetch(inputs[rank] + ahead);
-      const auto* from = reinterpret_cast<const __m256i_u*>(inputs[rank] + at);
-      for (std::size_t i = 0; i < vectors; ++i) {
-        const Numbers<Format> next = decode(Format{}, _mm256_loadu_si256(from + i));
-        for (std::size_t part = 0; part < std::size(next.parts); ++part) {
-          totals[i].parts[part] =
-              rank == 0 ? next.parts[part] : totals[i].parts[part] + next.parts[part];
-        }
-      }
-    }
+    for (int rank = 0; rank < ranks; ++rank) __builtin_prefetch(inputs[rank] + ahead);
     __m256i results[vectors];
     for (std::size_t i = 0; i < vectors; ++i) {
-      if (averages) {
-        for (__m256& part : totals[i].parts) part /= divisor;
+      Numbers<Format> total = total_at<Format>(inputs.data(), ranks, at + i * sizeof(__m256i));
+      for (__m256& part : total.parts) {
+        if (averages) part /= divisor;
       }
-      results[i] = encode(totals[i]);
+      results[i] = encode(total);
     }
     for (int target = 0; target < targets; ++target) {
       __builtin_prefetch(outputs[target] + ahead, 1);

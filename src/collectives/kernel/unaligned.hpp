@@ -7,8 +7,10 @@
 #include "collectives/kernel/formats.hpp"
 
 #ifdef __SANITIZE_THREAD__
+// NOLINTBEGIN(readability-identifier-naming): they are its own
 extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
 extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+// NOLINTEND(readability-identifier-naming)
 #endif
 
 namespace ub::detail {
