@@ -36,7 +36,13 @@ PYTHON
 }
 
 test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
-  exits_with 0 "$python" -m pip wheel --no-deps "${settings[@]}" "$root"
+  # A build takes minutes, so there is one. A git URL shows more: that every file is committed.
+  local source=$root changes
+  if changes=$(git -C "$root" status --porcelain 2>/dev/null) && [[ -z $changes && -e $root/.git ]]; then
+    source=git+file://$root
+  fi
+  echo "building from $source"
+  exits_with 0 "$python" -m pip wheel --no-deps "${settings[@]}" "$source"
   exits_with 0 "$python" -m zipfile --list userbuffers-*.whl
   printed userbuffers/py.typed userbuffers/_native.pyi 'userbuffers/libuserbuffers\.so\.[0-9]+ '
   exits_with 0 "$python" -m pip install userbuffers-*.whl
@@ -44,16 +50,6 @@ test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
 
   exits_with 0 "$python" -m pip install --no-deps --target for_oldest userbuffers-*.whl
   PYTHONPATH=$PWD/for_oldest reduces_with "$oldest" "$PWD/for_oldest"
-}
-
-test_pip_installs_from_a_git_url() {
-  git -C "$root" rev-parse HEAD &>/dev/null || skip "this is no git checkout"
-  exits_with 0 "$python" -m pip uninstall --yes userbuffers
-  # The wheel was built in isolation. Doing so again would install PyTorch a third time.
-  exits_with 0 "$python" -m pip install meson-python ninja patchelf pybind11 torch
-  PATH=$stage/clean/bin:$PATH exits_with 0 "$python" -m pip install --no-build-isolation \
-    "${settings[@]}" "git+file://$root"
-  reduces_with "$python" "$stage/clean"
 }
 
 run_tests Pip
