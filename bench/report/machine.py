@@ -1,6 +1,7 @@
 """What this machine has, and how programs start on it."""
 
 import dataclasses
+import functools
 import os
 import pathlib
 import re
@@ -96,6 +97,7 @@ def _nccl_of_pytorch() -> pathlib.Path | None:
     return library if library.exists() else None
 
 
+@functools.cache
 def _is_open_mpi() -> bool:
     version = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, check=False)
     return re.search("Open MPI|OpenRTE", version.stdout) is not None

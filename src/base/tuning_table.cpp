@@ -12,7 +12,7 @@ namespace ub::detail {
 namespace {
 
 /// Rises if a release writes what an earlier one would refuse or misread. Every earlier version
-/// stays readable, and tests/data has a table of each.
+/// stays readable, and tests/tuning_table_test.cpp has a table of each.
 constexpr int format_version = 1;
 constexpr std::string_view version_key = "tuning_table_version";
 constexpr std::string_view limit_prefix = "packets_up_to.";

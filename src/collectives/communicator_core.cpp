@@ -109,13 +109,13 @@ void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
 }
 
 void CommunicatorCore::consult_tuning_table() {
+  if (manager_->nodes().are_several()) {
+    return manager_->log().info("the tuning table does not apply to a job of several nodes");
+  }
   const Gpu& gpu = manager_->placement().gpu;
   const std::string heading =
       job_heading(manager_->group(), {gpu.name, gpu.uuid, settings_.max_blocks});
-  const TuningTable::Section* section = manager_->tuning_table().find(heading);
-  if (manager_->nodes().are_several()) {
-    manager_->log().info("the tuning table does not apply to a job of several nodes");
-  } else if (section != nullptr) {
+  if (const TuningTable::Section* section = manager_->tuning_table().find(heading)) {
     for (std::size_t i = 0; i < section->limits.size(); ++i) {
       if (section->limits[i]) planner_.sizing.packet_limits[i] = section->limits[i];
     }
