@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/cold_copy.hpp"
 #include "collectives/crossing_plan.hpp"
 #include "collectives/wait_chain.hpp"
 
@@ -51,12 +52,14 @@ TEST(Nodes, CounterpartsAreMutual) {
   }
 }
 
-detail::Call planned(const Nodes& nodes, std::size_t bytes, DataType type, int blocks) {
+detail::Call planned(const Nodes& nodes, std::size_t bytes, DataType type, int blocks,
+                     Backend backend = Backend::host) {
   detail::Call call{};
   call.operation = Operation::all_reduce;
   call.type = type;
   call.bytes = call.extents[0] = call.extents[1] = bytes;
-  const detail::Planner planner{{}, nodes.world_size(), Algorithm::automatic, blocks};
+  const detail::Planner planner{
+      {.backend = backend}, nodes.world_size(), Algorithm::automatic, blocks};
   call.plan = plan_crossing(planner, nodes, call);
   return call;
 }
@@ -65,7 +68,8 @@ TEST(CrossingPlan, CoversEveryShareWithChunksThatFitTheirSlots) {
   for (const std::string_view layout : layouts) {
     const Nodes nodes = nodes_of(layout, 0);
     for (std::size_t bytes = 0; bytes < std::size_t{1} << 47; bytes = bytes * 3 / 4 * 2 + 2) {
-      const detail::Call call = planned(nodes, bytes, DataType::bf16, most_channels(nodes));
+      const detail::Call call =
+          planned(nodes, bytes, DataType::bf16, most_channels(nodes), Backend::cuda);
       const detail::Itinerary itinerary = itinerary_of(nodes, call);
       ASSERT_TRUE(call.plan.grid >= 1 && call.plan.grid <= most_channels(nodes));
       ASSERT_GE(itinerary.chunks * call.plan.round_bytes, call.plan.block_bytes);
@@ -82,6 +86,22 @@ TEST(CrossingPlan, CoversEveryShareWithChunksThatFitTheirSlots) {
   }
 }
 
+TEST(CrossingPlan, GivesEveryRankOfAHostJobSmallerMessagesWhereAnyHasMoreLinks) {
+  const auto expect = [](std::string_view layout, Backend backend, std::size_t kib) {
+    for (int rank = 0; rank < std::ssize(layout); ++rank) {
+      const detail::Plan plan =
+          planned(nodes_of(layout, rank), 1 << 30, DataType::f32, 1, backend).plan;
+      const std::size_t parts = plan.algorithm == Algorithm::packet ? 1 : 2;
+      EXPECT_EQ(parts * plan.round_bytes, kib << 10) << layout << ", rank " << rank;
+    }
+  };
+  expect("aabb", Backend::host, 256);
+  expect("aab", Backend::host, 128);
+  expect("aaab", Backend::host, 64);
+  expect("abcdefghijklmnop", Backend::host, 64);
+  expect("abcd", Backend::cuda, 256);
+}
+
 TEST(CrossingPlan, TakesOneStepOnlyWhereThatAddsLittleTraffic) {
   const auto steps = [](std::string_view layout, std::size_t bytes, DataType type) {
     return planned(nodes_of(layout, 0), bytes, type, 1).plan.algorithm == Algorithm::packet ? 1 : 2;
@@ -92,6 +112,19 @@ TEST(CrossingPlan, TakesOneStepOnlyWhereThatAddsLittleTraffic) {
   EXPECT_EQ(steps("abcd", 32 << 10, DataType::f32), 1);
   EXPECT_EQ(steps("abcd", 64 << 10, DataType::f32), 2);
   EXPECT_EQ(steps("aaab", 4, DataType::f32), 2);
+}
+
+TEST(ColdCopy, CopiesExactlyItsBytesAtAnyLengthAndAlignment) {
+  std::vector<std::byte> from(detail::prefetch_bytes + 300);
+  for (std::size_t i = 0; i < from.size(); ++i) from[i] = static_cast<std::byte>(1 + i % 251);
+  for (std::size_t bytes = 0; bytes + 3 <= from.size(); ++bytes) {
+    const std::size_t skip = bytes % 3;
+    std::vector<std::byte> expected(from.size() + 64);
+    std::vector<std::byte> copy = expected;
+    std::copy_n(&from[skip], bytes, &expected[1]);
+    detail::copy_cold(&copy[1], &from[skip], bytes);
+    ASSERT_TRUE(copy == expected) << bytes;
+  }
 }
 
 TEST(WaitChain, LeadsToTheRankThatWaitsForNobody) {

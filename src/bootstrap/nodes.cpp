@@ -24,6 +24,7 @@ Nodes::Nodes(std::span<const int> labels, int rank) : rank_(rank) {
   seating_ = near();
   for (int other = 0; other < world_size(); ++other) {
     if (!is_near(other)) seating_.push_back(other);
+    most_counterparts_ = std::max(most_counterparts_, static_cast<int>(counterparts(other).size()));
   }
 }
 

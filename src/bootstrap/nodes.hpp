@@ -43,6 +43,8 @@ class Nodes {
   [[nodiscard]] int delegate(int owner, int node) const;
   /// The ranks of other nodes that are delegates of `rank`, or whose delegate it is. Ascending.
   [[nodiscard]] std::vector<int> counterparts(int rank) const;
+  /// Of any rank, and at least 1.
+  [[nodiscard]] int most_counterparts() const { return most_counterparts_; }
 
   /// As in "0 1 | 2 3".
   [[nodiscard]] std::string describe() const;
@@ -52,6 +54,7 @@ class Nodes {
   std::vector<int> node_of_;
   std::vector<std::vector<int>> members_;
   std::vector<int> seating_;
+  int most_counterparts_ = 1;
 };
 
 }  // namespace ub::detail

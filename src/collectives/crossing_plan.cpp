@@ -1,6 +1,7 @@
 #include "collectives/crossing_plan.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 namespace ub::detail {
@@ -76,15 +77,18 @@ Itinerary loads_of(const Nodes& nodes, const Call& call, Algorithm algorithm) {
   return itinerary;
 }
 
+/// A CPU's links share its cache, so they share what a step sends, until messages get so small that
+/// their system calls cost more.
+std::size_t chunk_bytes_of(const Sizing& sizing, const Nodes& nodes) {
+  if (sizing.backend != Backend::host) return sizing.chunk_bytes;
+  constexpr std::size_t least_chunk_bytes = 64 << 10;
+  const std::size_t share = std::bit_floor(most_chunk_bytes / nodes.most_counterparts());
+  return std::min(sizing.chunk_bytes, std::max(share, least_chunk_bytes));
+}
+
 }  // namespace
 
-int most_channels(const Nodes& nodes) {
-  std::size_t links = 1;
-  for (int rank = 0; rank < nodes.world_size(); ++rank) {
-    links = std::max(links, nodes.counterparts(rank).size());
-  }
-  return std::min(8, max_ranks / static_cast<int>(links));
-}
+int most_channels(const Nodes& nodes) { return std::min(8, max_ranks / nodes.most_counterparts()); }
 
 std::size_t crossing_staging_bytes(const Planner& planner, const Nodes& nodes) {
   return nodes.near().size() == 1 ? 0 : widest_row_bytes * nodes.world_size() * planner.max_blocks;
@@ -105,7 +109,7 @@ Plan plan_crossing(const Planner& planner, const Nodes& nodes, const Call& call)
     unit_bytes = std::accumulate(loads.pitches + side::output, std::end(loads.pitches), unit_bytes);
   }
   const std::size_t cuts =
-      planner.sizing.chunk_bytes / (std::max<std::size_t>(unit_bytes, 1) * cut);
+      chunk_bytes_of(planner.sizing, nodes) / (std::max<std::size_t>(unit_bytes, 1) * cut);
   plan.grid = static_cast<int>(grid);
   plan.block_bytes = divide_up(units, grid * cut) * cut;
   plan.round_bytes = std::max<std::size_t>(cuts, 1) * cut;

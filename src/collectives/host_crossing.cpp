@@ -1,3 +1,6 @@
+#include <thread>
+
+#include "base/cold_copy.hpp"
 #include "collectives/host_threads.hpp"
 #include "collectives/kernel/crossing/across_nodes.hpp"
 
@@ -9,8 +12,15 @@ class ServingBlock : public HostBlock {
  public:
   ServingBlock(const HostBlock& block, Port* port) : HostBlock(block), port_(port) {}
 
+  /// A look at the network can be a system call, so a wait's usual spins would keep the core from
+  /// the awaited rank for too long.
   void serve() const {
-    if (port_ != nullptr) port_->serve();
+    if (port_ != nullptr && !port_->serve()) std::this_thread::yield();
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    const Range mine = share_of({0, bytes});
+    copy_cold(to + mine.begin, from + mine.begin, mine.size());
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/cold_copy.hpp"
 #include "collectives/kernel/formats.hpp"
 
 #ifdef __x86_64__
@@ -86,15 +87,13 @@ UB_VECTOR_CODE Numbers<Format> total_at(const std::byte* const* inputs, int rank
 /// What is summed at once, in registers: a cache line.
 constexpr std::size_t step_bytes = 64;
 constexpr std::size_t vectors = step_bytes / sizeof(__m256i);
-/// The CPU's own prefetching stops at the end of each page.
-constexpr std::size_t prefetch_bytes = 2048;
 
 /// `Ranks` is 0 for any number of them.
 template <class Format, int Ranks>
 [[gnu::flatten]] UB_VECTOR_CODE void sum_steps(const HostSum& sum, Range range) {
   const int ranks = Ranks != 0 ? Ranks : sum.ranks;
   const int targets = sum.targets;
-  const bool averages = sum.averages;
+  const bool averages = sum.divisor != 1;
   // Copies, which no store of a result can change.
   std::array<const std::byte*, max_ranks> inputs{};
   std::array<std::byte*, max_ranks> outputs{};
@@ -103,7 +102,7 @@ template <class Format, int Ranks>
     outputs[i] = sum.outputs[rank];
     if (++rank == ranks) rank = 0;
   }
-  const __m256 divisor = _mm256_set1_ps(static_cast<float>(ranks));
+  const __m256 divisor = _mm256_set1_ps(static_cast<float>(sum.divisor));
 
   for (std::size_t at = range.begin; at < range.end; at += step_bytes) {
     const std::size_t ahead = least(at + prefetch_bytes, range.end - 1);

@@ -4,14 +4,14 @@
 
 namespace ub::detail {
 
-/// A floating-point sum or average on the host, with the buffers of all ranks.
+/// A floating-point sum or average on the host, with the buffers of all ranks, or of all nodes.
 struct HostSum {
-  std::byte* const* inputs;
+  const std::byte* const* inputs;
   std::byte* const* outputs;
   int ranks;
   int first_target;  ///< The outputs are those of `targets` ranks from this one on, in a circle.
   int targets;
-  bool averages;
+  int divisor;  ///< 1 for a sum.
 };
 
 /// Does the start of `range` in the CPU's vector registers, with the bits that Reduction gives.

@@ -19,8 +19,8 @@ class Port {
 
   [[nodiscard]] virtual const Rings& rings() const = 0;
   /// Sends what has been posted and counts what has arrived, unless another thread is doing so.
-  /// It never waits, and makes no CUDA call.
-  virtual void serve() noexcept = 0;
+  /// It never waits, and makes no CUDA call. Whether anything moved.
+  virtual bool serve() noexcept = 0;
   /// Serves until what has been posted has left, or a short while.
   virtual void drain() noexcept = 0;
 };

@@ -38,6 +38,13 @@ class HostBlock {
     for (int i = threads_ == 1 ? 0 : (thread_ + crew) % threads_; i < count; i += threads_) task(i);
   }
 
+  /// This thread's.
+  [[nodiscard]] Range share_of(Range range) const {
+    return threads_ == 1
+               ? range
+               : range.piece(thread_, divide_up(range.size(), threads_ * cut_bytes) * cut_bytes);
+  }
+
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
     const Range mine = share_of({0, bytes});
     if (mine.size() != 0) std::memcpy(to + mine.begin, from + mine.begin, mine.size());
@@ -70,10 +77,10 @@ class HostBlock {
     if constexpr (std::is_same_v<typename Format::Number, float>) {
       if (reduction.op == ReduceOp::sum || reduction.op == ReduceOp::avg) {
         const auto& buffers = scratch().buffers;
-        mine.begin =
-            sum_in_vectors<Format>({buffers[side::input], buffers[side::output], reduction.ranks,
-                                    rank_, targets, reduction.op == ReduceOp::avg},
-                                   mine);
+        const int divisor = reduction.op == ReduceOp::avg ? reduction.ranks : 1;
+        mine.begin = sum_in_vectors<Format>(
+            {buffers[side::input], buffers[side::output], reduction.ranks, rank_, targets, divisor},
+            mine);
       }
     }
     for (std::size_t at = mine.begin; at < mine.end; at += tile_bytes) {
@@ -98,12 +105,6 @@ class HostBlock {
  private:
   /// The totals of a tile stay in the first-level cache.
   static constexpr std::size_t tile_elements = 1024;
-
-  [[nodiscard]] Range share_of(Range range) const {
-    return threads_ == 1
-               ? range
-               : range.piece(thread_, divide_up(range.size(), threads_ * cut_bytes) * cut_bytes);
-  }
 
   [[gnu::noinline]] bool vote(bool value) {
     const unsigned before = state_.phase.load();

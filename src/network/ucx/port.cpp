@@ -5,6 +5,7 @@
 #include <cstring>
 #include <thread>
 
+#include "base/cold_copy.hpp"
 #include "base/fail.hpp"
 
 namespace ub::detail {
@@ -162,7 +163,7 @@ void UcxPort::receive(std::span<const std::byte> message) const {
   }
   std::byte* end = rings_.end_of(Rings::in, static_cast<int>(label.channel),
                                  static_cast<int>(label.link), flag - 1);
-  std::memcpy(end - body.size(), body.data(), body.size());
+  copy_cold(end - body.size(), body.data(), body.size());
   word_at(end).store(flag);
 }
 
@@ -216,9 +217,10 @@ bool UcxPort::work() {
 }
 
 // NOLINTBEGIN(bugprone-exception-escape): there is room for every transfer, and UCX has been loaded
-void UcxPort::serve() noexcept {
+bool UcxPort::serve() noexcept {
   was_served_.store(true, std::memory_order_relaxed);
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) work();
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && work();
 }
 
 void UcxPort::drain() noexcept {

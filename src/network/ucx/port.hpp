@@ -28,7 +28,7 @@ class UcxPort final : public Port {
   std::optional<int> first_unready();
 
   [[nodiscard]] const Rings& rings() const override { return rings_; }
-  void serve() noexcept override;
+  bool serve() noexcept override;
   void drain() noexcept override;
 
   // For the progress thread.

@@ -6,6 +6,10 @@
 #include "collectives/kernel/pieces.hpp"
 #include "collectives/kernel/reduction.hpp"
 
+#ifndef __CUDACC__
+#include "collectives/host_sums.hpp"
+#endif
+
 namespace ub::detail {
 
 struct Term {
@@ -44,15 +48,19 @@ class Terms {
 #else
   template <class Block>
   void store_partial(const Block& block, std::byte* to, std::size_t bytes) const {
-    store_tiles<Number>(block, to, bytes, [](Number total) { return total; });
+    Range mine = block.share_of({0, bytes});
+    if (widening == 1) mine.begin = store_vectors(to, mine, 1);
+    store_tiles<Number>(to, mine, [](Number total) { return total; });
   }
 
   template <class Block>
   void store_result(const Block& block, std::byte* to, std::size_t bytes) const {
-    if (reduction_.op != ReduceOp::avg)
-      return store_tiles<Bits>(block, to, bytes,
-                               [](Number total) { return Format::encode(total); });
-    store_tiles<Bits>(block, to, bytes, [reduction = reduction_](Number total) {
+    const bool averages = reduction_.op == ReduceOp::avg;
+    Range mine = block.share_of({0, bytes});
+    mine.begin = store_vectors(to, mine, averages ? reduction_.ranks : 1);
+    if (!averages)
+      return store_tiles<Bits>(to, mine, [](Number total) { return Format::encode(total); });
+    store_tiles<Bits>(to, mine, [reduction = reduction_](Number total) {
       return Format::encode(reduction.scale(total));
     });
   }
@@ -96,14 +104,28 @@ class Terms {
     }
   }
 #else
-  /// A CPU takes one term at a time over a tile whose totals stay in its first-level cache.
-  template <class Stored, class Block, class Finish>
-  void store_tiles(const Block& block, std::byte* to, std::size_t bytes, Finish finish) const {
+  /// Does the start of a floating-point sum whose terms are all as wide as the input, in one pass.
+  /// Returns where it stopped.
+  std::size_t store_vectors(std::byte* to, Range range, int divisor) const {
+    if constexpr (std::is_same_v<Number, float>) {
+      if (reduction_.op != ReduceOp::sum && reduction_.op != ReduceOp::avg) return range.begin;
+      const std::byte* inputs[max_ranks];
+      for (int i = 0; i < count_; ++i) {
+        if (widening == 2 && terms_[i].is_partial) return range.begin;
+        inputs[i] = terms_[i].data;
+      }
+      return sum_in_vectors<Format>({inputs, &to, count_, 0, 1, divisor}, range);
+    }
+    return range.begin;
+  }
+
+  /// Takes one term at a time over a tile whose totals stay in the first-level cache.
+  template <class Stored, class Finish>
+  void store_tiles(std::byte* to, Range range, Finish finish) const {
     constexpr std::size_t tile = 512;
-    const std::size_t elements = bytes / sizeof(Bits);
-    for (std::size_t first = tile * block.thread(); first < elements;
-         first += tile * block.threads()) {
-      const std::size_t count = least(tile, elements - first);
+    const std::size_t end = range.end / sizeof(Bits);
+    for (std::size_t first = range.begin / sizeof(Bits); first < end; first += tile) {
+      const std::size_t count = least(tile, end - first);
       alignas(64) Number totals[tile];
       const auto take = [&](Term term, auto combine) {
         if (widening == 2 && term.is_partial) {

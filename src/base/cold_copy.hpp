@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+namespace ub::detail {
+
+/// How far ahead of its loads and stores a loop asks for memory. The CPU's own prefetching stops at
+/// the end of each page.
+inline constexpr std::size_t prefetch_bytes = 2048;
+
+/// A memcpy for memory that has left the core's own caches, as a ring's slot has by its next turn.
+inline void copy_cold(std::byte* to, const std::byte* from, std::size_t bytes) {
+  constexpr std::size_t line = 64;
+  std::size_t at = 0;
+  for (; at + prefetch_bytes < bytes; at += line) {
+    __builtin_prefetch(from + at + prefetch_bytes);
+    __builtin_prefetch(to + at + prefetch_bytes, 1);
+    std::memcpy(to + at, from + at, line);
+  }
+  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
+}  // namespace ub::detail
