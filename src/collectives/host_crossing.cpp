@@ -18,6 +18,7 @@ class ServingBlock : public HostBlock {
     if (port_ != nullptr && !port_->serve()) std::this_thread::yield();
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): kernels know their block's type
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
     const Range mine = share_of({0, bytes});
     copy_cold(to + mine.begin, from + mine.begin, mine.size());
