@@ -3,6 +3,7 @@
 import abc
 import atexit
 import contextlib
+import importlib
 import os
 import sys
 import weakref
@@ -15,6 +16,11 @@ import torch.distributed as dist
 from userbuffers import _native
 from userbuffers._error import Error, ErrorCode
 from userbuffers._waiting import wait_until
+
+if dist.is_available():
+    # Its default arguments hold for ever whichever default group exists as it is imported, and
+    # torch.compile imports it. Ahead of that group it holds none, which `_let_groups_go` needs.
+    importlib.import_module("torch.distributed.nn")
 
 # Whether a transfer has ended, and then its bytes.
 _Transfer = tuple[Callable[[], bool], Callable[[], bytes]]

@@ -195,8 +195,11 @@ def test_a_process_exits_cleanly_with_everything_still_alive(launch, device):
         assert output.endswith("16.0\n")
 
 
-def test_a_manager_keeps_no_thread_of_a_destroyed_group_into_the_interpreters_end():
-    program = """
+@pytest.mark.parametrize(
+    "work", ["pass", "torch.compile(torch.neg, backend='aot_eager')(x)"], ids=["eager", "compiled"]
+)
+def test_no_thread_of_a_destroyed_group_lives_into_the_interpreters_end(work):
+    program = f"""
         import atexit, pathlib
 
         def gloo_threads():
@@ -204,10 +207,12 @@ def test_a_manager_keeps_no_thread_of_a_destroyed_group_into_the_interpreters_en
             print(any("gloo" in name for name in names))
 
         atexit.register(gloo_threads)  # It runs last.
-        import torch.distributed as dist, userbuffers
+        import torch, torch.distributed as dist, userbuffers
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         userbuffers.initialize(device="cpu")
+        x = torch.ops.userbuffers.all_reduce(torch.ones(1))
+        {work}
         gloo_threads()
         dist.destroy_process_group()
         """
