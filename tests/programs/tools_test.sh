@@ -80,6 +80,13 @@ test_info_shows_the_build_the_libraries_and_each_setting() {
     'USERBUFFERS_HEAP_SIZE.*64m' 'USERBUFFERS_TIMEOUT.*300s' 'TIMOUT.*USERBUFFERS_TIMEOUT'
 }
 
+test_a_failed_job_sends_no_help_text_through_an_mpirun_that_may_crash_on_it() {
+  [[ $(mpirun --version) =~ \((Open\ MPI|OpenRTE)\)\ [0-4]\. ]] || skip "not Open MPI 4 or older"
+  USERBUFFERS_TUNING_TABLE=lost exits_with 1 ranks 2 "$bench" all_reduce
+  printed 'cannot load the tuning table "lost"'
+  [[ $output != *MPI_ABORT* ]] || fail "$output"
+}
+
 test_info_under_mpirun_says_what_was_chosen_and_why() {
   USERBUFFERS_BACKEND=host exits_with 0 ranks 2 "$info"
   printed 'rank: 0 of 2' 'rank: 1 of 2' 'backend: host \(.*asked for' 'mapping: ipc'
