@@ -107,9 +107,7 @@ Field make_field(UserBuffersManager& manager, Communicator& comm, Platform& plat
                                              : allocate_in_heap(manager, stream, flags);
   field.contenders.push_back(ours(comm, buffers, stream));
   if (!flags.compare) return field;
-  if (manager.backend() == Backend::cuda && flags.operation == Operation::all_gather_rows) {
-    field.notes.emplace_back("nccl: not timed: its all-gather takes only equal parts");
-  } else if (manager.backend() == Backend::cuda) {
+  if (manager.backend() == Backend::cuda) {
 #if UB_WITH_NCCL
     add_nccl(field, platform, flags);
 #else

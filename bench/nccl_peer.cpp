@@ -53,6 +53,8 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
       reduce_scatter_ = UB_REQUIRE(library_, ncclReduceScatter);
       all_gather_ = UB_REQUIRE(library_, ncclAllGather);
       broadcast_ = UB_REQUIRE(library_, ncclBroadcast);
+      group_start_ = UB_REQUIRE(library_, ncclGroupStart);
+      group_end_ = UB_REQUIRE(library_, ncclGroupEnd);
       if (rank == 0) check(UB_REQUIRE(library_, ncclGetUniqueId)(&id));
     });
     MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
@@ -107,6 +109,8 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
         return check(reduce_scatter_(input, output, work.count, type, op, comm(), stream));
       case Operation::all_gather:
         return check(all_gather_(input, output, work.count, type, comm(), stream));
+      case Operation::all_gather_rows:
+        return gather_rows(buffers, work, stream);
       case Operation::broadcast:
         return check(broadcast_(input, output, work.count, type, work.root, comm(), stream));
       case Operation::barrier:
@@ -117,6 +121,22 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
   }
 
  private:
+  void gather_rows(const Buffers& buffers, const Workload& work, cudaStream_t stream) const {
+    if (work.rows() % work.world_size == 0) {
+      return check(
+          all_gather_(buffers.input, buffers.output, work.part(0).bytes, ncclInt8, comm(), stream));
+    }
+    check(group_start_());
+    for (int owner = 0; owner < work.world_size; ++owner) {
+      const Workload::Part part = work.part(owner);
+      if (part.bytes == 0) continue;
+      std::byte* place = buffers.output + part.offset;
+      check(broadcast_(owner == work.rank ? buffers.input : place, place, part.bytes, ncclInt8,
+                       owner, comm(), stream));
+    }
+    check(group_end_());
+  }
+
   [[nodiscard]] ncclComm_t comm() const {
     ncclComm_t live = comm_;
     if (live == nullptr) detail::fail(ErrorCode::system, "NCCL was aborted");
@@ -135,6 +155,8 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
   decltype(ncclReduceScatter)* reduce_scatter_ = nullptr;
   decltype(ncclAllGather)* all_gather_ = nullptr;
   decltype(ncclBroadcast)* broadcast_ = nullptr;
+  decltype(ncclGroupStart)* group_start_ = nullptr;
+  decltype(ncclGroupEnd)* group_end_ = nullptr;
   std::atomic<ncclComm_t> comm_ = nullptr;
 };
 
@@ -169,6 +191,8 @@ void add_nccl(Field& field, Platform& platform, const Flags& flags) {
         });
   if (flags.operation == Operation::barrier) {
     field.notes.emplace_back("nccl: its barrier is an all-reduce of one element");
+  } else if (flags.operation == Operation::all_gather_rows) {
+    field.notes.emplace_back("nccl: it gathers unequal parts by a group of broadcasts");
   }
 }
 

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,8 @@ class Contender:
     finish: Finish
     reduce: Callable[[Tensor], Tensor] | None = None
     """Its all-reduce alone, which may overwrite the input."""
+    largest: float = math.inf
+    """With a message of more bytes it would wait for ever."""
 
 
 def add_and_norm(total: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,6 +111,20 @@ def nccl_window(count: int, device: torch.device) -> list[Contender]:
     return [then_norm("nccl-window", buffer, in_place)]
 
 
+def ranks_per_gpu() -> int:
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return math.ceil(ranks / max(torch.cuda.device_count(), 1))
+
+
+def _largest_of_symmetric_memory(device: torch.device) -> float:
+    """Its two-shot has up to 24 blocks, each with a multiprocessor and 16 KiB of a rank's slice.
+
+    All ranks' blocks must be resident together. Past that size the one-shot is not its best.
+    """
+    blocks = torch.cuda.get_device_properties(device).multi_processor_count // ranks_per_gpu()
+    return math.inf if blocks >= 24 else blocks * (16 << 10) * dist.get_world_size()
+
+
 def symmetric_memory(count: int, device: torch.device) -> list[Contender]:
     import torch.distributed._symmetric_memory as symm_mem
 
@@ -118,6 +136,7 @@ def symmetric_memory(count: int, device: torch.device) -> list[Contender]:
         operators["multicast"] = "multimem_all_reduce_"
 
     def contender(name: str, operator: Any) -> Contender:
-        return then_norm(f"symm-{name}", buffer, lambda partial: operator(partial, "sum", group))
+        made = then_norm(f"symm-{name}", buffer, lambda partial: operator(partial, "sum", group))
+        return dataclasses.replace(made, largest=_largest_of_symmetric_memory(device))
 
     return [contender(name, getattr(torch.ops.symm_mem, op)) for name, op in operators.items()]

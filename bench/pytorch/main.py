@@ -22,14 +22,15 @@ import userbuffers
 
 # Contenders round differently, and the layers carry that along.
 MOST_DEVIATION = 0.1
+# Wherever so many sit among Hopper's 132 multiprocessors, one of its 8 groups keeps 8 idle ones.
+MOST_WAITING_BLOCKS = 72
 
 
 def leave_room_for_gemms() -> None:
     """Where ranks share a GPU, a late one's GEMM needs a cluster of idle multiprocessors."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if ranks > max(torch.cuda.device_count(), 2):
+    if torch.cuda.is_available() and (ranks := contenders.ranks_per_gpu()) > 2:
         for budget in ["USERBUFFERS_MAX_BLOCKS", "NCCL_MAX_CTAS"]:
-            os.environ.setdefault(budget, str(64 // ranks))
+            os.environ.setdefault(budget, str(MOST_WAITING_BLOCKS // (ranks - 1)))
 
 
 def compare_eager_calls(rounds: int, device: torch.device) -> None:
@@ -52,6 +53,7 @@ def compare_steps(
     model: Model, field: list[contenders.Contender], batch: int, rounds: int, device: torch.device
 ) -> bool:
     """Gives whether all contenders computed the same."""
+    field = [one for one in field if model.input[:batch].nbytes <= one.largest]
     works, results = {}, {}
     for contender, with_gemms in itertools.product(field, [True, False]):
         name = contender.name if with_gemms else f"{contender.name} without GEMMs"

@@ -43,7 +43,7 @@ def time_size(
 ) -> dict[str, float]:
     works = {}
     for one in field:
-        if one.reduce is None:
+        if one.reduce is None or size > one.largest:
             continue
         message = one.buffer[: size // contenders.DTYPE.itemsize]
         with watched(f"the first calls of {one.name}"):
