@@ -103,6 +103,7 @@ def _pool_of_nccl() -> torch.cuda.MemPool:
 
 
 def nccl_window(count: int, device: torch.device) -> list[Contender]:
+    dist.all_reduce(torch.zeros(1, device=device))  # Its communicator is made by a first call.
     with torch.cuda.use_mem_pool(_pool_of_nccl()):
         buffer = torch.empty(count, dtype=DTYPE, device=device)
     backend: Any = dist.distributed_c10d._get_default_group()._get_backend(device)
