@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <utility>
+
 #include "collectives/signature.hpp"
 
 namespace ub::test {
@@ -35,6 +37,24 @@ TEST(Plan, CoversEveryMessageWithinItsBudgetAndScratch) {
                     bytes <= (slices ? capacity / 2 * ranks : capacity));
         }
       }
+    }
+  }
+}
+
+TEST(Plan, SlicesCoverAnySizeAndAreEven) {
+  for (std::uint32_t count = 1; count <= 16; ++count) {
+    const auto slicer = detail::Slicer::among(count);
+    for (std::size_t bytes = 0; bytes <= detail::max_bytes; bytes += bytes / 64 + 1) {
+      const std::size_t even =
+          detail::divide_up(bytes, count * detail::cut_bytes) * detail::cut_bytes;
+      std::size_t end = 0;
+      for (std::uint32_t index = 0; index < count; ++index) {
+        const detail::Range slice = slicer.slice(bytes, index);
+        ASSERT_EQ(slice.begin, std::exchange(end, slice.end));
+        ASSERT_TRUE(end % detail::cut_bytes == 0 || end == bytes);
+        ASSERT_LE(slice.size(), even + (bytes <= 4 << 20 ? 0 : (bytes >> 20) + detail::cut_bytes));
+      }
+      ASSERT_EQ(end, bytes) << count << " slices";
     }
   }
 }
@@ -131,7 +151,7 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   for (int which = 0; which < side::total; ++which) {
     call.extents[which] = std::max<std::size_t>(rows, 1) * call.epilogue.pitches[which];
   }
-  const auto [algorithm, grid, is_early, block_bytes, round_bytes, plan, slice] =
+  const auto [algorithm, grid, is_early, block_bytes, round_bytes, plan, slice, slicer] =
       planner.plan_rows(call);
 
   ASSERT_TRUE(grid >= 1 && grid <= planner.max_blocks);
@@ -140,7 +160,7 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   const std::size_t most_owned = call.shares.largest();
   if (algorithm == Algorithm::packet) {
     const std::size_t workers = std::size_t{plan.crew.value} * grid;
-    ASSERT_LE(plan.crew.value, planner.workers_per_block());
+    ASSERT_LE(plan.crew.value, planner.workers_per_block(algorithm));
     ASSERT_GE(workers * plan.own_run, most_owned * strips);
     ASSERT_GE(workers * plan.other_run, (rows - most_owned) * strips);
     ASSERT_LE(std::size_t{2} * plan.section_cells + most_owned * strips,
@@ -152,6 +172,9 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   ASSERT_GE(blocks_per_row * plan.strips_per_block * detail::strip_bytes, 4 * hidden);
   ASSERT_LT((blocks_per_row - 1) * plan.strips_per_block, strips);
   ASSERT_LE(plan.rows_per_block * strips, detail::max_strips);
+  // A worker has room for its share of the widest row, which has half the strips in 16 bits.
+  const std::size_t room = detail::max_strips / planner.workers_per_block(algorithm);
+  ASSERT_LE(plan.strips_per_worker, strips <= detail::max_strips / 2 ? room / 2 : room);
   if (blocks_per_row > 1) {
     ASSERT_LE(most_owned, plan.slots);  // Or cells would be used twice.
     ASSERT_LE(most_owned * strips * 8, planner.sizing.packet_capacity);

@@ -9,9 +9,10 @@ namespace ub::detail {
 
 class Port;
 
-/// Packets of a word want many threads. The other kernels want twice the registers, for the loads
-/// in flight.
+/// Packets of a word, and the arithmetic of rows in two shots, want many threads. The other kernels
+/// want twice the registers, for the loads in flight.
 inline constexpr int cuda_packet_threads = 512;
+inline constexpr int cuda_row_threads = 512;
 inline constexpr int cuda_wide_threads = 256;
 
 /// Kernels are compiled so that a multiprocessor can hold this many blocks.

@@ -8,8 +8,8 @@ namespace ub::detail {
 namespace {
 
 constexpr std::size_t packet_block = cuda_packet_threads * sizeof(Word);
-/// A multiprocessor moves about 50 bytes a cycle, so small messages are spread thinly.
-constexpr std::size_t least_packet_block = 1024;
+/// A multiprocessor moves only about 50 bytes a cycle, but each block has to start and to greet.
+constexpr std::size_t least_packet_block = 2048;
 constexpr std::size_t two_shot_block = cuda_wide_threads * sizeof(Cell);
 
 Tunable tunable_of(Operation operation) {
@@ -38,7 +38,8 @@ bool keeps_up_with_packets(const Planner& planner, const Demand& demand, std::si
     return sent <= blocks * packet_block * most_cells_per_thread;
   }
   const std::size_t most_strips_per_worker = demand.ranks <= 4 ? 2 : 1;
-  return demand.strips <= blocks * planner.workers_per_block() * most_strips_per_worker;
+  return demand.strips <=
+         blocks * planner.workers_per_block(Algorithm::packet) * most_strips_per_worker;
 }
 
 }  // namespace
@@ -62,8 +63,9 @@ std::size_t Planner::staging_capacity() const {
   return std::max(sizing.staging_bytes, world_size * widest_row_bytes);
 }
 
-std::size_t Planner::workers_per_block() const {
-  return sizing.backend == Backend::cuda ? cuda_wide_threads / 32 : sizing.host_threads;
+std::size_t Planner::workers_per_block(Algorithm algorithm) const {
+  if (sizing.backend != Backend::cuda) return sizing.host_threads;
+  return (algorithm == Algorithm::packet ? cuda_wide_threads : cuda_row_threads) / 32;
 }
 
 bool Planner::lets_next_start_early(Algorithm algorithm, std::size_t bytes) const {
@@ -113,7 +115,8 @@ Plan Planner::plan_bytes(Operation operation, std::size_t bytes) const {
           divide_up(dealt_bytes, grid * cut_bytes) * cut_bytes,
           std::max<std::size_t>(round_cuts, 1) * cut_bytes,
           {},
-          static_cast<std::uint32_t>(slice)};
+          static_cast<std::uint32_t>(slice),
+          Slicer::among(static_cast<std::uint32_t>(slices))};
 }
 
 }  // namespace ub::detail

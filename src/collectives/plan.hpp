@@ -40,8 +40,8 @@ struct Planner {
   /// The size of the staging area. It holds one row of the widest fused call for each rank.
   [[nodiscard]] std::size_t staging_capacity() const;
 
-  /// Warps, or CPU threads.
-  [[nodiscard]] std::size_t workers_per_block() const;
+  /// Of the fused call: warps, or CPU threads.
+  [[nodiscard]] std::size_t workers_per_block(Algorithm algorithm) const;
 
   /// `bytes` is that of a Call.
   [[nodiscard]] Plan plan_bytes(Operation operation, std::size_t bytes) const;

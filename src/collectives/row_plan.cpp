@@ -10,8 +10,10 @@ namespace {
 
 /// A multiprocessor has four schedulers, and a block is quickest with one warp for each.
 constexpr std::size_t fewest_strips_per_block = 4;
-/// In two-shot, workers that have fewer strips than this between meetings lose time.
-constexpr std::size_t strips_per_meeting = 4;
+/// In two-shot a block's workers meet at each row, which takes about a third as long as a strip.
+constexpr std::size_t meetings_per_strip = 3;
+/// Of a worker, where a block has several rows at once.
+constexpr std::size_t most_strips_per_meeting = 4;
 
 std::uint32_t narrow(std::size_t value) { return static_cast<std::uint32_t>(value); }
 
@@ -25,11 +27,11 @@ Plan plan_packets(const Planner& planner, const Call& call) {
   const std::size_t owned = call.epilogue.owned_rows * strips;
   // Every block has to fetch the kernel's code, so the second half of the budget is used late.
   const std::size_t budget = planner.max_blocks;
-  const std::size_t needed = divide_up(all, 2 * planner.workers_per_block());
+  const std::size_t workers = planner.workers_per_block(Algorithm::packet);
+  const std::size_t needed = divide_up(all, 2 * workers);
   const std::size_t useful = std::min(divide_up(all, fewest_strips_per_block), budget / 2);
   const std::size_t grid = std::clamp<std::size_t>(std::max(needed, useful), 1, budget);
-  const std::size_t crew =
-      std::clamp<std::size_t>(divide_up(all, grid), 1, planner.workers_per_block());
+  const std::size_t crew = std::clamp<std::size_t>(divide_up(all, grid), 1, workers);
   RowPlan rows{};
   rows.strips = SmallDivisor::of(strips);
   rows.crew = SmallDivisor::of(crew);
@@ -43,7 +45,7 @@ Plan plan_packets(const Planner& planner, const Call& call) {
 
 /// Deals an owner's rows out to at most `budget` blocks.
 RowPlan deal_rows(const Planner& planner, const Call& call, std::size_t budget) {
-  const std::size_t workers = planner.workers_per_block();
+  const std::size_t workers = planner.workers_per_block(Algorithm::two_shot);
   const std::size_t strips = strips_of(call);
   const std::size_t rows = std::max<std::size_t>(call.shares.largest(), 1);
 
@@ -58,12 +60,15 @@ RowPlan deal_rows(const Planner& planner, const Call& call, std::size_t budget) 
   }
   const std::size_t blocks_per_row = divide_up(strips, strips_per_block);
 
-  // Narrow rows: a block takes several, if its workers would idle or there are rows to spare.
+  // Narrow rows: a block takes several at once, unless the busiest would then end later.
+  const auto time_with = [&](std::size_t at_once) {
+    return divide_up(rows, at_once * budget) *
+           (divide_up(strips, workers / at_once) * meetings_per_strip + 1);
+  };
   std::size_t rows_per_block = 1;
   for (std::size_t more = 2; more <= workers && blocks_per_row == 1; ++more) {
-    const bool pays = strips * more <= workers ||
-                      (strips * more <= workers * strips_per_meeting && rows > budget * more / 2);
-    if (workers % more == 0 && pays) rows_per_block = more;
+    const bool fits = workers % more == 0 && strips * more <= workers * most_strips_per_meeting;
+    if (fits && time_with(more) <= time_with(rows_per_block)) rows_per_block = more;
   }
   RowPlan plan{};
   plan.strips = SmallDivisor::of(strips);

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# On one GPU a flag of too narrow a scope works, so this reads the PTX. Takes the build directory.
+# On one GPU a flag of too narrow a scope works, so this reads the compiled kernels.
+# Takes the build directory.
 # shellcheck source=tests/programs/harness.sh
 source "$(dirname "$0")/harness.sh"
 build=$(realpath "$1")
@@ -40,6 +41,21 @@ test_a_narrower_scope_or_a_plain_access_is_found() {
     sed "$change" "$(ptx_of gather_kernels | tail -n 1)" >changed.ptx
     exits_with 1 audit changed.ptx
   done
+}
+
+# For a larger stack, a first launch has the driver grow local memory. That waits for all of the
+# context's kernels, of which one may be waiting for this launch.
+test_no_kernel_outgrows_the_default_stack() {
+  local cubin
+  for cubin in "$build"/src/*.p/*_kernels*.cubin; do
+    readelf -x .nv.info "$cubin" 2>/dev/null | cut -c14-48 | tr -d ' \n' |
+      grep -oE '04120800.{16}' >>records || fail "$cubin has no stack sizes"
+  done
+  # Each is a tag, a symbol and the size, in little-endian words.
+  sed -E 's/.{16}(..)(..)(..)(..)/0x\4\3\2\1/' records | xargs printf '%d\n' | sort -n >sizes
+  local largest
+  largest=$(tail -n 1 sizes)
+  ((largest > 0 && largest <= 1024)) || fail "the largest stack has $largest bytes"
 }
 
 run_tests Ptx

@@ -19,11 +19,11 @@ __global__ void __launch_bounds__(cuda_packet_threads, cuda_blocks_per_multiproc
   reduce_slices_by_packets<BatchingFor<2>>(block, call, reduction);
 }
 
-__global__ void __launch_bounds__(cuda_wide_threads, cuda_blocks_per_multiprocessor)
+__global__ void __launch_bounds__(cuda_row_threads, cuda_blocks_per_multiprocessor)
     sample_norm(const __grid_constant__ Call call) {
   __shared__ BlockScratch scratch;
-  CudaBlock<cuda_wide_threads, 1> block(scratch, call.team.rank);
-  norm_in_two_shots<BF16, Unrolling<2, 2, 2>>(block, call);
+  CudaBlock<cuda_row_threads, 1> block(scratch, call.team.rank);
+  norm_in_two_shots<BF16, Unrolling<2, 2>>(block, call);
 }
 
 // NOLINTEND(misc-use-internal-linkage)

@@ -213,7 +213,7 @@ test_bench_replays_each_collective() {
   need_gpu
   local collective
   for collective in reduce_scatter all_gather all_gather_rows broadcast barrier; do
-    exits_with 0 ranks 2 "$bench" "$collective" -b 1K -e 4M -f 4096 -G 1 -n 2 -w 1
+    exits_with 0 ranks 2 "$bench" "$collective" -b 1K -e 4M -f 4096 -G 1 -n 2 -w 1 --compare
     printed 'values : 0 OK'
   done
 }

@@ -87,7 +87,7 @@ TEST_P(Peers, ManyRowsGoThroughStagingInRoundsInEveryLayoutOfScales) {
     auto manager = rank.manager();
     auto comm = sized_communicator(manager, rank.cramped_sizing(), {.max_blocks = 3});
     unsigned turn = 0;
-    for (NormCase one : plain(301, 384).in_every_quantization()) {
+    for (NormCase one : plain(401, 384).in_every_quantization()) {
       one.form.sharded_residual = ++turn % 2 == 0;
       // Everything on one rank, and on another all but the input.
       const unsigned outside = rank.is_last() ? ~(turn % 3 / 2) : 0;

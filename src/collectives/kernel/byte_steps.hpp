@@ -13,6 +13,7 @@ template <class Block>
 class ByteSteps {
  public:
   static constexpr int sides = side::plain;
+  static constexpr bool has_short_calls = true;
 
   UB_KERNEL ByteSteps(Block& block, const Call& call) : block_(block), call_(call) {}
 
@@ -31,10 +32,9 @@ class ByteSteps {
     return (block_.index() * call_.team.size + rank) * round_size();
   }
 
-  /// Slice `index` of `count`, counted from the start of the round.
-  [[nodiscard]] UB_KERNEL static Range slice(Range round, int index, int count) {
-    return Range{0, round.size()}.piece(index,
-                                        divide_up(round.size(), count * cut_bytes) * cut_bytes);
+  /// Counted from the start of the round.
+  [[nodiscard]] UB_KERNEL Range slice(Range round, int index) const {
+    return call_.plan.slicer.slice(round.size(), index);
   }
 
   /// Copies a round's bytes, except this rank's own slice, which no peer touches.

@@ -83,6 +83,20 @@ struct SmallDivisor {
   }
 };
 
+/// Cuts any number of bytes into slices, with no division. They are even up to 4 MiB, and nearly
+/// so beyond.
+struct Slicer {
+  static constexpr int shift = 20;
+  std::uint32_t count;
+  std::uint32_t inverse;
+
+  static Slicer among(std::uint32_t count) { return {count, divide_up(1U << shift, count)}; }
+  [[nodiscard]] UB_HOST_DEVICE Range slice(std::size_t bytes, std::uint32_t index) const {
+    const std::size_t cuts = (divide_up(bytes, cut_bytes) + (count - 1)) * inverse >> shift;
+    return Range{0, bytes}.piece(index, cuts * cut_bytes);
+  }
+};
+
 /// How the fused call is cut up.
 struct RowPlan {
   SmallDivisor strips;  ///< Of a row.
@@ -117,6 +131,8 @@ struct Plan {
   RowPlan rows;
   /// Where packets go to an owner: the bytes that each rank owns, which the blocks then divide.
   std::uint32_t slice_bytes = 0;
+  /// In two shots: among how many ranks a block's bytes are sliced.
+  Slicer slicer{};
 };
 
 inline constexpr std::uint32_t fp8_group = 128;

@@ -10,6 +10,8 @@ namespace ub::detail {
 template <int Threads, int Batch>
 class CudaBlock {
  public:
+  static constexpr int thread_count = Threads;
+
   UB_KERNEL CudaBlock(BlockScratch& scratch, int rank) : scratch_(scratch), first_output_(rank) {}
 
   [[nodiscard]] UB_KERNEL int index() const { return static_cast<int>(blockIdx.x); }
@@ -40,95 +42,94 @@ class CudaBlock {
 
   template <class Format>
   UB_KERNEL void reduce(const Reduction<Format>& reduction, Range range, int targets) const {
-    const int task = thread() % 32;
-    const bool is_odd =
-        task < 2 * reduction.ranks && !is_aligned<Vector>(scratch_.buffers[task % 2][task / 2]);
-    if (__any_sync(~0U, is_odd) == 0) {
-      const std::size_t end = range.begin + range.size() / sizeof(Vector) * sizeof(Vector);
-      // As many loads are in flight as a thread's registers hold, unless one from each rank does it
-      // all.
-      if (Batch == 16 || range.size() > stride) {
-        reduce_vectors<(Batch == 2 ? 6 : 16 / Batch)>(reduction, {range.begin, end}, targets);
-      } else {
-        reduce_vectors<1>(reduction, {range.begin, end}, targets);
-      }
-      range.begin = end;
+    const unsigned task = threadIdx.x % 32;
+    const bool is_odd = static_cast<int>(task / 2) < reduction.ranks &&
+                        !is_aligned<Vector>(scratch_.buffers[task % 2][task / 2]);
+    if (__any_sync(~0U, is_odd) == 0) [[likely]] {
+      reduce_vectors(reduction, range, targets);
+      if (range.size() % sizeof(Vector) == 0) [[likely]]
+        return;
+      range.begin = range.end - range.size() % sizeof(Vector);
     }
-    reduce_elements(reduction, range, targets);
+    reduce_elements(*this, reduction, range, targets);
   }
 
  private:
   using Vector = Cell;  // 16 bytes.
   static constexpr std::size_t stride = Threads * sizeof(Vector);
+  /// As many loads are in flight as a thread's registers hold.
+  static constexpr int depth = 16 / Batch;
 
-  template <int Depth, class Format>
+  /// Takes all whole vectors. Most calls have one turn, so little comes before the first load.
+  template <class Format>
   UB_KERNEL void reduce_vectors(const Reduction<Format>& reduction, Range range,
                                 int targets) const {
     const int ranks = reduction.ranks;
-    const auto left_at = [&](std::size_t at) {
-      return at < range.end ? static_cast<unsigned>(least(range.end - at, Depth * stride)) : 0;
-    };
-    Vector loaded[Depth][Batch];
-    const auto load = [&](std::size_t at) {
-      const unsigned left = left_at(at);
-      UB_UNROLL
-      for (int rank = 0; rank < Batch; ++rank) {
-        const std::byte* from = scratch_.buffers[side::input][rank] + at;
-        UB_UNROLL
-        for (int d = 0; d < Depth; ++d) {
-          loaded[d][rank] = rank < ranks && d * stride < left
-                                ? load_cell(reinterpret_cast<const Vector*>(from + d * stride))
-                                : Vector{};
-        }
-      }
-    };
-    const std::size_t first = range.begin + thread() * sizeof(Vector);
-    load(first);
+    std::size_t at = range.begin + threadIdx.x * sizeof(Vector);
     UB_NO_UNROLL
-    for (std::size_t at = first; at < range.end; at += Depth * stride) {
-      Vector results[Depth];
+    for (auto left = static_cast<int>((range.end + (stride - sizeof(Vector)) - at) / stride);
+         left > 0; left -= depth, at += depth * stride) {
+      const std::byte* from[Batch];
       UB_UNROLL
-      for (int d = 0; d < Depth; ++d) {
-        typename Reduction<Format>::Totals low{};
-        typename Reduction<Format>::Totals high{};
+      for (int rank = 0; rank < Batch; ++rank)
+        from[rank] = scratch_.buffers[side::input][rank] + at;
+      Vector loaded[depth][Batch];
+      UB_UNROLL
+      for (int d = 0; d < depth; ++d) {
         UB_UNROLL
         for (int rank = 0; rank < Batch; ++rank) {
-          if (rank > 0 && rank >= ranks) continue;
-          reduction.add(low, loaded[d][rank].low, rank);
-          reduction.add(high, loaded[d][rank].high, rank);
+          const auto* vector = reinterpret_cast<const Vector*>(from[rank] + d * stride);
+          loaded[d][rank] = d < left && (rank == 0 || rank < ranks) ? load_cell(vector) : Vector{};
         }
-        results[d] = {reduction.finish(low), reduction.finish(high)};
       }
-      // The next loads are on their way while these results are stored.
-      if (at + Depth * stride < range.end) load(at + Depth * stride);
-      const unsigned left = left_at(at);
-      UB_NO_UNROLL
-      for (int step = 0, rank = first_output_; step < targets; ++step) {
-        std::byte* to = scratch_.buffers[side::output][rank] + at;
+      std::byte* to[Batch];
+      UB_UNROLL
+      for (int step = 0; step < Batch; ++step) {
+        const int rank = first_output_ + step;
+        to[step] = scratch_.buffers[side::output][rank < ranks ? rank : rank - ranks] + at;
+      }
+      UB_UNROLL
+      for (int d = 0; d < depth; ++d) {
+        if (d >= left) break;
+        const Vector result = reduce_vector(reduction, loaded[d]);
         UB_UNROLL
-        for (int d = 0; d < Depth; ++d) {
-          if (d * stride < left)
-            store_global(reinterpret_cast<Vector*>(to + d * stride), results[d]);
+        for (int step = 0; step < Batch; ++step) {
+          if (step == 0 || step < targets)
+            store_global(reinterpret_cast<Vector*>(to[step] + d * stride), result);
         }
-        if (++rank == ranks) rank = 0;
       }
     }
   }
 
+  template <class Format>
+  UB_KERNEL static Vector reduce_vector(const Reduction<Format>& reduction,
+                                        const Vector (&of_rank)[Batch]) {
+    typename Reduction<Format>::Totals low{};
+    typename Reduction<Format>::Totals high{};
+    UB_UNROLL
+    for (int rank = 0; rank < Batch; ++rank) {
+      if (rank > 0 && rank >= reduction.ranks) break;
+      reduction.add(low, of_rank[rank].low, rank);
+      reduction.add(high, of_rank[rank].high, rank);
+    }
+    return {reduction.finish(low), reduction.finish(high)};
+  }
+
   /// For a tail, and where any rank's buffer is not aligned to 16 bytes.
   template <class Format>
-  UB_KERNEL void reduce_elements(const Reduction<Format>& reduction, Range range,
-                                 int targets) const {
+  static UB_KERNEL_OUT_OF_LINE void reduce_elements(CudaBlock block, Reduction<Format> reduction,
+                                                    Range range, int targets) {
     using Bits = typename Format::Bits;
     UB_NO_UNROLL
-    for (std::size_t at = range.begin + thread() * sizeof(Bits); at < range.end;
-         at += threads() * sizeof(Bits)) {
+    for (std::size_t at = range.begin + block.thread() * sizeof(Bits); at < range.end;
+         at += Threads * sizeof(Bits)) {
       Bits loaded[Batch];
       UB_UNROLL
       for (int rank = 0; rank < Batch; ++rank) {
-        loaded[rank] = rank < reduction.ranks
-                           ? load_any<Bits>(scratch_.buffers[side::input][rank] + at, sizeof(Bits))
-                           : 0;
+        loaded[rank] =
+            rank < reduction.ranks
+                ? load_any<Bits>(block.scratch_.buffers[side::input][rank] + at, sizeof(Bits))
+                : 0;
       }
       auto total = Format::decode(loaded[0]);
       UB_UNROLL
@@ -137,8 +138,8 @@ class CudaBlock {
       }
       const Bits result = reduction.finish(total);
       UB_NO_UNROLL
-      for (int step = 0, rank = first_output_; step < targets; ++step) {
-        store_any(scratch_.buffers[side::output][rank] + at, sizeof(Bits), result);
+      for (int step = 0, rank = block.first_output_; step < targets; ++step) {
+        store_any(block.scratch_.buffers[side::output][rank] + at, sizeof(Bits), result);
         if (++rank == reduction.ranks) rank = 0;
       }
     }

@@ -6,17 +6,16 @@
 
 namespace ub::detail {
 
-/// A worker loads `Depth` strips of `Batch` ranks at once, in a world of at most `MostRanks`.
-template <int Depth, int Batch, int MostRanks, bool IsAligned = true>
+/// A worker loads a strip of `Batch` ranks at once, in a world of at most `MostRanks`.
+template <int Batch, int MostRanks, bool IsAligned = true>
 struct Unrolling {
-  static constexpr int depth = Depth;
   static constexpr int batch = Batch;
   static constexpr int most_ranks = MostRanks;
   static constexpr bool is_aligned = IsAligned;
 };
 
 /// For any buffers, and for the host.
-using NoUnrolling = Unrolling<1, 1, max_ranks, false>;
+using NoUnrolling = Unrolling<1, max_ranks, false>;
 
 /// Sums from every rank's input, and stores to every rank's outputs. It is a sink of
 /// `Norm::finish`.

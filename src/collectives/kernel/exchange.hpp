@@ -8,10 +8,10 @@ namespace ub::detail {
 
 /// What the threads of a block share.
 struct BlockScratch {
-  Word sequence;
   /// Where the present round starts in each rank's buffers, and whether they are staged.
-  std::byte* buffers[side::total][max_ranks];
+  alignas(16) std::byte* buffers[side::total][max_ranks];
   bool is_staged[side::total][max_ranks];
+  Word sequence;
   Word measures[2][max_strips];  ///< Of the strips of the rows that the fused call has here.
 };
 
@@ -188,25 +188,21 @@ class Exchange {
   template <class Missing>
   UB_KERNEL bool await(Awaited awaited, Missing missing) {
     if (!ok_) return false;
-    Word since = 0;
-    ErrorCode verdict = no_fault;
-    unsigned judged = 0;
-    for (unsigned spins = spins_per_check;;) {
-      const unsigned ranks = missing();
-      if (ranks == 0) return true;
-      if (--spins == 0) [[unlikely]] {
-        if (verdict != no_fault && ranks == judged) {
-          fail(verdict, ranks, awaited);
-          return false;
-        }
-        if (since == 0) since = now_nanoseconds();
-        verdict = judge_wait(team(), ranks, since, awaited);
-        judged = ranks;
-        spins = verdict == no_fault ? spins_per_check : 1;
+    Patience patience;
+    unsigned ranks = 0;
+    UB_NO_UNROLL
+    do {
+      ranks = missing();
+      if (ranks != 0 && --patience.spins == 0) [[unlikely]] {
+        patience = reconsider(call_, block_.scratch().sequence, patience, ranks, awaited);
+        if (patience.spins == 0) return ok_ = false;
       }
-      relax();
-      serve();
-    }
+      if (ranks != 0) {
+        relax();
+        serve();
+      }
+    } while (ranks != 0);
+    return true;
   }
 
   UB_KERNEL void fail(ErrorCode code, unsigned suspects, Awaited awaited) {

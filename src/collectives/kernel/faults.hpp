@@ -46,8 +46,7 @@ UB_KERNEL bool has_run_out(Word waited, const Word* timeout_nanoseconds, Awaited
 
 /// Whether to stop waiting for the ranks in `missing`. What a rank wrote before it left is visible
 /// after this, so the caller looks once more before it gives up.
-UB_KERNEL_OUT_OF_LINE ErrorCode judge_wait(const Team& team, unsigned missing, Word since,
-                                           Awaited awaited) {
+UB_KERNEL ErrorCode judge_wait(const Team& team, unsigned missing, Word since, Awaited awaited) {
   const Word now = now_nanoseconds();
   const Word waited = now > since ? now - since : 0;
   if (waited > 500'000) {
@@ -120,6 +119,25 @@ UB_KERNEL_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode co
   store_release(team.manager_failed, 1);
   fence();
   store_release(&own.published, 1);
+}
+
+/// What a wait remembers between two judgements.
+struct Patience {
+  unsigned spins = spins_per_check;  ///< Until the next. 0 once it has given up.
+  unsigned condemned = 0;            ///< The missing ranks, if the last one found a fault.
+  Word since = 0;
+};
+
+/// For a wait that has used up its spins. It is out of line because a kernel has many waits, and
+/// has to fetch or jump over the code of each.
+UB_KERNEL_OUT_OF_LINE Patience reconsider(const Call& call, Word sequence, Patience patience,
+                                          unsigned missing, Awaited awaited) {
+  const Word since = patience.since != 0 ? patience.since : now_nanoseconds();
+  const ErrorCode verdict = judge_wait(call.team, missing, since, awaited);
+  if (verdict == no_fault) return {spins_per_check, 0, since};
+  if (missing != patience.condemned) return {1, missing, since};
+  give_up(call, sequence, verdict, missing, awaited);
+  return {0, 0, 0};
 }
 
 }  // namespace ub::detail

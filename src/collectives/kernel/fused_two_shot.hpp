@@ -16,6 +16,7 @@ template <class Format, class Unrolled, class Block>
 class RowSteps {
  public:
   static constexpr int sides = side::total;
+  static constexpr bool has_short_calls = true;
 
   UB_KERNEL RowSteps(Block& block, const Call& call)
       : block_(block), call_(call), seat_(block, call) {}
@@ -41,12 +42,15 @@ class RowSteps {
                      : 0;
   }
 
+  [[nodiscard]] UB_KERNEL Range part(Range round) const {
+    return round.below(call_.epilogue.owned_rows);
+  }
+
   UB_KERNEL void while_waiting() const { clear_scale_padding(block_, call_); }
   UB_KERNEL void stage_in(Range round) const { stage(round, true); }
 
-  UB_KERNEL void work(Exchange<Block>& exchange, Range round) const {
-    HeldRow<Format> held;
-    const Range own = round.below(call_.epilogue.owned_rows);
+  UB_KERNEL void work(Exchange<Block>& exchange, Range own) const {
+    HeldRow<Format, Block> held;
     if (Unrolled::is_aligned && is_aligned()) return norm<Unrolled>(exchange, own, held);
     norm<NoUnrolling>(exchange, own, held);
   }
@@ -89,7 +93,7 @@ class RowSteps {
   }
 
   template <class Chosen>
-  UB_KERNEL void norm(Exchange<Block>& exchange, Range own, HeldRow<Format>& held) const {
+  UB_KERNEL void norm(Exchange<Block>& exchange, Range own, HeldRow<Format, Block>& held) const {
     RowPasses<Format, Chosen, Block>(block_, call_, exchange, seat_, held)
         .run(call_.epilogue.first_owned + static_cast<std::uint32_t>(own.begin),
              static_cast<std::uint32_t>(own.size()));

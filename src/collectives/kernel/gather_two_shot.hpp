@@ -24,12 +24,16 @@ class GatherSteps : public ByteSteps<Block> {
     return this->whole().begin + (which == side::output ? own_part().begin : 0);
   }
 
+  [[nodiscard]] UB_KERNEL Range part(Range round) const {
+    return {0, round.below(own_part().size()).size()};
+  }
+
   UB_KERNEL void stage_in(Range /*round*/) const {}
 
-  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range round) const {
+  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range part) const {
     unsigned targets = (1U << call_.team.size) - 1;
     if (call_.input() == call_.output() + own_part().begin) targets ^= 1U << call_.team.rank;
-    block_.fan_out(call_.team.rank, {0, round.below(own_part().size()).size()}, targets);
+    block_.fan_out(call_.team.rank, part, targets);
   }
 
   UB_KERNEL void stage_out(Range round) const {
@@ -69,22 +73,27 @@ class BroadcastSteps : public ByteSteps<Block> {
     return is_staged ? this->only_slot() : this->whole().begin;
   }
 
+  [[nodiscard]] UB_KERNEL Range part(Range round) const {
+    const int rank = call_.team.rank;
+    if (rank == call_.root) return {0, round.size()};
+    return this->slice(round, rank < call_.root ? rank : rank - 1);
+  }
+
   UB_KERNEL void stage_in(Range round) const {
     block_.copy(this->staging() + this->only_slot(), call_.input() + round.begin, round.size());
   }
 
-  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range round) const {
+  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range part) const {
     const unsigned root = 1U << call_.root;
     const bool is_root = call_.team.rank == call_.root;
     if (is_root && call_.input() == call_.output()) return;
-    block_.fan_out(call_.root, is_root ? Range{0, round.size()} : slice_of(round),
-                   is_root ? root : (1U << call_.team.size) - 1 - root);
+    block_.fan_out(call_.root, part, is_root ? root : (1U << call_.team.size) - 1 - root);
   }
 
   UB_KERNEL void stage_out(Range round) const {
     if (!call_.stages(side::output)) return;
     this->copy_around(call_.output() + round.begin, this->staging() + this->only_slot(), round,
-                      slice_of(round));
+                      part(round));
   }
 
   UB_KERNEL void spoil() const { spoil_gather(block_, call_); }
@@ -92,11 +101,6 @@ class BroadcastSteps : public ByteSteps<Block> {
  private:
   using ByteSteps<Block>::block_;
   using ByteSteps<Block>::call_;
-
-  [[nodiscard]] UB_KERNEL Range slice_of(Range round) const {
-    const int rank = call_.team.rank;
-    return this->slice(round, rank < call_.root ? rank : rank - 1, call_.team.size - 1);
-  }
 };
 
 template <class Block>

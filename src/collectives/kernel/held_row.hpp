@@ -7,11 +7,9 @@ namespace ub::detail {
 /// A lane's values between the two passes over a row, with a place for each of its strips.
 #ifdef __CUDACC__
 
-inline constexpr int held_row_threads = 256;
-
-/// The first places are in shared memory, which covers rows of 8,192. Stores to a thread's own
-/// memory go out to the second-level cache, and so compete with the results.
-template <class Format>
+/// The first places are in shared memory, which covers 8,192 of a block's values. Stores to a
+/// thread's own memory go out to the second-level cache, and so compete with the results.
+template <class Format, class Block>
 class HeldRow {
  public:
   UB_KERNEL void put(std::uint32_t place, const Values<Format>& values) {
@@ -37,20 +35,20 @@ class HeldRow {
 
  private:
   static constexpr int quads = Values<Format>::count / 4;
-  static constexpr std::uint32_t near_places = 8192 / held_row_threads / Values<Format>::count;
+  static constexpr std::uint32_t near_places = 8192 / Block::thread_count / Values<Format>::count;
 
   UB_KERNEL static float4& near(std::uint32_t place, int quad) {
     // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory is not initialised
-    __shared__ float4 memory[near_places][quads][held_row_threads];
+    __shared__ float4 memory[near_places][quads][Block::thread_count];
     return memory[place][quad][threadIdx.x];
   }
 
-  Values<Format> far_[max_hidden / held_row_threads / Values<Format>::count - near_places];
+  Values<Format> far_[max_hidden / Block::thread_count / Values<Format>::count - near_places];
 };
 
 #else
 
-template <class Format>
+template <class Format, class Block>
 class HeldRow {
  public:
   void put(std::uint32_t place, const Values<Format>& values) { places_[place] = values; }

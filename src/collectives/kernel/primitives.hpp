@@ -120,6 +120,9 @@ UB_KERNEL Word now_nanoseconds() {
   return time;
 }
 
+/// Has a value computed here, where the thread has time to spare, and not where it is first used.
+UB_KERNEL void settle(std::size_t& value) { asm volatile("" : "+l"(value)); }
+
 /// Orders the accesses of a warp's threads, all of which must call it.
 UB_KERNEL void sync_lanes() { __syncwarp(); }
 
@@ -203,6 +206,7 @@ inline Word now_nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+inline void settle(std::size_t& /*value*/) {}
 inline void sync_lanes() {}
 
 inline constexpr unsigned spins_per_check = 16;

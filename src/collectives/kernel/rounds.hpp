@@ -7,11 +7,13 @@
 //
 // An algorithm is a Steps, which has:
 // - `sides`, and `reaches(side, rank)`: the buffers of its peers that this rank works on
+// - `has_short_calls`: whether some microseconds are worth its code and stack twice over
 // - `own_cells()`: how many cells this rank's blocks pass to each other
 // - `whole()` and `round_size()`: what the block does, and how much of it in a round, in any unit
 // - `start(side, is_staged)`: where the first round is in a buffer, or in the staging area
 // - `stride(side, is_staged)`: and how far that moves with each round
-// - `while_waiting()`, `stage_in(round)`, `work(exchange, round)` and `stage_out(round)`
+// - `part(round)`: what this rank works on in a round
+// - `while_waiting()`, `stage_in(round)`, `work(exchange, part)` and `stage_out(round)`
 // - `spoil()`, which marks the block's output as unfinished
 
 #include "collectives/kernel/exchange.hpp"
@@ -24,40 +26,47 @@ struct Findings {
   unsigned out_of_bounds = 0;  ///< A bit for each rank.
 };
 
+/// Its base and its size.
+UB_KERNEL Cell load_segment(const Team& team, Word segment, int rank) {
+  return load_cell(reinterpret_cast<const Cell*>(&team.segments->entries[segment][rank]));
+}
+
 /// Fills in the block's pointer to one buffer of one rank.
 template <class Block, class Steps>
 UB_KERNEL void find_buffer(BlockScratch& scratch, const Call& call, Exchange<Block>& exchange,
                            const Steps& steps, int which, int rank, Findings& found) {
   const Team& team = call.team;
   std::byte*& buffer = scratch.buffers[which][rank];
+  // All that can be known is made ready while the header is on its way.
+  std::size_t start = steps.start(which, false);
+  const Word own_location = call.header[field::signature + which];
+  const bool is_own = rank == team.rank;  // It reaches its own buffers wherever they are.
   scratch.is_staged[which][rank] = false;
-  buffer = nullptr;
-  if (rank == team.rank) {  // It reaches its own buffers wherever they are.
-    if (call.stages(which)) found.staged_sides |= 1U << which;
-    if (call.buffers[which] != nullptr) buffer = call.buffers[which] + steps.start(which, false);
-    return;
-  }
-  if (!steps.reaches(which, rank)) return;
-  // The likely segment is looked up while the header is on its way.
-  Word base = load_relaxed(&team.segments->entries[0][rank].base);
-  Word size = load_relaxed(&team.segments->entries[0][rank].size);
+  buffer = is_own && call.buffers[which] != nullptr ? call.buffers[which] + start : nullptr;
+  if (is_own && own_location == staged) found.staged_sides |= 1U << which;
+  if (is_own || !steps.reaches(which, rank)) return;
+  const Word own_segment = own_location >> offset_bits;
+  const Word likely_segment = own_segment < max_segments ? own_segment : 0;
+  Cell entry = load_segment(team, likely_segment, rank);
+  std::size_t extent = call.extents[which];
+  settle(start);
+  settle(extent);
+
   Word location[1];
   if (!exchange.await_header(rank, field::signature + which, location)) return;
-  if (location[0] == staged) {
-    found.staged_sides |= 1U << which;
-    scratch.is_staged[which][rank] = true;
-    buffer = team.staging(rank) + steps.start(which, true);
-    return;
-  }
   const Word segment = location[0] >> offset_bits;
   const Word offset = location[0] - (segment << offset_bits);
-  if (segment != 0 && segment < max_segments) {
-    base = load_relaxed(&team.segments->entries[segment][rank].base);
-    size = load_relaxed(&team.segments->entries[segment][rank].size);
+  if (segment != likely_segment) [[unlikely]] {
+    if (location[0] == staged) {
+      found.staged_sides |= 1U << which;
+      scratch.is_staged[which][rank] = true;
+      buffer = team.staging(rank) + steps.start(which, true);
+      return;
+    }
+    entry = segment < max_segments ? load_segment(team, segment, rank) : Cell{};
   }
-  if (segment >= max_segments || offset + call.extents[which] > size)
-    found.out_of_bounds = 1U << rank;
-  buffer = reinterpret_cast<std::byte*>(base + offset) + steps.start(which, false);
+  if (offset + extent > entry.high) found.out_of_bounds = 1U << rank;
+  buffer = reinterpret_cast<std::byte*>(entry.low + offset) + start;
 }
 
 /// The same for every rank's buffers. It checks the signatures meanwhile.
@@ -66,12 +75,10 @@ UB_KERNEL Findings find_buffers(Block& block, const Call& call, Exchange<Block>&
                                 const Steps& steps) {
   Findings found;
   exchange.check_signatures();
-  UB_NO_UNROLL
-  for (int which = 0; which < Steps::sides; ++which) {
-    block.spread(1 + which, call.team.size, [&](int rank) {
-      find_buffer(block.scratch(), call, exchange, steps, which, rank, found);
-    });
-  }
+  block.spread(1, Steps::sides * call.team.size, [&](unsigned task) {
+    find_buffer(block.scratch(), call, exchange, steps, task % Steps::sides, task / Steps::sides,
+                found);
+  });
   return found;
 }
 
@@ -97,49 +104,63 @@ UB_KERNEL void advance_buffers(Block& block, int ranks, const Steps& steps) {
   });
 }
 
+/// Works on a round's part, and meets the peers. After that none of them touches that round of this
+/// rank's buffers. Gives whether the block may go on.
+template <class Block, class Steps>
+UB_KERNEL bool work_and_meet(const Call& call, Exchange<Block>& exchange, const Steps& steps,
+                             Range part, bool is_last) {
+  steps.work(exchange, part);
+  // Its start then overlaps with the barrier.
+  if (call.plan.lets_next_start_early && is_last) let_next_kernel_start();
+  return exchange.barrier();
+}
+
+/// Even an empty range has one round, so that a call ends with a barrier.
+template <class Block, class Steps>
+UB_KERNEL bool work_in_rounds(Block& block, const Call& call, Exchange<Block>& exchange,
+                              const Steps& steps, const Findings& found, bool any_stages) {
+  // A rank's header says that its staging area is free, so outputs need no first barrier.
+  bool must_meet = block.any((found.staged_sides >> side::input & 1) != 0);
+  for (Range rest = steps.whole();; must_meet = true) {
+    const Range round = any_stages ? rest.piece(0, steps.round_size()) : rest;
+    rest.begin = round.end;
+    if (call.stages(side::input)) steps.stage_in(round);
+    // After this, every staged input is in place, and every staged output has been taken out.
+    if (must_meet && !exchange.barrier()) return false;
+    if (!work_and_meet(call, exchange, steps, steps.part(round), rest.size() == 0)) return false;
+    steps.stage_out(round);
+    if (rest.size() != 0) advance_buffers(block, call.team.size, steps);
+    block.sync();  // The next round's input, or the next call's, replaces this round's output.
+    if (rest.size() == 0) return true;
+  }
+}
+
 template <class Steps, class Block, class... Arguments>
 UB_KERNEL void run_in_rounds(Block& block, const Call& call, const Arguments&... arguments) {
-  const Team& team = call.team;
   Exchange exchange(block, call);
   const Steps steps(block, call, arguments...);
-  const Range whole = steps.whole();
-  exchange.start();
+  exchange.start(false);
   exchange.prepare_barriers();
+  Range part = steps.part(steps.whole());
+  settle(part.begin);
+  settle(part.end);
   exchange.open(Steps::sides, [&](int sender, std::uint32_t cell) {
-    return sender == team.rank && cell < steps.own_cells();
+    return sender == call.team.rank && cell < steps.own_cells();
   });
   steps.while_waiting();
   const Findings found = find_buffers(block, call, exchange, steps);
   exchange.await_greetings();
-  bool ok = true;
-  bool in_rounds = false;
-  bool must_meet = false;
-  if (block.any(!exchange.ok() || (found.staged_sides | found.out_of_bounds) != 0)) {
-    in_rounds = ok = accept_findings(exchange, found);
-    // A rank's header says that its staging area is free, so outputs need no first barrier.
-    must_meet = block.any((found.staged_sides >> side::input & 1) != 0);
+  const bool is_plain =
+      !block.any(!exchange.ok() || (found.staged_sides | found.out_of_bounds) != 0);
+  // A second copy of the work, outside the loop of rounds, is up to a tenth faster.
+  if (Steps::has_short_calls && is_plain) [[likely]] {
+    if (work_and_meet(call, exchange, steps, part, true)) [[likely]]
+      return exchange.close();
+  } else if ((is_plain || accept_findings(exchange, found)) &&
+             work_in_rounds(block, call, exchange, steps, found, !is_plain)) {
+    return exchange.close();
   }
-
-  // Even an empty range has one round, so that a call always ends with a barrier.
-  for (Range round{whole.begin, whole.end}; ok; round = {round.end, whole.end}) {
-    if (in_rounds) round = round.piece(0, steps.round_size());
-    if (must_meet) {
-      if (call.stages(side::input)) steps.stage_in(round);
-      // After this, every staged input is in place, and every staged output has been taken out.
-      if (ok = exchange.barrier(); !ok) break;
-    }
-    steps.work(exchange, round);
-    // Its start then overlaps with the barrier.
-    if (call.plan.lets_next_start_early && round.end == whole.end) let_next_kernel_start();
-    // After this, no peer touches this round's part of this rank's buffers.
-    if (ok = exchange.barrier(); !ok || !in_rounds) break;
-    steps.stage_out(round);
-    if (round.end != whole.end) advance_buffers(block, team.size, steps);
-    block.sync();  // The next round's input, or the next call's, replaces this round's output.
-    if (round.end == whole.end) break;
-    must_meet = true;
-  }
-  if (!ok) steps.spoil();
+  steps.spoil();
   exchange.close();
 }
 

@@ -3,8 +3,8 @@
 // How a block takes its rows in the fused two-shot. A first pass over a row gives the new residual
 // and the strips' measures, and keeps the products. The second pass scales those.
 //
-// A block's workers meet at every row, and so would all wait for memory at the same time. Instead
-// each starts its next loads, be they of the next row, as soon as it has added up the last ones.
+// A worker has one strip's loads in flight. Loading ahead takes the registers of a second worker,
+// which hides the waits better.
 
 #include "collectives/kernel/direct_route.hpp"
 #include "collectives/kernel/epilogue.hpp"
@@ -17,7 +17,7 @@ template <class Format, class Unrolled, class Block>
 class RowPasses {
  public:
   UB_KERNEL RowPasses(Block& block, const Call& call, Exchange<Block>& exchange, const Seat& seat,
-                      HeldRow<Format>& held)
+                      HeldRow<Format, Block>& held)
       : block_(block),
         call_(call),
         exchange_(exchange),
@@ -30,8 +30,6 @@ class RowPasses {
   UB_KERNEL void run(std::uint32_t first, std::uint32_t rows) {
     const RowPlan& plan = call_.plan.rows;
     const float global_scale = norm_.load_global_scale();
-    end_row_ = first + rows;
-    load(first + seat_.first_slot + seat_.row_in_block, seat_.begin);
     UB_NO_UNROLL
     for (std::uint32_t slot = seat_.first_slot, turn = 0; slot < rows; slot += plan.slots, ++turn) {
       const std::uint32_t number = slot + seat_.row_in_block;
@@ -50,14 +48,6 @@ class RowPasses {
   }
 
  private:
-  static constexpr int depth = Unrolled::depth;
-
-  struct Loaded {
-    typename DirectRoute<Format, Unrolled>::Fetched inputs;
-    Piece residual;
-    Piece weights;
-  };
-
   [[nodiscard]] UB_KERNEL bool spans_blocks() const {
     return call_.plan.rows.blocks_per_row.value > 1;
   }
@@ -68,63 +58,29 @@ class RowPasses {
     return spot_of(call_.epilogue, row, strip, seat_.end);
   }
 
-  /// Of `depth` strips, from the one at byte `first` on.
-  UB_KERNEL void load(std::uint32_t row, std::uint32_t first) {
-    const Spot start = spot_at(row, first);
-    UB_UNROLL
-    for (int d = 0; d < depth; ++d) {
-      const Spot spot = start.after(d, row < end_row_ ? seat_.end : 0);
-      loaded_[d] = {route_.fetch(spot), norm_.load_residual(spot), norm_.load_weights(spot)};
-    }
-  }
-
   UB_KERNEL void first_pass(std::uint32_t row, Word* measures, std::uint32_t first_cell) {
     UB_NO_UNROLL
-    for (std::uint32_t first = seat_.begin, place = 0; first < seat_.end; place += depth) {
-      Spot spots[depth];
-      Piece residuals[depth];
-      Piece weights[depth];
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) {
-        spots[d] = spot_at(row, first).after(d, seat_.end);
-        residuals[d] = route_.sum(spots[d], loaded_[d].inputs);
-        weights[d] = loaded_[d].weights;
+    for (std::uint32_t first = seat_.begin, place = 0; first < seat_.end; first += strip_bytes) {
+      const Spot spot = spot_at(row, first);
+      const auto inputs = route_.fetch(spot);
+      const Piece old = norm_.load_residual(spot);
+      const Piece weights = norm_.load_weights(spot);
+      const Piece residual = norm_.new_residual(spot, route_.sum(spot, inputs), old);
+      const Values<Format> values = decode_piece<Format>(residual);
+      const Values<Format> products = norm_.products(spot, values, weights);
+      held_.put(place++, products);
+      const auto measure = bits_as<Word>(norm_.measure(values, products));
+      if (own_lane() == 0) {
+        const std::uint32_t strip = first / strip_bytes;
+        measures[strip] = measure;
+        if (spans_blocks()) store_cell(cell(first_cell + strip), pack(measure, exchange_.stamp()));
       }
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d)
-        residuals[d] = norm_.new_residual(spots[d], residuals[d], loaded_[d].residual);
-      first += depth * strip_bytes;
-      const bool is_last = first >= seat_.end;
-      load(is_last ? row + call_.plan.rows.slots : row, is_last ? seat_.begin : first);
-
-      Word found[depth];
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) {
-        const Values<Format> values = decode_piece<Format>(residuals[d]);
-        const Values<Format> products = norm_.products(spots[d], values, weights[d]);
-        held_.put(place + d, products);
-        found[d] = bits_as<Word>(norm_.measure(values, products));
+      // A whole residual goes to every rank, and a shard stays here.
+      if (call_.extents[side::residual_out] != 0) {
+        route_.put(side::residual_out, spot.at, spot.bytes, residual);
+      } else {
+        norm_.store_residual(spot, residual);
       }
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) {
-        if (own_lane() != 0 || spots[d].bytes == 0) continue;
-        const std::uint32_t strip = spots[d].offset / strip_bytes;
-        measures[strip] = found[d];
-        if (spans_blocks()) store_cell(cell(first_cell + strip), pack(found[d], exchange_.stamp()));
-      }
-      put_residuals(spots, residuals);
-    }
-  }
-
-  /// A whole residual goes to every rank, and a shard stays here.
-  UB_KERNEL void put_residuals(const Spot (&spots)[depth], const Piece (&residuals)[depth]) {
-    if (call_.extents[side::residual_out] != 0) {
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d)
-        route_.put(side::residual_out, spots[d].at, spots[d].bytes, residuals[d]);
-    } else {
-      UB_UNROLL
-      for (int d = 0; d < depth; ++d) norm_.store_residual(spots[d], residuals[d]);
     }
   }
 
@@ -154,11 +110,9 @@ class RowPasses {
   const Call& call_;
   Exchange<Block>& exchange_;
   const Seat& seat_;
-  HeldRow<Format>& held_;
+  HeldRow<Format, Block>& held_;
   Norm<Format, Unrolled::is_aligned> norm_;
   DirectRoute<Format, Unrolled> route_;
-  std::uint32_t end_row_ = 0;
-  Loaded loaded_[depth];
 };
 
 }  // namespace ub::detail

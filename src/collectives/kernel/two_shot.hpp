@@ -26,10 +26,14 @@ class ReduceSteps : public ByteSteps<Block> {
     return this->whole().begin + (has_parts ? call_.team.rank * call_.bytes : 0);
   }
 
+  [[nodiscard]] UB_KERNEL Range part(Range round) const {
+    return this->slice(round, scatters() ? 0 : call_.team.rank);
+  }
+
   UB_KERNEL void stage_in(Range round) const {
     const std::byte* from = call_.input() + round.begin;
     if (!scatters()) {
-      return this->copy_around(this->staging() + this->only_slot(), from, round, slice_of(round));
+      return this->copy_around(this->staging() + this->only_slot(), from, round, part(round));
     }
     UB_NO_UNROLL
     for (int peer = 0; peer < call_.team.size; ++peer) {
@@ -38,15 +42,14 @@ class ReduceSteps : public ByteSteps<Block> {
     }
   }
 
-  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range round) const {
-    block_.reduce(reduction_, scatters() ? Range{0, round.size()} : slice_of(round),
-                  scatters() ? 1 : call_.team.size);
+  UB_KERNEL void work(Exchange<Block>& /*exchange*/, Range part) const {
+    block_.reduce(reduction_, part, scatters() ? 1 : call_.team.size);
   }
 
   UB_KERNEL void stage_out(Range round) const {
     if (!call_.stages(side::output)) return;
     this->copy_around(call_.output() + round.begin, this->staging() + this->only_slot(), round,
-                      slice_of(round));
+                      part(round));
   }
 
   UB_KERNEL void spoil() const { spoil_reduction(block_, call_); }
@@ -57,9 +60,6 @@ class ReduceSteps : public ByteSteps<Block> {
 
   [[nodiscard]] UB_KERNEL bool scatters() const {
     return call_.operation == Operation::reduce_scatter;
-  }
-  [[nodiscard]] UB_KERNEL Range slice_of(Range round) const {
-    return this->slice(round, call_.team.rank, call_.team.size);
   }
 
   const Reduction<Format>& reduction_;

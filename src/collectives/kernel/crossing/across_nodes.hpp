@@ -13,6 +13,7 @@ template <class Format, class Block>
 class CrossingSteps {
  public:
   static constexpr int sides = side::total;
+  static constexpr bool has_short_calls = false;
 
   UB_KERNEL CrossingSteps(Block& block, const Call& call, const Crossing& crossing)
       : block_(block), call_(call), crossing_(crossing), chunks_(block, call, crossing) {}
@@ -28,6 +29,8 @@ class CrossingSteps {
     return is_staged ? chunks_.first_slot() : 0;
   }
   [[nodiscard]] UB_KERNEL std::size_t stride(int /*which*/, bool /*is_staged*/) const { return 0; }
+
+  [[nodiscard]] UB_KERNEL Range part(Range round) const { return round; }
 
   UB_KERNEL void while_waiting() const { clear_scale_padding(block_, call_); }
 
