@@ -103,6 +103,7 @@ class Page:
             f"All-reduce: speed-up over {self._peer}": speed_up("all_reduce"),
             "The same with 16 blocks": speed_up("16-blocks"),
             "Speed-up over PyTorch's symmetric memory": speed_up("pytorch", "symm"),
+            "The same through PyTorch with 16 blocks": speed_up("pytorch-16-blocks", "symm"),
             "Time over the copy's, at 16 KiB": lambda each: at(each.over_copy(), 16 * KIB),
             "Time over the copy's, at 64 MiB": lambda each: at(each.over_copy(), 64 * MIB),
             "The most that up to twice the size multiplies the time by": lambda each: most(

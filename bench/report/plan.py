@@ -125,6 +125,7 @@ class Plan:
             "PYTHONPATH": str(self.build / "python"),
             "CUDA_MODULE_LOADING": "LAZY",  # It has far more kernels than a run uses.
         }
-        yield Run(
-            "pytorch", ranks, [*self.machine.torchrun(ranks), *sweep, *sizes], environment, "symm"
-        )
+        command = [*self.machine.torchrun(ranks), *sweep, *sizes]
+        yield Run("pytorch", ranks, command, environment, "symm")
+        few_blocks = environment | {"USERBUFFERS_MAX_BLOCKS": "16"}
+        yield Run("pytorch-16-blocks", ranks, command, few_blocks, "symm")

@@ -115,7 +115,7 @@ def test_ub_bench_takes_the_flags_of_every_run_for_gpus(tmp_path, monkeypatch):
 
 
 def made_up(kind, **curves):
-    placement = "in_place" if kind == "pytorch" else "out_of_place"
+    placement = "in_place" if kind.startswith("pytorch") else "out_of_place"
     rows = [
         {
             "size": size,
@@ -141,6 +141,7 @@ def test_the_figures_follow_from_the_times(tmp_path, count):
         made_up("all_reduce", userbuffers=ours, **peers),
         made_up("outside", userbuffers=times(3, 620)),
         made_up("pytorch", userbuffers=ours, **symmetric),
+        made_up("pytorch-16-blocks", userbuffers=times(4, 440), **symmetric),
         made_up("fine", userbuffers={1024: 1, 1282: 5, 2048: 2, 2562: 6, 4096: 4}),
         made_up("huge", userbuffers={64 * MIB: 100, 1024 * MIB: 2000}),
         made_up("fused-4096", userbuffers=times(6, 110), unfused=times(6, 440)),
@@ -149,6 +150,7 @@ def test_the_figures_follow_from_the_times(tmp_path, count):
     for line in [
         "speed-up over NCCL | 4.00 (2.00) |",
         "symmetric memory | 2.00 (2.00) |",
+        "through PyTorch with 16 blocks | 0.87 (0.50) |",
         "at 16 KiB | 1.50 |",
         "at 64 MiB | 1.10 |",
         "multiplies the time by | 5.00 at 1.252 KiB |",
@@ -160,6 +162,6 @@ def test_the_figures_follow_from_the_times(tmp_path, count):
         "our all-reduce's | 2.00 at 16 KiB |",
     ]:
         assert line in page
-    assert "16 blocks" not in page
+    assert "The same with 16 blocks" not in page
     assert ("ranks shared a GPU" in page) == (count == 1)
     assert "nccl-window" in (tmp_path / "all_reduce.svg").read_text()
