@@ -162,6 +162,6 @@ def test_the_figures_follow_from_the_times(tmp_path, count):
         "our all-reduce's | 2.00 at 16 KiB |",
     ]:
         assert line in page
-    assert "The same with 16 blocks" not in page
+    assert page.count("16 blocks") == 1  # The run that is missing gets no row.
     assert ("ranks shared a GPU" in page) == (count == 1)
     assert "nccl-window" in (tmp_path / "all_reduce.svg").read_text()
