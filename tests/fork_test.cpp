@@ -78,7 +78,7 @@ TEST_P(Fork, AChildIsRefusedEveryCallAndMayDestroyEverything) {
             [&] { (void)all->manager.register_memory(nullptr, 0); },
             [&] { (void)all->manager.register_memory({}); },
             [&] { (void)all->manager.register_graph_inputs(); },
-            [&] { all->manager.refuse_registration(ErrorCode::io, "the child's reason"); },
+            [&] { all->manager.refuse_setup(ErrorCode::io, "the child's reason"); },
             [&] { (void)Communicator(all->manager); },
             [&] { all->region.mark_used({}); },
             [&] { all->pool.join({}); },

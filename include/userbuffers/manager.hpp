@@ -128,9 +128,10 @@ class USERBUFFERS_API UserBuffersManager {
   [[nodiscard]] Registration register_memory(std::span<const std::span<const std::byte>> ranges);
   /// The same for every allocation that a live graph has as the input of a large call. Collective.
   [[nodiscard]] Registration register_graph_inputs();
-  /// Takes the place of one of these three calls, on a rank whose own checks have failed. The call
-  /// then throws on every rank, with `code` and `reason`, and the manager stays usable. Collective.
-  [[noreturn]] void refuse_registration(ErrorCode code, const std::string& reason);
+  /// Takes the place of `reserve` or of a registration, on a rank whose own checks have failed. The
+  /// call then throws on every rank, with `code` and `reason`, and the manager stays usable.
+  /// Collective.
+  [[noreturn]] void refuse_setup(ErrorCode code, const std::string& reason);
 
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] int rank() const;

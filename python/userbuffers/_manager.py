@@ -234,7 +234,7 @@ class UserBuffersManager:
             yield
         except Exception as error:
             code = error.code if isinstance(error, Error) else ErrorCode.INVALID_ARGUMENT
-            self._handle.refuse_registration(code, str(error).encode(errors="replace"))
+            self._handle.refuse_setup(code, str(error).encode(errors="replace"))
 
     def _swap_graph_pool(self, pool: GraphPool | None) -> GraphPool | None:
         outer, self._graph_pool = self._graph_pool, pool

@@ -167,19 +167,20 @@ std::vector<Group::Payload> Group::exchange(std::string_view step,
                               record.rank, record.version.str()),
                   record.rank);
     }
+  }
+  // A failure comes first, since a rank that refuses a call never reaches that call's steps.
+  if (const auto failed = std::ranges::find_if(all, &Record::error_code); failed != all.end()) {
+    // A rank that ended its own part and then died or stalled may be the cause. This names it.
+    all_gather(step, mine);
+    throw failed->error();
+  }
+  std::vector<Payload> payloads;
+  for (const Record& record : all) {
     if (record.step != first.step) {
       throw Error(ErrorCode::mismatch,
                   fmt::format("rank 0 is {} while rank {} is {}", first.step.str(), record.rank,
                               record.step.str()),
                   record.rank);
-    }
-  }
-  std::vector<Payload> payloads;
-  for (const Record& record : all) {
-    if (record.error_code != 0) {
-      // A rank that ended its own part and then died or stalled may be the cause. This names it.
-      all_gather(step, mine);
-      throw record.error();
     }
     payloads.push_back(record.payload);
   }

@@ -115,6 +115,15 @@ void UserBuffersManager::reserve_all(std::span<UserBuffersManager> managers, std
   detail::run_together(managers.size(), [&](std::size_t rank) { managers[rank].reserve(bytes); });
 }
 
+void UserBuffersManager::refuse_setup(ErrorCode code, const std::string& reason) {
+  // A code of 0 would tell the peers that the step has succeeded.
+  const ErrorCode told = static_cast<int>(code) == 0 ? ErrorCode::invalid_argument : code;
+  detail::ManagerCore& core = *Access::core(*this);
+  const auto setup = core.begin_setup();
+  core.group().agree("checking its arguments", [&] { throw Error(told, reason); });
+  throw Error(told, reason);  // The step has thrown on every rank.
+}
+
 Region UserBuffersManager::allocate(std::size_t bytes, Stream stream,
                                     const AllocateOptions& options) {
   ManagerCore& core = *Access::core(*this);

@@ -161,12 +161,8 @@ Registration::Registration(std::shared_ptr<detail::RegistrationCore> core) noexc
 std::size_t Registration::mapped_bytes() const noexcept { return core_ ? core_->bytes() : 0; }
 
 Registration UserBuffersManager::register_memory(const void* data, std::size_t bytes) {
-  detail::ManagerCore& core = *detail::Access::core(*this);
-  return detail::register_allocations(core, [&] {
-    detail::Allocations all;
-    detail::add_range(core, data, bytes, all);
-    return all;
-  });
+  const std::span range(static_cast<const std::byte*>(data), bytes);
+  return register_memory({&range, 1});
 }
 
 Registration UserBuffersManager::register_memory(
@@ -183,14 +179,6 @@ Registration UserBuffersManager::register_graph_inputs() {
   detail::ManagerCore& core = *detail::Access::core(*this);
   return detail::register_allocations(
       core, [&] { return core.registry() ? core.registry()->of_graphs() : detail::Allocations(); });
-}
-
-void UserBuffersManager::refuse_registration(ErrorCode code, const std::string& reason) {
-  // A code of 0 would tell the peers that the step has succeeded.
-  const ErrorCode told = static_cast<int>(code) == 0 ? ErrorCode::invalid_argument : code;
-  const auto refuse = [&]() -> detail::Allocations { throw Error(told, reason); };
-  (void)detail::register_allocations(*detail::Access::core(*this), refuse);
-  throw Error(told, reason);  // The first step has thrown on every rank.
 }
 
 }  // namespace ub

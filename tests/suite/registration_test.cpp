@@ -67,7 +67,7 @@ TEST_P(Peers, OneRanksRefusalFailsTheRegistrationOnAllAndLeavesThemInStep) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
     const auto register_or_refuse = [&](ErrorCode code) {
-      if (rank.is_last()) manager.refuse_registration(code, "my reason");
+      if (rank.is_last()) manager.refuse_setup(code, "my reason");
       (void)manager.register_graph_inputs();
     };
     EXPECT_TRUE(fails([&] { register_or_refuse(ErrorCode::unsupported); }, ErrorCode::unsupported,

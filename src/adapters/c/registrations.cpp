@@ -11,7 +11,7 @@ ub_status register_with(ub_manager* manager, ub_registration** registration, Cal
   return guarded([&] {
     UserBuffersManager& object = unwrap(manager);
     if (registration == nullptr) {
-      object.refuse_registration(ErrorCode::invalid_argument, "the argument registration is NULL");
+      object.refuse_setup(ErrorCode::invalid_argument, "the argument registration is NULL");
     }
     *registration = wrap(call(object));
   });

@@ -149,11 +149,12 @@ auto set_up(const Handle& handle, Call call) {
 void bind_memory(py::class_<Handle>& handle) {
   handle.def("reserve", [](const Handle& self, const std::string& size) {
     const auto bytes = detail::parse_size(size);
-    if (!bytes) {
-      detail::fail(ErrorCode::invalid_argument,
-                   "size is '{}', but takes: bytes, or a size such as '64M'", size);
-    }
-    set_up(self, [&](auto& manager) { manager.reserve(*bytes); });
+    set_up(self, [&](auto& manager) {
+      if (bytes) return manager.reserve(*bytes);
+      manager.refuse_setup(
+          ErrorCode::invalid_argument,
+          fmt::format("size is '{}', but takes: bytes, or a size such as '64M'", size));
+    });
   });
   handle.def("usage", [](const Handle& self) {
     const Usage usage = self.get()->manager().usage();
@@ -189,8 +190,8 @@ void bind_registration(py::module_& module, py::class_<Handle>& handle) {
   handle.def("register_graph_inputs", [](const Handle& self) {
     return set_up(self, [](auto& manager) { return manager.register_graph_inputs(); });
   });
-  handle.def("refuse_registration", [](const Handle& self, int code, const std::string& reason) {
-    set_up(self, [&](auto& manager) { manager.refuse_registration(ErrorCode{code}, reason); });
+  handle.def("refuse_setup", [](const Handle& self, int code, const std::string& reason) {
+    set_up(self, [&](auto& manager) { manager.refuse_setup(ErrorCode{code}, reason); });
   });
 }
 

@@ -105,7 +105,10 @@ def test_what_fails_on_one_rank_is_raised_on_all(start, peers, bad):
 
 def test_reserve_adds_a_segment_whose_size_may_differ(start, device):
     manager = start(device, heap_size="2M")
-    assert "size is '-1'" in str(error_of(manager.reserve, -1))
+    last = manager.world_size - 1
+    error = error_of(manager.reserve, -1 if manager.rank == last else "2M")
+    assert "size is '-1'" in str(error)
+    assert (error.code, error.rank) == (ErrorCode.INVALID_ARGUMENT, last)
     manager.reserve("4M" if manager.rank == 0 else 6 << 20)
     large = in_heap(torch.ones(1 << 20))
     assert manager.find(large).segment == 1
