@@ -21,15 +21,11 @@ struct Registered {
 Buffers allocate_registered(Baselines& baselines, UserBuffersManager& manager, Platform& platform,
                             const Flags& flags) {
   Buffers buffers = allocate_buffers(flags, ordinary_memory(platform));
-  int is_mapped = 1;
-  for (const std::byte* input : {buffers.input, buffers.residual}) {
-    if (input == nullptr) continue;
-    const std::size_t bytes = input == buffers.input ? buffers.capacity : flags.sizes.back();
-    Registration registration = manager.register_memory(input, std::max(bytes, sizeof(float)));
-    if (registration.mapped_bytes() == 0) is_mapped = 0;
-    buffers.owners.push_back(
-        std::make_shared<Registered>(Registered{buffers.owner_of(input), std::move(registration)}));
-  }
+  Registration registration =
+      manager.register_memory(buffers.input, std::max(buffers.capacity, sizeof(float)));
+  int is_mapped = registration.mapped_bytes() != 0 ? 1 : 0;
+  buffers.owners.push_back(std::make_shared<Registered>(
+      Registered{buffers.owner_of(buffers.input), std::move(registration)}));
   MPI_Allreduce(MPI_IN_PLACE, &is_mapped, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
   if (is_mapped == 0) {
     baselines.notes.emplace_back(

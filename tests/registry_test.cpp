@@ -2,7 +2,7 @@
 // has the real one.
 
 #include "protocol/block/host_block.hpp"
-#include "support/fake_ipc.hpp"
+#include "support/fake_ipc_manager.hpp"
 #include "support/norm_trial.hpp"
 #include "support/own_sum.hpp"
 #include "support/prepared.hpp"
@@ -17,7 +17,7 @@ constexpr std::size_t room = OwnSum::room;
 class Owner {
  public:
   Owner(const Rank& rank, const std::shared_ptr<FakeIpc>& ipc)
-      : manager(make_manager(rank, ipc)),
+      : manager(manager_with_fake_ipc(rank.bootstrap(), rank.options(), ipc, streams)),
         comm(sized_communicator(manager, rank.cramped_sizing())),
         memory(ipc->allocate(room)),
         output(manager.allocate(room)),
@@ -105,18 +105,6 @@ class Owner {
   }
 
  private:
-  [[nodiscard]] UserBuffersManager make_manager(const Rank& rank,
-                                                const std::shared_ptr<FakeIpc>& ipc) const {
-    const auto open = [&](const detail::Placement& /*placement*/) {
-      detail::Driver driver = detail::host_driver();
-      driver.ipc = ipc;
-      driver.streams = streams;
-      return driver;
-    };
-    return detail::Access::wrap<UserBuffersManager>(std::make_shared<detail::ManagerCore>(
-        rank.bootstrap(), rank.options(), detail::Machine{.open = open}));
-  }
-
   detail::Prepared<collective::AllReduce> captured_{};
 };
 
