@@ -21,6 +21,11 @@ _TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int
 _BATCH_INVARIANCE_VARIABLES = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
 
 
+def _is_summable(tensor: torch.Tensor) -> bool:
+    """Whether the library can add up this type. `userbuffers_plugin` asks too."""
+    return tensor.dtype in _TYPES
+
+
 def _is_batch_invariant() -> bool:
     """Whether the engine promises that a row's bits do not depend on the size of its batch."""
     values = (os.environ.get(name, "").strip().lower() for name in _BATCH_INVARIANCE_VARIABLES)
@@ -96,7 +101,7 @@ class CustomAllreduce:
             not self.disabled
             and self.manager is not None
             and input.device == self.manager.device
-            and input.dtype in _TYPES
+            and _is_summable(input)
             and (self.max_size is None or input.numel() * input.element_size() <= self.max_size)
         )
 

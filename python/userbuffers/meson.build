@@ -47,6 +47,6 @@ if get_option('wheel')
     '../userbuffers_plugin',
     install_dir: python.get_install_dir(),
     install_tag: 'python-runtime',
-    exclude_directories: ['__pycache__', '_vllm/__pycache__'],
+    exclude_directories: ['__pycache__', '_sglang/__pycache__', '_vllm/__pycache__'],
   )
 endif

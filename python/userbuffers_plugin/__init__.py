@@ -6,7 +6,7 @@ An engine loads every installed plug-in in each of its processes. This package t
 
 import os
 
-__all__ = ["into_vllm"]
+__all__ = ["into_sglang", "into_vllm"]
 
 _ON = ("on", "1", "true", "yes")
 _OFF = ("off", "0", "false", "no", "")
@@ -24,5 +24,13 @@ def into_vllm() -> None:
     """The entry point in `vllm.general_plugins`. A second call does nothing."""
     if _is_on():
         from userbuffers_plugin._vllm import install
+
+        install()
+
+
+def into_sglang() -> None:
+    """The entry point in `sglang.srt.plugins`. A second call does nothing."""
+    if _is_on():
+        from userbuffers_plugin._sglang import install
 
         install()

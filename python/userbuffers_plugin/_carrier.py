@@ -3,26 +3,21 @@
 import atexit
 import logging
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 import userbuffers
+from userbuffers.engines import _is_summable
 from userbuffers_plugin._counts import Counts
 
-_SUMMED_TYPES = (
-    torch.bfloat16,
-    torch.float16,
-    torch.float32,
-    torch.float64,
-    torch.int32,
-    torch.int64,
-)
 _ops = torch.ops.userbuffers
 
 
 class Carrier:
-    """Runs an engine's collectives on a manager, and counts them. No call changes its inputs.
+    """Runs an engine's collectives on a manager, and counts them. A call changes no tensor other
+    than its `output`.
 
     Ask `takes` before each plain collective. The answer depends on no size, stride or address, so
     all ranks decide alike, and a row takes the same path in every batch.
@@ -58,7 +53,7 @@ class Carrier:
         """If it does not, it counts the call as declined."""
         if input.device != self.manager.device:
             self.decline(f"a tensor on {input.device.type}")
-        elif to_sum and input.dtype not in _SUMMED_TYPES:
+        elif to_sum and not _is_summable(input):
             self.decline(f"a sum of {input.dtype}")
         else:
             return self.is_open
@@ -70,15 +65,27 @@ class Carrier:
         # Engines tell the compiler of the strides of `empty_like`, and its code relies on them.
         return total if input.is_contiguous() else torch.empty_like(input).copy_(total)
 
+    def all_reduce_into(self, output: Tensor, input: Tensor) -> None:
+        """`output` may be the input."""
+        self._run_into(_ops.all_reduce_out, output, input)
+
+    def all_gather_into(self, output: Tensor, input: Tensor) -> None:
+        """As with NCCL, only the numbers of elements must fit, whatever the shapes."""
+        self._run_into(_ops.all_gather_out, output, input)
+
+    def reduce_scatter_into(self, output: Tensor, input: Tensor) -> None:
+        """As with NCCL, only the numbers of elements must fit, whatever the shapes."""
+        self._run_into(_ops.reduce_scatter_out, output, input)
+
     def all_gather(self, input: Tensor, dim: int) -> Tensor:
         self.counts.carried += 1
-        return _joined(_ops.all_gather(input[None], self._ranks, group_name=self._name), dim)
+        return joined(_ops.all_gather(input[None], self._ranks, group_name=self._name), dim)
 
     def gather(self, input: Tensor, root: int, dim: int) -> Tensor | None:
         """None on the ranks other than the root."""
         self.counts.carried += 1
         parts = _ops.gather(input[None], self._ranks, root, group_name=self._name)
-        return _joined(parts, dim) if self.manager.rank == root else None
+        return joined(parts, dim) if self.manager.rank == root else None
 
     def reduce_scatter(self, input: Tensor, dim: int) -> Tensor:
         self.counts.carried += 1
@@ -144,12 +151,19 @@ class Carrier:
         self.forget_graph_inputs()
         userbuffers.finalize(self._name)
 
+    def _run_into(self, operator: Callable[..., None], output: Tensor, input: Tensor) -> None:
+        self.counts.carried += 1
+        dense = output if output.is_contiguous() else output.new_empty(output.shape)
+        operator(input.reshape(-1), dense.view(-1), group_name=self._name)
+        if dense is not output:
+            output.copy_(dense)
+
     def _count_fused(self) -> None:
         self.counts.carried += 1
         self.counts.fused += 1
 
 
-def _joined(parts: Tensor, dim: int) -> Tensor:
+def joined(parts: Tensor, dim: int) -> Tensor:
     """The same as `torch.cat(list(parts), dim)`, without a copy where `dim` is the first."""
     dim %= parts.dim() - 1
     return parts.movedim(0, dim).flatten(dim, dim + 1).contiguous()

@@ -27,4 +27,6 @@ def why_unfusable(rows: Tensor, residual: Tensor | None, weight: Tensor | None) 
 
 
 def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # It guards on the answer, and cannot trace sym_eq.
+        return tuple(tensor.shape) == shape
     return statically_known_true(sym_eq(tuple(tensor.shape), shape))

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from userbuffers_plugin._patching import find, why_missing, wrap
 from userbuffers_plugin._start import start, warn_of_declining
 from userbuffers_plugin._vllm import _hooks
 from userbuffers_plugin._vllm._hooks import logger
@@ -10,11 +11,11 @@ from userbuffers_plugin._vllm._hooks import logger
 
 @functools.cache
 def install() -> None:
-    if objection := _hooks.why_missing([_hooks.GROUP, _hooks.WORKER]):
+    if objection := why_missing("vLLM", [_hooks.GROUP, _hooks.WORKER]):
         warn_of_declining(logger, objection)
         return
-    _hooks.wrap(f"{_hooks.GROUP}.__init__", _make_group)
-    _hooks.find(_hooks.WORKER).userbuffers_counts = _counts
+    wrap(f"{_hooks.GROUP}.__init__", _make_group)
+    find(_hooks.WORKER).userbuffers_counts = _counts
 
 
 def _make_group(original: Any, group: Any, /, *arguments: Any, **keywords: Any) -> None:
@@ -31,9 +32,9 @@ def _make_group(original: Any, group: Any, /, *arguments: Any, **keywords: Any) 
 
 def _objection_to(group: Any) -> str | None:
     communicator = getattr(group, "device_communicator", None)
-    if objection := _hooks.why_missing(_hooks.NEEDED) or _hooks.why_unsuitable(communicator):
+    if objection := why_missing("vLLM", _hooks.NEEDED) or _hooks.why_unsuitable(communicator):
         return objection
-    config = _hooks.find(_hooks.CURRENT_CONFIG)()
+    config = find(_hooks.CURRENT_CONFIG)()
     if config is not None and getattr(config.parallel_config, "use_ubatching", False):
         return "vLLM overlaps micro-batches, which the plug-in does not support"
     return None

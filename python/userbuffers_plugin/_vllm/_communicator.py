@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from userbuffers_plugin._carrier import Carrier
+from userbuffers_plugin._patching import override_methods
 
 
 class _InFront:
@@ -74,7 +75,5 @@ class _InFront:
 
 
 def put_in_front(communicator: Any, carrier: Carrier) -> None:
-    """The object keeps its identity, state and base class, all of which vLLM relies on."""
     communicator.userbuffers_carrier = carrier
-    theirs = type(communicator)
-    communicator.__class__ = type(f"Userbuffers{theirs.__name__}", (_InFront, theirs), {})
+    override_methods(communicator, _InFront)

@@ -1,10 +1,9 @@
-"""The parts of vLLM that the plug-in relies on, and how to find and wrap them."""
+"""The parts of vLLM that the plug-in relies on."""
 
-import functools
 import logging
-import pkgutil
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from userbuffers_plugin._patching import find
 
 if TYPE_CHECKING:
     from userbuffers_plugin._carrier import Carrier
@@ -43,39 +42,11 @@ _COMMUNICATOR_METHODS = [
 ]
 
 
-@functools.cache
-def find(hook: str) -> Any:
-    return pkgutil.resolve_name(hook)
-
-
-def why_missing(hooks: Iterable[str]) -> str | None:
-    for hook in hooks:
-        try:
-            pkgutil.resolve_name(hook)
-        except (ImportError, AttributeError) as error:
-            return f"this version of vLLM has no {hook} ({error})"
-    return None
-
-
 def why_unsuitable(communicator: object) -> str | None:
     for method in _COMMUNICATOR_METHODS:
         if not hasattr(communicator, method):
             return f"vLLM's communicator, a {type(communicator).__name__}, has no {method}"
     return None
-
-
-def wrap(hook: str, wrapper: Callable[..., Any]) -> None:
-    """From now on, a call of `hook` is a call of `wrapper` with the original in front."""
-    module, _, path = hook.partition(":")
-    parent, _, name = path.rpartition(".")
-    owner = find(f"{module}:{parent}")
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(original, *arguments, **keywords)
-
-    setattr(owner, name, wrapped)
 
 
 def current_carrier() -> "Carrier | None":

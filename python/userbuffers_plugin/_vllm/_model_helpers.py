@@ -13,9 +13,10 @@ from torch import Tensor
 
 from userbuffers._import_hook import when_imported
 from userbuffers_plugin._fusable import why_unfusable
+from userbuffers_plugin._patching import find
 from userbuffers_plugin._vllm import _hooks
 
-_all_reduce = _hooks.find(_hooks.ALL_REDUCE)
+_all_reduce = find(_hooks.ALL_REDUCE)
 
 _PLAIN, _GEMMA = "fused_allreduce_rms_norm", "fused_allreduce_gemma_rms_norm"
 _HELPERS = {

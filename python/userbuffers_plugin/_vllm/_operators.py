@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from userbuffers_plugin._carrier import Carrier
+from userbuffers_plugin._operators import define, fake_norm
 from userbuffers_plugin._vllm._hooks import current_carrier
 
 _library = torch.library.Library("userbuffers_vllm", "DEF")
@@ -21,10 +22,6 @@ def _carrier() -> Carrier:
     if carrier is None:
         raise RuntimeError("this graph was compiled for userbuffers, which its group does not use")
     return carrier
-
-
-def _fake_norm(input: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return input.new_empty(input.shape), input.new_empty(input.shape)
 
 
 def _fake_norm_fp8(
@@ -42,14 +39,11 @@ def _fake_norm_fp8(
 def _define(name: str, schema: str, fake: Any) -> Any:
     """The operator calls the carrier's method of the same name."""
     method = getattr(Carrier, name)
-    _library.define(name + schema)
-    _library.impl(name, lambda *given: method(_carrier(), *given), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"userbuffers_vllm::{name}", fake, lib=_library)
-    return getattr(torch.ops.userbuffers_vllm, name).default
+    return define(_library, name, schema, lambda *given: method(_carrier(), *given), fake)
 
 
 _PARAMETERS = "Tensor input, Tensor? residual, Tensor weight, float epsilon"
-NORM = _define("all_reduce_rms_norm", f"({_PARAMETERS}) -> (Tensor, Tensor)", _fake_norm)
+NORM = _define("all_reduce_rms_norm", f"({_PARAMETERS}) -> (Tensor, Tensor)", fake_norm)
 NORM_FP8 = _define(
     "all_reduce_rms_norm_fp8",
     f"({_PARAMETERS}, Tensor? scale) -> (Tensor, Tensor, Tensor)",

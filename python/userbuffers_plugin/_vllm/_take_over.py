@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from userbuffers_plugin._carrier import Carrier
+from userbuffers_plugin._patching import find, wrap
 from userbuffers_plugin._vllm import _hooks
 from userbuffers_plugin._vllm._communicator import put_in_front
 from userbuffers_plugin._vllm._fusion import FusionPass, fingerprint
@@ -32,9 +33,9 @@ def take_over(group: Any, carrier: Carrier) -> None:
 
 @functools.cache
 def _wrap_hooks() -> None:
-    _hooks.wrap(_hooks.CACHE_FACTORS, _cache_factors)
-    _hooks.wrap(_hooks.CONFIGURE_PASSES, _configure_passes)
-    _hooks.wrap(_hooks.WARM_UP, _warm_up)
+    wrap(_hooks.CACHE_FACTORS, _cache_factors)
+    wrap(_hooks.CONFIGURE_PASSES, _configure_passes)
+    wrap(_hooks.WARM_UP, _warm_up)
     take_over_helpers()
 
 
@@ -50,7 +51,7 @@ def _configure_passes(original: Any, manager: Any, /, *arguments: Any, **keyword
     if _hooks.current_carrier() is not None:
         names = [type(one).__name__ for one in manager.passes]
         earlier = [place for place, name in enumerate(names) if name in _EARLIER_PASSES]
-        group_name = _hooks.find(_hooks.CURRENT_GROUP)().unique_name
+        group_name = find(_hooks.CURRENT_GROUP)().unique_name
         manager.passes.insert(max(earlier, default=-1) + 1, FusionPass(group_name))
 
 

@@ -1,0 +1,37 @@
+"""What changes in an SGLang worker once its ranks have agreed to use the plug-in."""
+
+import functools
+from typing import Any
+
+from userbuffers_plugin._carrier import Carrier
+from userbuffers_plugin._patching import find, wrap
+from userbuffers_plugin._sglang import _hooks
+from userbuffers_plugin._sglang._fusion import take_over_fusion
+from userbuffers_plugin._sglang._group import put_in_front
+
+
+def take_over(group: Any, carrier: Carrier) -> None:
+    put_in_front(group, carrier)
+    # This argument asks for the very bits of a trainer, whose norms round in their own way.
+    group.userbuffers_fuses = _hooks.server_argument("rl_on_policy_target") is None
+    _wrap_hooks()
+    fusion = ", and fuses RMSNorm into them where a layer allows it"
+    carrier.announce(
+        "the all-reduces, all-gathers and reduce-scatters of tensor parallelism"
+        + (fusion if group.userbuffers_fuses else "")
+    )
+
+
+@functools.cache
+def _wrap_hooks() -> None:
+    wrap(_hooks.REPORT_STATE, _report_state)
+    take_over_fusion()
+
+
+def _report_state(original: Any, scheduler: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Adds the counts to what `/server_info` and `Engine.get_server_info` return."""
+    report = original(scheduler, *arguments, **keywords)
+    carrier = getattr(find(_hooks.CURRENT_GROUPS)().tp_group, "userbuffers_carrier", None)
+    if carrier is not None:
+        report.internal_state["userbuffers_counts"] = carrier.counts.as_dict()
+    return report
