@@ -1,14 +1,12 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2154 # prepare.sh sets $root and $tools.
-# Sourced by scripts/test: runs the plug-in's tests in real vLLM, on CPUs.
+# Sourced by scripts/test: runs the plug-in's tests in real vLLM and SGLang, on CPUs.
+# Each release of an engine pins its own PyTorch, so each gets a virtual environment of its own.
 
-engine_tests=$root/tests/python/engines
-# vLLM needs a newer PyTorch than the one in .tools, so it has a virtual environment of its own.
-vllm_environment=$root/build-vllm
-
+# prepare_engine ENVIRONMENT REQUIREMENTS
 # Prints why the tests cannot run here, or installs what they need and prints nothing.
-prepare_vllm() {
-  local wanted=$engine_tests/requirements.txt installed=$vllm_environment/requirements.txt
+prepare_engine() {
+  local environment=$1 wanted=$2 installed=$1/requirements.txt
   if cmp --silent "$wanted" "$installed"; then return; fi
   if [[ $(uname -m) != x86_64 ]] ||
     ! "$tools/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
@@ -16,9 +14,9 @@ prepare_vllm() {
   elif (($(df --output=avail --block-size=G "$root" | tr -dc 0-9) < 12)); then
     echo "installing it needs 12 GB of free disk"
   else
-    say "Installing vLLM into $vllm_environment"
-    if "$tools/bin/python" -m venv --clear "$vllm_environment" >&2 &&
-      "$vllm_environment/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+    say "Installing the engine into $environment"
+    if "$tools/bin/python" -m venv --clear "$environment" >&2 &&
+      "$environment/bin/pip" install --quiet --disable-pip-version-check --no-compile \
         --no-deps --only-binary :all: --requirement "$wanted" >&2; then
       cp "$wanted" "$installed"
     else
@@ -27,22 +25,24 @@ prepare_vllm() {
   fi
 }
 
-# test_in_vllm DIRECTORY: with the Python package that was built there.
-test_in_vllm() (
-  obstacle=$(prepare_vllm)
+# test_in_engine DIRECTORY ENGINE [RELEASE]: with the Python package that was built in DIRECTORY.
+test_in_engine() (
+  tests=$root/tests/python/engines/in_$2 release=${3:+-$3}
+  environment=$root/build-$2$release
+  obstacle=$(prepare_engine "$environment" "$tests/requirements$release.txt")
   if [[ -n $obstacle ]]; then
-    echo "[  SKIPPED ] real_vllm, because $obstacle (0 ms)"
+    echo "[  SKIPPED ] real_$2$release, because $obstacle (0 ms)"
     exit 0
   fi
-  unset PYTHONDONTWRITEBYTECODE # Each of some twenty processes would compile vLLM's source again.
+  unset PYTHONDONTWRITEBYTECODE # Each of some twenty processes would compile the engine again.
   export PYTHONPATH=$root/$1/python OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo
-  python=(timeout --kill-after=10 1200 "$vllm_environment/bin/python")
+  python=(timeout --kill-after=10 1200 "$environment/bin/python")
   pytest=(-m pytest --quiet --color=no -p no:cacheprovider)
   result=0
   # Once a rank has failed, its peers are out of step with it.
   "${python[@]}" -m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 \
     --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 \
-    "${pytest[@]}" --exitfirst "$engine_tests/ranks" 2>&1 || result=1
-  "${python[@]}" "${pytest[@]}" "$engine_tests/programs" 2>&1 || result=1
+    "${pytest[@]}" --exitfirst "$tests/ranks" 2>&1 || result=1
+  "${python[@]}" "${pytest[@]}" "$tests/programs" 2>&1 || result=1
   exit "$result"
 )

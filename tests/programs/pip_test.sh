@@ -20,10 +20,10 @@ nvidia-smi --list-gpus &>/dev/null || settings+=(--config-settings=setup-args=-D
 reduces_with() {
   cat >program.py <<'PYTHON'
 import importlib.metadata, sys
-plugins = importlib.metadata.entry_points(group="vllm.general_plugins")
-plugins["userbuffers_plugin"].load()()
+for group in ("vllm.general_plugins", "sglang.srt.plugins"):
+    importlib.metadata.entry_points(group=group)["userbuffers_plugin"].load()()
 assert "torch" not in sys.modules, "the plug-in is off, and should load nothing"
-import torch, torch.distributed as dist, userbuffers, userbuffers_plugin._vllm
+import torch, torch.distributed as dist, userbuffers, userbuffers_plugin._sglang, userbuffers_plugin._vllm
 assert userbuffers.__file__.startswith(sys.argv[1]), userbuffers.__file__
 dist.init_process_group("gloo")
 manager = userbuffers.initialize(device="local-rank", log="off")

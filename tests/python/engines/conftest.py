@@ -1,6 +1,8 @@
-"""Shows vLLM the package's entry points and the tests' platform, and keeps it on loopback."""
+"""Shows the installed engine the package's entry points and the tests' stand-ins for its compiled
+kernels, and keeps it on loopback."""
 
 import importlib.util
+import logging
 import os
 import pathlib
 import sys
@@ -10,14 +12,18 @@ import pytest
 
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parents[2]
-OWN_ENTRY_POINTS = """
+VLLM_PLATFORM = """
 [vllm.platform_plugins]
 plain_cpu = plain_cpu:platform
 [vllm.general_plugins]
 plain_cpu = plain_cpu:install_kernels
 """
 
-collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["*"]
+# Each engine pins its own PyTorch, so an environment holds at most one of them.
+ENGINES = ["sglang", "vllm"]
+ENGINE = next((name for name in ENGINES if importlib.util.find_spec(name)), None)
+
+collect_ignore = [f"in_{name}" for name in ENGINES if name != ENGINE]
 
 
 def declare(folder, name, entry_points):
@@ -37,16 +43,27 @@ def entry_points_of_the_package():
     )
 
 
+@pytest.fixture
+def our_warnings():
+    """A list that collects them."""
+    warnings = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logger = logging.getLogger(f"{ENGINE}.userbuffers")
+    logger.addHandler(handler)
+    yield warnings
+    logger.removeHandler(handler)
+
+
 @pytest.hookimpl(trylast=True)  # After the folder above has cleared the caller's settings.
 def pytest_configure(config):
-    if collect_ignore_glob:
+    if ENGINE is None:
         return
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
     folder = pathlib.Path(scratch.name)
     declare(folder, "userbuffers", entry_points_of_the_package())
-    declare(folder, "plain_cpu", OWN_ENTRY_POINTS)
-    paths = [str(folder), str(HERE / "site"), str(ROOT / "python")]
+    paths = [str(folder), str(HERE / f"in_{ENGINE}" / "site"), str(ROOT / "python")]
     sys.path.extend(paths)
     os.environ.update(
         PYTHONPATH=os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), *paths]),
@@ -57,6 +74,24 @@ def pytest_configure(config):
         OMP_NUM_THREADS="1",
         TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"),
         UCX_NET_DEVICES="lo",
+    )
+    {"sglang": configure_sglang, "vllm": configure_vllm}[ENGINE](folder)
+
+
+def configure_sglang(folder):
+    first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+    os.environ.update(
+        SGLANG_CACHE_DIR=str(folder / "cache"),
+        SGLANG_CPU_OMP_THREADS_BIND=f"{first}|{last}",  # Or each rank would need a NUMA node.
+        SGLANG_HOST_IP="127.0.0.1",
+        SGLANG_NCCL_SO_PATH=os.devnull,  # With PyTorch's NCCL, SGLang would look for a GPU.
+        SGLANG_USE_CPU_ENGINE="1",
+    )
+
+
+def configure_vllm(folder):
+    declare(folder, "plain_cpu", VLLM_PLATFORM)
+    os.environ.update(
         VLLM_ALLREDUCE_USE_FLASHINFER="0",
         VLLM_CACHE_ROOT=str(folder / "cache"),
         VLLM_CONFIG_ROOT=str(folder / "config"),

@@ -37,13 +37,18 @@ def carrier(group, device):
     carrier.close()
 
 
+@pytest.fixture(params=["sglang", "vllm"])
+def engine(request):
+    return request.param
+
+
 def only_line(caplog):
     (only,) = (line for lines in everyones(caplog.messages) for line in lines)
     return only
 
 
-def run_entry_point(**variables):
-    program = "import sys, userbuffers_plugin; userbuffers_plugin.into_vllm(); print(*sys.modules)"
+def run_entry_point(engine, **variables):
+    program = f"import sys, userbuffers_plugin as p; p.into_{engine}(); print(*sys.modules)"
     folder = pathlib.Path(userbuffers_plugin.__file__).parents[1]
     environment = {**os.environ, **variables}
     command = [sys.executable, "-c", program]
@@ -51,25 +56,25 @@ def run_entry_point(**variables):
 
 
 @pytest.mark.parametrize("variables", [{}, {"USERBUFFERS_PLUGIN": "Off"}], ids=["unset", "off"])
-def test_without_the_setting_nothing_heavy_is_imported(variables):
-    modules = run_entry_point(**variables).stdout.split()
-    assert [name for name in modules if name.startswith(("userbuffers", "torch", "vllm"))] == [
+def test_without_the_setting_nothing_heavy_is_imported(engine, variables):
+    modules = run_entry_point(engine, **variables).stdout.split()
+    assert [name for name in modules if name.startswith(("userbuffers", "torch", engine))] == [
         "userbuffers_plugin"
     ]
 
 
-def test_a_bad_value_of_the_setting_is_an_error():
-    errors = run_entry_point(USERBUFFERS_PLUGIN="onn").stderr
+def test_a_bad_value_of_the_setting_is_an_error(engine):
+    errors = run_entry_point(engine, USERBUFFERS_PLUGIN="onn").stderr
     assert "USERBUFFERS_PLUGIN is 'onn', but must be on or off" in errors
 
 
-def test_an_engine_without_the_hooks_gets_one_warning(monkeypatch, caplog):
+def test_an_engine_without_the_hooks_gets_one_warning(engine, monkeypatch, caplog):
     monkeypatch.setenv("USERBUFFERS_PLUGIN", "on")
-    monkeypatch.setitem(sys.modules, "vllm", None)
-    userbuffers_plugin.into_vllm()
-    userbuffers_plugin.into_vllm()
+    monkeypatch.setitem(sys.modules, engine, None)
+    for _ in range(2):
+        getattr(userbuffers_plugin, f"into_{engine}")()
     (warning,) = caplog.messages
-    assert "this version of vLLM has no vllm.distributed.parallel_state" in warning
+    assert f"this version of {engine} has no {engine}." in warning.lower()
 
 
 def test_calls_are_carried_and_counted_without_a_heap(carrier, device):
@@ -85,6 +90,21 @@ def test_calls_are_carried_and_counted_without_a_heap(carrier, device):
         "carried 3 calls, fused 1 of them, and declined 1 for a sum of torch.bool"
     )
     assert carrier.manager.usage().capacity == 0
+
+
+def test_calls_can_write_into_the_engines_tensors_whatever_their_strides(carrier, device):
+    size, rank = dist.get_world_size(), dist.get_rank()
+    inputs = parts((2 * size, 40))
+    mine = inputs[rank].to(device, copy=True)
+    whole = mine.new_empty(40, 2 * size * size).t()
+    carrier.all_gather_into(whole, mine)
+    assert_same(whole, torch.cat(inputs))
+    part = mine.new_empty(80)
+    carrier.reduce_scatter_into(part, mine)
+    assert_same(part, total(inputs).chunk(size)[rank].flatten())
+    carrier.all_reduce_into(mine, mine)
+    assert_same(mine, total(inputs))
+    assert carrier.counts.carried == 3
 
 
 def test_one_rank_logs_the_counts_once_at_the_end(carrier, caplog):

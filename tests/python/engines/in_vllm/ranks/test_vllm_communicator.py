@@ -101,12 +101,13 @@ def test_a_missing_hook_on_one_rank_leaves_vllm_as_it_was_on_all(
 def test_graph_inputs_are_registered_after_the_warm_up_of_a_gpu_worker(make_groups, monkeypatch):
     from vllm.v1.worker.gpu_worker import Worker
 
+    from userbuffers_plugin._patching import wrap
     from userbuffers_plugin._vllm import _hooks, _take_over
 
     carrier = make_groups().device_communicator.userbuffers_carrier
     # The real warm-up needs a GPU. This one reports what is registered while it would capture.
     monkeypatch.setattr(Worker, "compile_or_warm_up_model", lambda _: carrier._graph_inputs)
-    _hooks.wrap(_hooks.WARM_UP, _take_over._warm_up)
+    wrap(_hooks.WARM_UP, _take_over._warm_up)
     for _ in range(2):
         assert Worker.compile_or_warm_up_model(None) is None
         assert "mapped" in repr(carrier._graph_inputs)

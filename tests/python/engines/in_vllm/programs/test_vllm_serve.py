@@ -1,57 +1,50 @@
 """Real vLLM on CPUs, with a small Llama of random weights, against the tokens of transformers."""
 
 import concurrent.futures
-import os
 import re
-import signal
-import time
 
-import psutil
 import pytest
-import tokenizers
-import torch
-import transformers
-from serving import serve
+import serving
+from serving import LAYERS, PROMPTS, TOKENS
 
-LAYERS, VOCABULARY, TOKENS = 2, 512, 24
-PROMPTS = [[5, 17, 300, 41, 9], [77, 3]]
+
+class Vllm(serving.Server):
+    def complete(self, prompts, tokens):
+        request = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        return self.ask("POST", "v1/completions", json={**request, "return_token_ids": True})
+
+    def generate(self, prompts, tokens):
+        answer = self.complete(prompts, tokens)
+        assert answer.ok, answer.text + self.log
+        return [choice["token_ids"] for choice in answer.json()["choices"]]
+
+    def counts(self):
+        answer = self.ask("POST", "collective_rpc", json={"method": "userbuffers_counts"})
+        return answer.json()["results"]
+
+    def process_id_of(self, rank):
+        return int(re.search(rf"\(Worker\S* pid=(\d+)\).*\brank={rank} local_rank", self.log)[1])
+
+
+def serve(model, log, *arguments, **variables):
+    command = [
+        *("vllm.entrypoints.cli.main", "serve", model, *arguments),
+        *("--tensor-parallel-size=2", "--dtype=float32"),
+        *("--max-num-seqs=4", "--max-num-batched-tokens=256", "--kv-cache-memory-bytes=64M"),
+        *("--no-enable-prefix-caching", '--kernel-config={"enable_jit_warmup": false}'),
+        "--shutdown-timeout=30",  # By default vLLM kills its workers before they can log.
+    ]
+    return Vllm.start(command, log, VLLM_SERVER_DEV_MODE="1", **variables)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=4,
-        max_position_embeddings=4096,
-        initializer_range=0.1,  # Large enough for every layer to decide the next token.
-        eos_token_id=None,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    words = tokenizers.models.WordLevel({f"w{token}": token for token in range(VOCABULARY)}, "w0")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
-    tokenizer.save_pretrained(folder)
-    return folder
+    return serving.save_model(tmp_path_factory.mktemp("llama"), "llama")
 
 
 @pytest.fixture(scope="module")
 def expected(model):
-    llama = transformers.LlamaForCausalLM.from_pretrained(model)
-    wholes = [llama.generate(torch.tensor([one]), max_new_tokens=TOKENS)[0] for one in PROMPTS]
-    tokens = [whole[-TOKENS:].tolist() for whole in wholes]
-    assert all(len(set(one)) > TOKENS // 2 for one in tokens)
-    return tokens
-
-
-def has_ended(process_id):
-    try:
-        return psutil.Process(process_id).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    return serving.tokens_of_transformers(model)
 
 
 def test_vllm_on_cpus_gives_the_right_tokens_and_a_killed_worker_is_named(
@@ -72,14 +65,7 @@ def test_vllm_on_cpus_gives_the_right_tokens_and_a_killed_worker_is_named(
         answer = clients.submit(server.complete, PROMPTS, 4000)
         while server.counts()[0]["carried"] == first["carried"]:
             assert not answer.done()
-        survivor = server.process_id_of(0)
-        os.kill(server.process_id_of(1), signal.SIGKILL)
-        killed = time.monotonic()
-        while not has_ended(survivor):
-            assert time.monotonic() - killed < 2, server.log
-            time.sleep(0.01)
-        print(f"The survivor ended after {time.monotonic() - killed:.2f} s")
-        assert re.search("this worker ends: .*rank 1", server.log), server.log
+        server.check_that_a_killed_worker_is_named()
         assert answer.exception(60) or not answer.result().ok
 
 

@@ -1,6 +1,5 @@
 """Every rank runs these tests under torchrun, with the groups and the compiler of real vLLM."""
 
-import logging
 import os
 
 import pytest
@@ -45,15 +44,3 @@ def group(make_groups):
 @pytest.fixture
 def counts(group):
     return group.device_communicator.userbuffers_carrier.counts
-
-
-@pytest.fixture
-def our_warnings(vllm_world):
-    """A list that collects them."""
-    warnings = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: warnings.append(record.getMessage())
-    logger = logging.getLogger("vllm.userbuffers")
-    logger.addHandler(handler)
-    yield warnings
-    logger.removeHandler(handler)
