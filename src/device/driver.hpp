@@ -99,7 +99,7 @@ class IpcDriver {
   /// The allocation that holds `pointer` now, if it is of a kind that can be exported.
   virtual std::optional<Allocation> find_exportable(const void* pointer) = 0;
   virtual Handle export_allocation(const Allocation& allocation) = 0;
-  /// Throws for a handle of this process. Dropping the result makes no CUDA call.
+  /// Throws for a handle of this process. Dropping the result waits for the device.
   virtual MemoryPointer import_allocation(const Handle& handle, std::size_t bytes) = 0;
 };
 

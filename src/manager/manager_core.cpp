@@ -59,9 +59,9 @@ void ManagerCore::start_listening() {
     roll_call = std::make_shared<RollCall>(group_, links(), failure_);
     links().add_listener(roll_call);
     if (!driver_.ipc || world_size() == 1 || nodes().are_several()) return;
-    registry_ = std::make_shared<Registry>(driver_, table_, nodes().local_index_of(rank()),
-                                           failure_, links().announcer());
-    links().add_listener(peer_allocations_);
+    registry_ =
+        std::make_shared<Registry>(driver_, table_, nodes().local_index_of(rank()), failure_);
+    peer_allocations_ = std::make_unique<PeerAllocations>(driver_.streams);
   });
   group_.take_attendance(std::move(roll_call));
 }

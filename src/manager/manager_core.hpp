@@ -89,6 +89,7 @@ class ManagerCore {
   [[nodiscard]] const std::shared_ptr<ManagerFailure>& failure() const { return failure_; }
   /// Null where nothing can be registered: on the host, without peers, and across nodes.
   [[nodiscard]] const std::shared_ptr<Registry>& registry() const { return registry_; }
+  /// Only within set-up, and only where there is a registry.
   [[nodiscard]] PeerAllocations& peer_allocations() const { return *peer_allocations_; }
   [[nodiscard]] SegmentTable* segment_table() const {
     return reinterpret_cast<SegmentTable*>(table_->data());
@@ -111,7 +112,7 @@ class ManagerCore {
   MemoryPointer table_;
   std::shared_ptr<ManagerFailure> failure_;
   std::shared_ptr<Registry> registry_;
-  std::shared_ptr<PeerAllocations> peer_allocations_ = std::make_shared<PeerAllocations>();
+  std::unique_ptr<PeerAllocations> peer_allocations_;
 
   std::mutex setup_mutex_;
   std::vector<SharedMemory> segments_;

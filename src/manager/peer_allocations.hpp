@@ -2,35 +2,32 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
+#include <utility>
 
 #include "device/driver.hpp"
-#include "transport/control/peer_links.hpp"
 
 namespace ub::detail {
 
-/// The mappings of peers' registered memory. Each lasts until its rank says that no call has it as
-/// an input any more, or until the manager ends. Thread-safe.
-class PeerAllocations final : public PeerLinks::Listener {
+/// The mappings of peers' registered memory.
+///
+/// Closing one waits for the GPU, and meanwhile holds up every launch in the process. That could
+/// keep a kernel from the call that it waits for. So they are closed only within a registration,
+/// which all ranks make together, or once the manager has ended.
+class PeerAllocations {
  public:
-  void add(std::uint64_t token, MemoryPointer mapping) {
-    const std::scoped_lock lock(mutex_);
-    by_token_[token] = std::move(mapping);
+  explicit PeerAllocations(std::shared_ptr<StreamDriver> streams) : streams_(std::move(streams)) {}
+  PeerAllocations(const PeerAllocations&) = delete;
+  PeerAllocations& operator=(const PeerAllocations&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
+  ~PeerAllocations() {
+    for (auto& [token, mapping] : by_token_) streams_->keep_until({}, std::move(mapping));
   }
 
-  void remove(std::uint64_t token) {
-    const std::scoped_lock lock(mutex_);
-    by_token_.erase(token);
-  }
-
-  void on_notice(int /*rank*/, const Notice& notice) override {
-    if (notice.subject == Notice::Subject::registration) remove(notice.topic);
-  }
-  void on_ranks_gone(std::uint32_t /*ranks*/) override {}
-  void on_tick(std::chrono::nanoseconds /*passed*/) override {}
+  void add(std::uint64_t token, MemoryPointer mapping) { by_token_[token] = std::move(mapping); }
+  void close(std::uint64_t token) { by_token_.erase(token); }
 
  private:
-  std::mutex mutex_;
+  std::shared_ptr<StreamDriver> streams_;
   std::map<std::uint64_t, MemoryPointer> by_token_;
 };
 

@@ -109,6 +109,19 @@ std::vector<std::uint64_t> map_all(const ManagerCore& manager,
   return unmapped;
 }
 
+/// Closes this rank's mappings of the tokens that the ranks have named, and gives all of those.
+std::set<std::uint64_t> close_all(const ManagerCore& manager,
+                                  const std::vector<std::string>& named) {
+  std::set<std::uint64_t> tokens;
+  for (const std::string& of_rank : named) {
+    for (const std::uint64_t token : decode<std::uint64_t>(of_rank)) {
+      tokens.insert(token);
+      if (manager.registry()) manager.peer_allocations().close(token);
+    }
+  }
+  return tokens;
+}
+
 /// Adds the allocations of a range to `all`, unless they are there already.
 void add_range(const ManagerCore& manager, const void* data, std::size_t bytes, Allocations& all) {
   constexpr std::string_view name = "the memory to register";
@@ -130,17 +143,18 @@ Registration register_allocations(ManagerCore& manager,
     wanted = choose();
     return encode(export_all(manager, wanted));
   });
-  const auto refusals = manager.group().gather_bytes(
-      "mapping registered memory", [&] { return encode(map_all(manager, offers)); });
+  // After a failure nothing is closed, since a late peer may still read the memory.
+  const auto released = manager.group().gather_bytes("ending registrations", [&] {
+    manager.failure()->check();
+    return manager.registry() ? encode(manager.registry()->take_released()) : "";
+  });
+  const auto refusals = manager.group().gather_bytes("mapping registered memory", [&] {
+    close_all(manager, released);  // First, since a new allocation may have an old one's address.
+    return encode(map_all(manager, offers));
+  });
 
   // An allocation is read in place by every peer or by none.
-  std::set<std::uint64_t> unmapped;
-  for (const std::string& of_rank : refusals) {
-    for (const std::uint64_t token : decode<std::uint64_t>(of_rank)) {
-      unmapped.insert(token);
-      manager.peer_allocations().remove(token);
-    }
-  }
+  const std::set<std::uint64_t> unmapped = close_all(manager, refusals);
   auto core = make_fork_safe<RegistrationCore>();
   manager.group().agree("recording registered memory", [&] {
     for (const KnownAllocationPointer& known : wanted) {

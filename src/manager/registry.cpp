@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "base/identity.hpp"
-#include "memory/segment_table.hpp"
 
 namespace ub::detail {
 
@@ -54,21 +53,19 @@ void KnownAllocation::keep_for_call(const void* communicator, EventPointer end) 
 }
 
 void KnownAllocation::hand_over_last_calls() {
-  if (last_calls_.empty()) return;
   std::vector<EventPointer> ends;
-  for (auto& [communicator, end] : std::exchange(last_calls_, {})) ends.push_back(std::move(end));
-  registry_->driver_.streams->keep_until(std::move(ends), shared_from_this());
+  for (auto& [communicator, end] : std::exchange(last_calls_, {})) {
+    if (end && !end->done()) ends.push_back(std::move(end));
+  }
+  if (!ends.empty()) registry_->driver_.streams->keep_until(std::move(ends), shared_from_this());
 }
 
 Registry::Registry(Driver driver, MemoryPointer table, int local_index,
-                   std::shared_ptr<ManagerFailure> failure, PeerLinks::Announcer announce)
+                   std::shared_ptr<ManagerFailure> failure)
     : driver_(std::move(driver)),
       table_(std::move(table)),
       local_index_(local_index),
-      failure_(std::move(failure)),
-      announce_(std::move(announce)) {
-  for (int row = max_segments; row < SegmentTable::rows; ++row) free_rows_.insert(row);
-}
+      failure_(std::move(failure)) {}
 
 KnownAllocationPointer Registry::for_input(const void* data, std::size_t bytes, Stream stream) {
   const bool is_captured = driver_.streams->inspect(stream).mode == StreamState::Mode::capturing;
@@ -106,15 +103,22 @@ std::vector<KnownAllocationPointer> Registry::of_graphs() {
   return all;
 }
 
+std::vector<std::uint64_t> Registry::take_released() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(released_, {});
+}
+
 KnownAllocationPointer Registry::find(const Allocation& allocation, bool may_add) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = by_id_.find(allocation.id); found != by_id_.end()) {
     if (auto known = found->second.lock()) return known;
   }
-  if (!may_add || free_rows_.empty()) return nullptr;
+  if (freed_rows_.empty() && first_unused_row_ < SegmentTable::rows)
+    freed_rows_.push_back(first_unused_row_++);
+  if (!may_add || freed_rows_.empty()) return nullptr;
   auto known =
-      std::make_shared<KnownAllocation>(shared_from_this(), allocation, *free_rows_.begin());
-  free_rows_.erase(known->row);
+      std::make_shared<KnownAllocation>(shared_from_this(), allocation, freed_rows_.back());
+  freed_rows_.pop_back();
   by_id_[allocation.id] = known;
   return known;
 }
@@ -126,13 +130,10 @@ void Registry::set_readable_bytes(int row, std::uint64_t bytes) const {
 }
 
 void Registry::release(const KnownAllocation& known) {
-  // After a failure a late peer may still read the memory, and so needs its mapping.
-  if (known.is_exported && !failure_->is_set()) {
-    announce_({.topic = known.token, .subject = Notice::Subject::registration});
-  }
   const std::scoped_lock lock(mutex_);
+  if (known.is_exported) released_.push_back(known.token);
   std::erase_if(by_id_, [](const auto& entry) { return entry.second.expired(); });
-  free_rows_.insert(known.row);
+  freed_rows_.push_back(known.row);
 }
 
 }  // namespace ub::detail

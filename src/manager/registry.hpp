@@ -7,11 +7,11 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <vector>
 
+#include "device/driver.hpp"
 #include "manager/manager_failure.hpp"
-#include "transport/control/peer_links.hpp"
+#include "memory/segment_table.hpp"
 
 namespace ub::detail {
 
@@ -64,7 +64,7 @@ using KnownAllocationPointer = std::shared_ptr<KnownAllocation>;
 class Registry : public std::enable_shared_from_this<Registry> {
  public:
   Registry(Driver driver, MemoryPointer table, int local_index,
-           std::shared_ptr<ManagerFailure> failure, PeerLinks::Announcer announce);
+           std::shared_ptr<ManagerFailure> failure);
 
   /// What peers can read the input of a call on `stream` from: now, or for a capture once it is
   /// registered. Null if there is none.
@@ -74,6 +74,8 @@ class Registry : public std::enable_shared_from_this<Registry> {
   std::vector<KnownAllocationPointer> of_range(const void* data, std::size_t bytes);
   /// Those that a live graph has as an input, and that have not been freed.
   std::vector<KnownAllocationPointer> of_graphs();
+  /// The tokens of the exported allocations that have been released since the last time.
+  std::vector<std::uint64_t> take_released();
 
  private:
   friend class KnownAllocation;
@@ -86,11 +88,12 @@ class Registry : public std::enable_shared_from_this<Registry> {
   MemoryPointer table_;
   int local_index_;
   std::shared_ptr<ManagerFailure> failure_;
-  PeerLinks::Announcer announce_;
 
   std::mutex mutex_;
   std::map<std::uint64_t, std::weak_ptr<KnownAllocation>> by_id_;
-  std::set<int> free_rows_;
+  std::vector<int> freed_rows_;
+  int first_unused_row_ = max_segments;
+  std::vector<std::uint64_t> released_;
   std::atomic<int> registrations_ = 0;
 };
 

@@ -51,7 +51,7 @@ TEST_P(Pair, OneRanksBadArgumentFailsARegistrationFromCOnAllAndLeavesTheOutputAl
   });
 }
 
-TEST(CRegistration, PeersHaveTheAllocationMappedUntilTheHandleIsDestroyed) {
+TEST(CRegistration, PeersHaveTheAllocationMappedUntilTheRegistrationAfterItsEnd) {
   const auto ipc = std::make_shared<FakeIpc>();
   with_two_managers(ipc, [&](UserBuffersManager& manager, const std::function<void()>& barrier) {
     const std::byte* data = ipc->allocate(OwnSum::room);
@@ -61,8 +61,9 @@ TEST(CRegistration, PeersHaveTheAllocationMappedUntilTheHandleIsDestroyed) {
     EXPECT_EQ(ipc->mappings, 2);
     barrier();
     ub_registration_destroy(registration);
-    EXPECT_TRUE(eventually([&] { return ipc->mappings == 0; }));
-    barrier();
+    EXPECT_EQ(ub_register_memory(in_c(manager), nullptr, 0, &registration), UB_SUCCESS);
+    EXPECT_EQ(ipc->mappings, 0);
+    ub_registration_destroy(registration);
   });
 }
 

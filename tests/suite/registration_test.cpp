@@ -114,14 +114,13 @@ TEST_P(GpuPeers, RegisteredMemoryIsReadInPlaceAndItsReusedAddressIsNot) {
     EXPECT_EQ(manager.usage().staged_calls, 1U);
 
     registration.reset();
-    std::this_thread::sleep_for(50ms);  // For the news to leave.
     registration = manager.register_memory(sum.input, room);
     EXPECT_EQ(registration.mapped_bytes(), room);
     EXPECT_TRUE(sum.run(comm));
   });
 }
 
-TEST_P(GpuPeers, ClosingAPeersMappingHoldsUpNoCallWhileAKernelWaits) {
+TEST_P(GpuPeers, EndingARegistrationHoldsUpNoCallWhileAKernelWaits) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
     Communicator waiting(manager, {.timeout = 5s});

@@ -2,7 +2,6 @@
 #include <bit>
 
 #include "device/cuda/context.hpp"
-#include "device/cuda/reaper.hpp"
 
 namespace ub::detail {
 namespace {
@@ -13,16 +12,8 @@ class OpenedMemory final : public Memory {
       : context_(context) {
     const CudaContext::Scope scope(context_);
     void* address = nullptr;
-    const auto open = [&] {
-      return cudaIpcOpenMemHandle(&address, handle, cudaIpcMemLazyEnablePeerAccess);
-    };
-    cudaError_t result = open();
-    if (result == cudaErrorAlreadyMapped) {  // The last allocation at its address is being closed.
-      cudaGetLastError();
-      Reaper::instance().catch_up();
-      result = open();
-    }
-    check_cuda(result, "mapping a peer's allocation");
+    check_cuda(cudaIpcOpenMemHandle(&address, handle, cudaIpcMemLazyEnablePeerAccess),
+               "mapping a peer's allocation");
     set_bytes(address, bytes);
   }
   OpenedMemory(const OpenedMemory&) = delete;
@@ -67,8 +58,8 @@ class CudaIpcDriver final : public IpcDriver {
   }
 
   MemoryPointer import_allocation(const Handle& handle, std::size_t bytes) override {
-    return reaped(
-        std::make_shared<OpenedMemory>(context_, std::bit_cast<cudaIpcMemHandle_t>(handle), bytes));
+    return std::make_shared<OpenedMemory>(context_, std::bit_cast<cudaIpcMemHandle_t>(handle),
+                                          bytes);
   }
 
  private:
