@@ -88,7 +88,7 @@ TEST(Protocol, BlocksOfTwoCallsThatTogetherMakeUpAGridDoNotPassForOneCall) {
       detail::HostBlock block(state, index, 0, 1, 0);
       detail::Exchange exchange(block, call);
       exchange.start();
-      exchange.open(0, [](int /*sender*/, std::uint32_t /*packet*/) { return false; });
+      exchange.open(0);
       return exchange.ok();
     };
     EXPECT_TRUE(opens(0));
@@ -241,7 +241,7 @@ TEST(Protocol, AnOwnerThatMissesPacketsSendsNoResultAndItsPeersBlameTheRightRank
       const auto call = prepared<collective::AllReduceRmsNorm>(comm, {trial.arguments()});
       detail::Exchange exchange(block, call);
       exchange.start();
-      exchange.open(0, [](int /*sender*/, std::uint32_t /*packet*/) { return true; });
+      exchange.open(0);
     } else {
       EXPECT_TRUE(fails([&] { trial.enqueue(comm); }, ErrorCode::timeout, {"rank 2 timed out"}));
       EXPECT_TRUE(trial.outputs_are_nan());
@@ -299,7 +299,7 @@ TEST(Protocol, ASliceThatMissesATermIsNotPassedOnAndTheRightRankIsBlamed) {
       detail::HostBlock block(state, 0, 0, 1, 2);
       detail::Exchange exchange(block, call);
       exchange.start();
-      exchange.open(0, [](int /*sender*/, std::uint32_t /*packet*/) { return true; });
+      exchange.open(0);
       for (std::uint32_t packet = 0; packet < 32; ++packet) exchange.send(1, packet, 0);
     } else {
       EXPECT_TRUE(fails([&] { trial.enqueue(comm); }, ErrorCode::timeout, {"rank 2 timed out"}));

@@ -164,7 +164,8 @@ TEST(Plan, TheFusedCallTakesOneExchangeForFewRowsAndNoMoreBytesThanASumForMany) 
     EXPECT_EQ(fused_choice(planner, 1, 2 * row), fused<AllReduceRmsNorm::OneShot>);
     EXPECT_EQ(fused_choice(planner, most_rows, 2 * row), fused<AllReduceRmsNorm::OneShot>);
     EXPECT_NE(fused_choice(planner, most_rows + 1, 2 * row), fused<AllReduceRmsNorm::OneShot>);
-    EXPECT_EQ(fused_choice(planner, 256, row + 4), fused<AllReduceRmsNorm::TwoShotOfResidual>);
+    EXPECT_EQ(fused_choice(planner, 256, row + row / 128),
+              fused<AllReduceRmsNorm::TwoShotOfResidual>);
     EXPECT_EQ(fused_choice(planner, 256, row), fused<AllReduceRmsNorm::TwoShot>);
     // The host has no link to spare.
     EXPECT_EQ(
@@ -179,8 +180,8 @@ TEST(Plan, ASmallerBudgetLeavesPacketsSooner) {
   EXPECT_EQ(fused_choice(planner_for(4, Algorithm::automatic, 16), 48, 4096),
             fused<AllReduceRmsNorm::TwoShot>);
   EXPECT_EQ(packet_limit<AllReduce>(planner_for(2, Algorithm::automatic, 4)), 64U);
-  EXPECT_EQ(packet_limit<AllReduce>(planner_for(4, Algorithm::automatic, 4)), 128U);
-  EXPECT_EQ(packet_limit<AllReduce>(planner_for(8, Algorithm::automatic, 1)), 64U);
+  EXPECT_EQ(packet_limit<AllReduce>(planner_for(4, Algorithm::automatic, 4)), 85U);
+  EXPECT_EQ(packet_limit<AllReduce>(planner_for(8, Algorithm::automatic, 1)), 18U);
 }
 
 TEST(Plan, AMeasuredLimitWinsOverTheModelButNotOverTheUserOrTheScratch) {
@@ -222,6 +223,20 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
     ASSERT_LT(rows * strips * std::max(strips, most_owned + 1), 1U << 31);  // For SmallDivisor.
     return;
   }
+  if (chosen == fused<AllReduceRmsNorm::TwoShotOfResidual>) {
+    const detail::PullPlan& pull = call.pull_plan;
+    ASSERT_GE(std::size_t{pull.block_rows} * grid, most_owned);
+    ASSERT_GT(pull.round_rows, 0U);
+    ASSERT_TRUE(pull.rows_at_once > 0 && pull.rows_at_once * strips <= detail::max_strips);
+    ASSERT_GE(pull.runs.value * detail::PullPlan::run_strips, strips);
+    ASSERT_LE(std::size_t{pull.round_rows} * 4 * hidden, pull.scales_offset);
+    ASSERT_LE(pull.scales_offset + pull.round_rows * sizeof(detail::RowScales), pull.block_bytes);
+    ASSERT_LE(std::size_t{pull.block_bytes} * grid, planner.section_bytes());
+    const std::size_t divisor = std::max(pull.runs.value, pull.ranks.value);  // For SmallDivisor.
+    ASSERT_LT(std::size_t{pull.round_rows + 1} * pull.ranks.value * pull.runs.value * divisor,
+              1U << 31);
+    return;
+  }
   ASSERT_GE(blocks_per_row * plan.strips_per_block * detail::strip_bytes, 4 * hidden);
   ASSERT_LT((blocks_per_row - 1) * plan.strips_per_block, strips);
   ASSERT_LE(plan.rows_per_block * strips, detail::max_strips);
@@ -233,15 +248,6 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   ASSERT_EQ(plan.active_workers.value * plan.rows_per_block, workers);
   const std::size_t room = detail::max_strips / workers;
   ASSERT_LE(plan.strips_per_worker, strips <= detail::max_strips / 2 ? room / 2 : room);
-  if (chosen == fused<AllReduceRmsNorm::TwoShotOfResidual>) {
-    ASSERT_EQ(plan.rows_at_once, plan.rows_per_block);
-    ASSERT_EQ(blocks_per_row, 1U);
-    ASSERT_GE(std::size_t{plan.block_rows} * grid, most_owned);
-    ASSERT_GT(plan.round_rows, 0U);
-    ASSERT_LE(std::size_t{plan.round_rows} * grid * 4 * hidden, planner.section_bytes());
-    ASSERT_LT(plan.round_rows * strips * strips, 1U << 31);  // For SmallDivisor.
-    return;
-  }
   ASSERT_EQ(grid * plan.rows_per_block, plan.rows_at_once * blocks_per_row);
   if (blocks_per_row > 1) {
     const std::size_t normed = is_one_shot ? rows : most_owned;

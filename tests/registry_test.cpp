@@ -59,7 +59,7 @@ class Owner {
   void replay(const std::function<void()>& between_blocks = [] {}) {
     sum.load();
     const detail::Team& team = captured_.team;
-    const detail::Word before = detail::load_relaxed(&team.own->counter);
+    const detail::Word before = detail::load_relaxed(&team.own->entry[detail::entry::counter]);
     std::vector<std::jthread> blocks;
     for (int index = 0; index < captured_.plan.grid; ++index) {
       blocks.emplace_back([&, index] {
@@ -122,15 +122,16 @@ class Registered : public testing::Test {
     EXPECT_EQ(ipc->mappings, 0);
   }
 
-  /// Every rank calls it. News of a release takes a moment to reach the peers.
-  [[nodiscard]] int mappings_after_news(const Rank& rank, int expected) const {
+  /// Every rank calls these.
+  [[nodiscard]] int open_mappings(const Rank& rank) const {
     rank.barrier();
-    std::this_thread::sleep_for(50ms);
-    for (int tries = 0; tries < 1000 && ipc->mappings > expected; ++tries)
-      std::this_thread::sleep_for(10ms);
     const int open = ipc->mappings;
     rank.barrier();
     return open;
+  }
+  [[nodiscard]] int mappings_after_a_registration(const Rank& rank, Owner& owner) const {
+    (void)owner.manager.register_memory(nullptr, 0);
+    return open_mappings(rank);
   }
 
   std::shared_ptr<FakeIpc> ipc = std::make_shared<FakeIpc>();
@@ -144,14 +145,25 @@ TEST_F(Registered, MemoryIsReadInPlaceForAsLongAsAnyRegistrationLasts) {
     EXPECT_EQ(first.mapped_bytes(), room);
     first.reset();
     EXPECT_EQ(first.mapped_bytes(), 0U);
+    owner.streams->enqueue(Stream{});  // The next call does not end before `finish_calls`.
     EXPECT_FALSE(owner.sum_is_pushed());
     EXPECT_EQ(owner.manager.usage().staged_calls, 1U);
 
     second.reset();
-    EXPECT_EQ(mappings_after_news(rank, all_mappings), all_mappings) << "a call is still queued";
+    EXPECT_EQ(mappings_after_a_registration(rank, owner), all_mappings) << "a call is still queued";
     EXPECT_TRUE(owner.sum_is_pushed());
     owner.finish_calls();
-    EXPECT_EQ(mappings_after_news(rank, 0), 0);
+    EXPECT_EQ(open_mappings(rank), all_mappings) << "closing would wait for the GPU";
+    EXPECT_EQ(mappings_after_a_registration(rank, owner), 0);
+  });
+}
+
+TEST_F(Registered, MappingsOfMemoryWhoseCallsHaveEndedCloseInTheVeryNextRegistration) {
+  run([&](const Rank& rank, Owner& owner) {
+    Registration registration = owner.register_input();
+    EXPECT_FALSE(owner.sum_is_pushed());
+    registration.reset();
+    EXPECT_EQ(mappings_after_a_registration(rank, owner), 0);
   });
 }
 
@@ -202,12 +214,13 @@ TEST_F(Registered, AGraphFollowsARegistrationThatComesAndGoesAfterItsCapture) {
     EXPECT_FALSE(owner.replay_is_pushed());
 
     registration.reset();
-    EXPECT_EQ(mappings_after_news(rank, all_mappings), all_mappings) << "a replay may be running";
+    EXPECT_EQ(mappings_after_a_registration(rank, owner), all_mappings)
+        << "a replay may be running";
     ipc->allocate(room, owner.memory);
     EXPECT_TRUE(owner.replay_is_pushed());
     EXPECT_EQ(owner.manager.register_graph_inputs().mapped_bytes(), 0U) << "it has been freed";
     owner.streams->destroy_graph(owner.graph);
-    EXPECT_EQ(mappings_after_news(rank, 0), 0);
+    EXPECT_EQ(mappings_after_a_registration(rank, owner), 0);
   });
 }
 
@@ -233,7 +246,7 @@ TEST_F(Registered, MemoryThatOnePeerCannotMapIsMappedByNoneAndStillSumsRightly) 
   ipc->refusals_left = 1;
   run([&](const Rank& rank, Owner& owner) {
     const Registration registration = owner.register_input();
-    EXPECT_EQ(mappings_after_news(rank, all_mappings - 2), all_mappings - 2);
+    EXPECT_EQ(open_mappings(rank), all_mappings - 2);
     EXPECT_TRUE(owner.sum.run(owner.comm));
     EXPECT_EQ(owner.manager.usage().staged_calls, registration.mapped_bytes() == 0 ? 1U : 0U);
   });
@@ -247,8 +260,8 @@ TEST_F(Registered, MappingsOutliveAFailureSinceALatePeerMayStillRead) {
     owner.comm.abort("a test");
     EXPECT_THROW(owner.comm.check(), Error);
     registration.reset();
-    EXPECT_EQ(mappings_after_news(rank, all_mappings), all_mappings);
     EXPECT_TRUE(fails([&] { (void)owner.register_input(); }, ErrorCode::invalid_state, {"a test"}));
+    EXPECT_EQ(open_mappings(rank), all_mappings);
   });
 }
 

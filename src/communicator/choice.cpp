@@ -53,7 +53,7 @@ Sizing default_sizing(Backend backend, int world_size) {
   Sizing sizing{.backend = backend, .packet_capacity = packet_capacity(backend, world_size)};
   if (backend == Backend::cuda) {
     sizing.staging_bytes = std::size_t{16} << 20;
-    sizing.row_sharing_gain = std::size_t{32} << 10;
+    sizing.row_sharing_gain = std::size_t{16} << 10;
   } else {
     sizing.packet_limit = 32;  // A CPU handles packets word by word, so they pay for a cache line.
     sizing.staging_bytes = std::size_t{256} << 10;  // A round stays in its cache.

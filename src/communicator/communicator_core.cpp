@@ -77,7 +77,7 @@ CommunicatorCore::~CommunicatorCore() {
 void CommunicatorCore::announce_end() const {
   // A manager that ends too closes its links, which says the same.
   if (manager_.use_count() == 1 || manager_->world_size() == 1 || health_->failure()) return;
-  WordAccess counter{&team_.own->counter};
+  WordAccess counter{&team_.own->entry[entry::counter]};
   try {
     manager_->driver().memory->load_words({&counter, 1});
   } catch (const Error&) {
@@ -172,7 +172,7 @@ void CommunicatorCore::clear_workspace() {
   // Every packet looks as if the call before the first had written it.
   const auto stamp = static_cast<std::uint32_t>(planner_.sizing.first_call - 1) & team_.stamp_mask;
   const auto control = std::make_unique<Control>();
-  control->counter = control->ended = planner_.sizing.first_call << sequence_shift;
+  control->entry[entry::counter] = control->ended = planner_.sizing.first_call << sequence_shift;
   control->timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
   std::ranges::fill(control->barriers, planner_.sizing.first_barrier);
   for (auto& block : control->arrivals) std::ranges::fill(block, planner_.sizing.first_barrier);
@@ -293,7 +293,7 @@ void CommunicatorCore::refuse(std::string_view reason, Stream stream) {
 
 void CommunicatorCore::count_refusal(Stream stream) {
   constexpr Word one = Word{1} << refusals_shift;
-  const auto add = [&] { launcher_->add(&team_.own->refusals, one, stream); };
+  const auto add = [&] { launcher_->add(&team_.own->entry[entry::refusals], one, stream); };
   // With no lock, since the refused call may come from the hook of one that holds it.
   if (manager_->placement().backend == Backend::host) return add();
 
@@ -309,7 +309,7 @@ void CommunicatorCore::count_refusal(Stream stream) {
   for (const EventPointer last = order_.last_event(); last && !last->done();) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  WordAccess count{&team_.own->refusals};
+  WordAccess count{&team_.own->entry[entry::refusals]};
   manager_->driver().memory->load_words({&count, 1});
   count.value += one;
   manager_->driver().memory->store_words({&count, 1});

@@ -89,26 +89,27 @@ struct Plan {
   Slicer slicer{};
 };
 
-/// A family of collectives derives its kernels' parameters from this.
+/// A family of collectives derives its kernels' parameters from this. A kernel's first read of each
+/// 64 bytes of them takes about 60 cycles, so what it needs on entry comes first.
 struct Call {
-  ReduceOp op;
-  int root;
-  bool is_aligned;  ///< For a kernel that asks: this rank's buffers and rows are, to 16 bytes.
   std::byte* buffers[slot::total];  ///< This rank's. Null where it has none, or an empty one.
-  /// The size of each slot that peers may reach, on every rank where they do. 0 for the others.
-  std::size_t extents[slot::total];
-  /// For each slot, a bit for each rank whose buffer its peers look at.
-  unsigned reached[slot::total];
   /// What the blocks divide: the message, or where each rank has a part of it the largest part.
   std::size_t bytes;
-  Word poison;  ///< A word of the value that marks unfinished output, such as NaN.
   Plan plan;
   Word key;  ///< Its low 16 bits are 1, and the others differ from call to call.
+  ReduceOp op;
+  int root;
+  Team team;
   Word header[field::total];
   /// Where either of two ranks is among these, they need not agree on those bits of `field::kind`.
   unsigned silent_ranks;
   Word silent_bits;
-  Team team;
+  /// The size of each slot that peers may reach, on every rank where they do. 0 for the others.
+  std::size_t extents[slot::total];
+  /// For each slot, a bit for each rank whose buffer its peers look at.
+  unsigned reached[slot::total];
+  bool is_aligned;  ///< For a kernel that asks: this rank's buffers and rows are, to 16 bytes.
+  Word poison;      ///< A word of the value that marks unfinished output, such as NaN.
 
   [[nodiscard]] UB_HOST_DEVICE const std::byte* input() const { return buffers[slot::input]; }
   [[nodiscard]] UB_HOST_DEVICE std::byte* output() const { return buffers[slot::output]; }

@@ -12,85 +12,75 @@ namespace ub::detail {
 template <concepts::Block Block>
 class Exchange {
  public:
-  /// The role that draws the sequence number and signals residency.
-  static constexpr int residency_role = last_role - 1;
-
-  /// Draws the call's sequence number (rule 1), and signals residency.
+  /// Draws the call's sequence number (rule 1). Everything else waits for that, so it takes one
+  /// instruction for all three words.
   UB_DEVICE Exchange(Block& block, const Call& call) : block_(block), call_(call) {
-    // A call's blocks add up to exactly one step, and only with the last of them, so all read the
-    // same number. A kernel that starts early does so after all of its predecessor's have read.
-    block.spread(residency_role, 1, [&](int /*task*/) {
-      const Word number = add_locally(&own().counter, counter_increment()) >> sequence_shift;
-      // A call's blocks add up to 0 here. One that finds another call's key among them takes a
-      // number that is not due.
-      const Word found = add_locally(&own().starting, weight() * call.key);
-      // The kernel that counts a refusal has fenced and ended before this one can start.
-      const Word refusals = load_relaxed(&own().refusals);
-      const bool is_alone = found == static_cast<std::int16_t>(found) * call.key;
-      block.scratch().sequence = number + (is_alone ? 0 : 1);
-      block.scratch().digest = call.header[field::digest] | refusals;
+    block.spread(role::sequence, entry::total, [&](int word) {
+      // A call's blocks add up to exactly one step, and only with the last of them, so all read the
+      // same number. A kernel that starts early does so after all of its predecessor's have read.
+      const Word step = word == entry::counter ? counter_increment() : 0;
+      const Word found =
+          add_locally(&own().entry[word], word == entry::starting ? weight() * call.key : step);
+      // A call's blocks add up to 0 in `starting`, so anything but its key is another call's.
+      const Word own_share = static_cast<std::int16_t>(found) * call.key;
+      block.scratch().entry[word] = word == entry::starting ? found - own_share : found;
     });
-    signal_residency();
   }
 
-  /// Waits for the kernel before. Until then a thread may read only what no kernel writes. What it
-  /// loads between this and `open` is in flight together with the communicator's state.
-  ///
-  /// All who ask for that state queue at one address. So a thread that has no data is spared it,
-  /// unless it sends or awaits a header.
-  UB_DEVICE void start(bool has_data = true) {
-    is_watching_ =
-        has_data || block_.index() == 0 || block_.thread() + warp_threads >= block_.threads();
+  /// Signals residency, and waits for the kernel before. Until then a thread may read only what no
+  /// kernel writes. What it loads between this and `open` is in flight together with the
+  /// communicator's state.
+  UB_DEVICE void start() {
+    signal_residency();
     await_previous_kernel();
-    if (is_watching_) state_ = load_vector(reinterpret_cast<const Vector*>(&own().error));
+    block_.spread(role::state, 1, [&](int /*task*/) {
+      block_.scratch().state = load_vector(reinterpret_cast<const Vector*>(&own().error));
+    });
   }
 
   /// After a barrier that follows the block's last use of the communicator's memory. It is relaxed,
   /// since only a call that starts after this one has ended may count on it.
   UB_DEVICE void close() {
-    block_.spread(0, 1, [&](int /*task*/) { add_locally(&own().ended, counter_increment()); });
+    block_.spread(role::header, 1,
+                  [&](int /*task*/) { add_locally(&own().ended, counter_increment()); });
   }
 
   /// Sends the header (rule 2), unless an earlier call has failed (rule 7) or is still running.
-  /// `fills(sender, packet)` is whether a rank writes one of this rank's packets in this call.
-  /// A barrier: every thread must call it.
-  template <class Fills>
-  UB_DEVICE void open(int slots, Fills fills) {
+  /// A barrier: every thread must call it, and all are `ok` alike afterwards.
+  UB_DEVICE void open(int slots) {
     block_.sync();
-    const Word sequence = block_.scratch().sequence;
-    stamp_ = static_cast<std::uint32_t>(sequence) & team().stamp_mask;
+    const Vector state = block_.scratch().state;
+    stamp_ = static_cast<std::uint32_t>(sequence()) & team().stamp_mask;
     first_inbox_ = parity() * team().size * team().packets_per_sender;
-    if (call_.plan.lets_next_start_early) {
-      for_each_peer(residency_role,
-                    [&](int peer) { first_residency_ = load_relaxed(residency_of(peer)); });
-    }
-    if (!is_watching_) return;
-    const auto is_clear = [&] {
-      return (state_.low | ((state_.high >> sequence_shift) ^ sequence)) == 0;
-    };
-    if (block_.index() == 0) {
-      // Rule 4 holds for the words that few calls use: two calls in 32 send them all.
-      const int words = (stamp_ & 30) == 0 ? field::total : field::signature + slots;
-      block_.spread(0, team().size * field::total, [&](int task) {
-        const int peer = task / field::total;
-        const int word = task % field::total;
-        // This rank's other blocks learn from its own header where peers look for its input.
-        const bool is_input = word == field::signature + slot::input;
-        if ((peer == team().rank && !is_input) || word >= words) return;
-        Packet* to = &team().controls[peer]->headers[parity()][team().rank][word];
-        const Packet packet = pack(
-            slots != 0 && is_input ? block_.scratch().input_location : header_word(word), stamp_);
-        if (is_clear()) store_packet(to, packet);
-      });
-      // Rule 4. No peer writes an unused packet of this parity before it has this rank's next
-      // header.
+    const Word strangers = block_.scratch().entry[entry::starting];
+    if ((state.low | strangers | ((state.high >> sequence_shift) ^ sequence())) != 0) [[unlikely]]
+      return fail(state.low != 0 ? known_fault : overlap, 1U << team().rank, Awaited::nothing);
+
+    // Rule 4 holds for the words that few calls use: two calls in 32 send them all.
+    const unsigned words = (stamp_ & 30) == 0 ? field::total : field::signature + slots;
+    const int tasks = block_.index() == 0 ? team().size * header_packets : 0;
+    block_.spread(role::header, tasks, [&](unsigned task) {
+      const auto peer = static_cast<int>(task / header_packets);
+      const unsigned word = task % header_packets;
+      // This rank's other blocks learn from its own header where peers look for its input.
+      const bool is_input = word == field::signature + slot::input;
+      if ((peer == team().rank && !is_input) || word >= words) return;
+      const Word value =
+          slots != 0 && is_input ? block_.scratch().input_location : header_word(word);
+      store_packet(&team().controls[peer]->headers[parity()][team().rank][word],
+                   pack(value, stamp_));
+    });
+  }
+
+  /// Rule 4, once in every call that has opened. `fills(sender, packet)` is whether a rank writes
+  /// one of this rank's packets in this call. No peer writes an unused packet of this parity before
+  /// it has this rank's next header.
+  template <class Fills>
+  UB_DEVICE void restamp_idle_packets(Fills fills) {
+    block_.spread(role::state, block_.index() == 0 && ok_ ? team().size : 0, [&](int sender) {
       const std::uint32_t idle = (stamp_ >> 1) & (team().packets_per_sender - 1);
-      block_.spread(last_role, team().size, [&](int sender) {
-        if (!fills(sender, idle) && is_clear()) store_packet(inbox(sender) + idle, pack(0, stamp_));
-      });
-    }
-    if (!is_clear()) [[unlikely]]
-      fail(state_.low != 0 ? known_fault : overlap, 1U << team().rank, Awaited::nothing);
+      if (!fills(sender, idle)) store_packet(inbox(sender) + idle, pack(0, stamp_));
+    });
   }
 
   /// Compares every peer's signature with this rank's. Nothing but packets may leave the block
@@ -99,7 +89,7 @@ class Exchange {
   /// A small call ends when this does. So a peer's words are shared out, each with the digest
   /// beside it, which lets one warp serve 9 ranks with two loads.
   UB_DEVICE void check_signatures() {
-    block_.spread(0, (team().size - 1) * field::digest, [&](int task) {
+    block_.spread(role::header, (team().size - 1) * field::digest, [&](int task) {
       const int peer = team().nth_peer(task / field::digest);
       const int word = task % field::digest;
       const Word compared = word == field::kind ? compared_kind_bits(peer) : ~Word{0};
@@ -151,36 +141,47 @@ class Exchange {
   /// take the place of one. This waits for the block's counterparts to say so.
   UB_DEVICE void await_residency() {
     if (!call_.plan.lets_next_start_early) return;
-    for_each_peer(residency_role, [&](int peer) {
+    for_each_peer(role::sequence, [&](int peer) {
       const Word wanted = own_residency();
-      if (has_reached(first_residency_, wanted)) return;
       const Word* signal = residency_of(peer);
       await(Awaited::header,
             [&] { return has_reached(load_relaxed(signal), wanted) ? 0U : 1U << peer; });
     });
   }
 
-  /// Call once before `barrier`, early: it hides a load.
+  /// Call once before any barrier, early: it hides a load.
   UB_DEVICE void prepare_barriers() {
-    for_each_peer(0,
-                  [&](int /*peer*/) { barriers_ = load_relaxed(&own().barriers[block_.index()]); });
+    for_each_peer(role::state, [&](int /*peer*/) {
+      earlier_barriers_ = load_relaxed(&own().barriers[block_.index()]);
+    });
   }
 
   /// Meets this block's counterpart on every rank. What each did before is visible to all after:
   /// the block's own barrier orders its threads before the release, and after the acquire.
   UB_DEVICE bool barrier() {
+    next_barrier();
+    arrive();
+    return await_arrivals();
+  }
+
+  /// The parts of a barrier, which every thread must call. A call begins at its *opening barrier*.
+  /// That one is counted even if no rank needs it, so a block may arrive before it knows.
+  UB_DEVICE void next_barrier() { ++barriers_; }
+  UB_DEVICE void arrive() {
     block_.sync();
-    ++barriers_;  // 64 bits, and alike on all ranks, so no stale flag is ever ahead (rule 5).
-    for_each_peer(0, [&](int peer) {
-      fence_and_store(&team().controls[peer]->arrivals[block_.index()][team().rank], barriers_);
+    for_each_peer(role::state, [&](int peer) {
+      fence_and_store(&team().controls[peer]->arrivals[block_.index()][team().rank],
+                      all_barriers());
     });
-    for_each_peer(0, [&](int peer) {
-      store_relaxed(&own().barriers[block_.index()], barriers_);
+  }
+  UB_DEVICE bool await_arrivals() {
+    for_each_peer(role::state, [&](int peer) {
+      store_relaxed(&own().barriers[block_.index()], all_barriers());
       const Word* flag = &own().arrivals[block_.index()][peer];
       await(Awaited::barrier,
-            [&] { return has_reached(load_acquire(flag), barriers_) ? 0U : 1U << peer; });
+            [&] { return has_reached(load_acquire(flag), all_barriers()) ? 0U : 1U << peer; });
       // Rule 6: a peer may have arrived and then given up, and its buffers have changed under us.
-      // If the block has read such a change, the fence above makes this load see the error.
+      // If the block has read such a change, the fence in `arrive` makes this load see the error.
       check_error();
     });
     return all_ok();
@@ -202,7 +203,7 @@ class Exchange {
   UB_DEVICE bool await(Awaited awaited, Missing missing) {
     if (!ok_) return false;
     const auto judge = [&](WaitState state, unsigned ranks) {
-      return reconsider(call_, block_.scratch().sequence, state, ranks, awaited);
+      return reconsider(call_, sequence(), state, ranks, awaited);
     };
     return ok_ = wait_for_ranks({spins_per_check}, missing, judge, [&] {
              relax();
@@ -211,7 +212,7 @@ class Exchange {
   }
 
   UB_DEVICE void fail(ErrorCode code, unsigned suspects, Awaited awaited) {
-    give_up(call_, block_.scratch().sequence, code, suspects, awaited);
+    give_up(call_, sequence(), code, suspects, awaited);
     ok_ = false;
   }
 
@@ -252,8 +253,9 @@ class Exchange {
   }
 
   /// Of this rank's header, as peers get it. Only after `open`.
-  [[nodiscard]] UB_DEVICE Word header_word(int word) const {
-    return word == field::digest ? block_.scratch().digest : call_.header[word];
+  [[nodiscard]] UB_DEVICE Word header_word(unsigned word) const {
+    return call_.header[word] |
+           (word == field::digest ? block_.scratch().entry[entry::refusals] : 0);
   }
 
   [[nodiscard]] UB_DEVICE std::uint32_t stamp() const { return stamp_; }
@@ -266,17 +268,20 @@ class Exchange {
   UB_DEVICE void signal_residency() {
     if (!call_.plan.lets_next_start_early) return;
     sync_lanes();
-    for_each_peer(residency_role, [&](int peer) {
+    for_each_peer(role::sequence, [&](int peer) {
       store_relaxed(residency_at(*team().controls[peer]) + team().rank, own_residency());
     });
   }
   [[nodiscard]] UB_DEVICE Word* residency_at(Control& receiver) const {
-    return receiver.residency[block_.scratch().sequence & 1][block_.index()];
+    return receiver.residency[sequence() & 1][block_.index()];
   }
   [[nodiscard]] UB_DEVICE const Word* residency_of(int peer) const {
     return residency_at(own()) + peer;
   }
 
+  [[nodiscard]] UB_DEVICE Word sequence() const {
+    return block_.scratch().entry[entry::counter] >> sequence_shift;
+  }
   [[nodiscard]] UB_DEVICE Word weight() const {
     return block_.index() == 0 ? 1 - call_.plan.grid : 1;
   }
@@ -297,9 +302,9 @@ class Exchange {
   UB_DEVICE static bool has_reached(Word count, Word wanted) {
     return static_cast<std::int64_t>(count - wanted) >= 0;
   }
-  [[nodiscard]] UB_DEVICE Word own_residency() const {
-    return block_.scratch().sequence << sequence_shift;
-  }
+  [[nodiscard]] UB_DEVICE Word own_residency() const { return sequence() << sequence_shift; }
+  /// 64 bits, and alike on all ranks, so no stale flag is ever ahead (rule 5).
+  [[nodiscard]] UB_DEVICE Word all_barriers() const { return earlier_barriers_ + barriers_; }
   /// Two buffers are enough: a peer cannot finish the next call without this rank's header for it.
   [[nodiscard]] UB_DEVICE unsigned parity() const { return stamp_ & 1; }
   [[nodiscard]] UB_DEVICE Control& own() const { return *team().own; }
@@ -308,10 +313,8 @@ class Exchange {
   const Call& call_;
   std::uint32_t stamp_ = 0;
   std::uint32_t first_inbox_ = 0;
-  Vector state_{};  ///< `error` and `ended`, as the call began.
-  bool is_watching_ = true;
-  Word first_residency_ = 0;  ///< At a first look.
-  Word barriers_ = 0;
+  Word earlier_barriers_ = 0;
+  std::uint32_t barriers_ = 1;  ///< Of this call, from the opening barrier on.
   bool ok_ = true;
 };
 

@@ -111,7 +111,7 @@ UB_DEVICE void describe_fault(const Call& call, Word sequence, ErrorCode code, u
     fault.culprits_signature[i] =
         payload_of(load_packet(&team.own->headers[sequence & 1][culprit][i]));
   }
-  fault.reporters_signature[field::digest] |= load_relaxed(&team.own->refusals);
+  fault.reporters_signature[field::digest] |= load_relaxed(&team.own->entry[entry::refusals]);
 }
 
 /// Returns once every rank's error word is set. Only then may the caller overwrite its buffers or

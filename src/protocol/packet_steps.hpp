@@ -13,7 +13,6 @@ namespace concepts {
 /// One thread's part in an algorithm for `run_by_packets`.
 template <class S>
 concept PacketSteps = requires(S& steps, int sender, std::uint32_t index) {
-  { steps.has_data() } -> std::same_as<bool>;
   // Whether a rank writes packet `index` of its place at this rank in this call (rule 4).
   { steps.fills(sender, index) } -> std::same_as<bool>;
 
@@ -32,7 +31,7 @@ concept PacketSteps = requires(S& steps, int sender, std::uint32_t index) {
 template <class Block>
 UB_DEVICE void let_next_start_once_resident(const Block& block, Exchange<Block>& exchange) {
   const auto workers = static_cast<std::uint32_t>(block.threads() / worker_lanes);
-  if (own_worker(block) + 1 + Exchange<Block>::residency_role != workers) return;
+  if (own_worker(block) + 1 + role::sequence != workers) return;
   exchange.await_residency();
   if (all_lanes(exchange.ok())) let_next_kernel_start();
 }
@@ -43,10 +42,12 @@ template <concepts::PacketSteps Steps, concepts::Block Block, class Parameters>
 UB_DEVICE void run_by_packets(Block& block, const Parameters& call) {
   Exchange exchange(block, call);
   Steps steps(block, call, exchange);
-  exchange.start(steps.has_data());
+  exchange.start();
   steps.load();
-  exchange.open(0, [&](int sender, std::uint32_t index) { return steps.fills(sender, index); });
+  exchange.open(0);
   if (exchange.ok()) steps.send();
+  exchange.restamp_idle_packets(
+      [&](int sender, std::uint32_t index) { return steps.fills(sender, index); });
   // Headers and the first packets are awaited side by side, by different warps.
   if constexpr (requires(Steps& any) { any.relay(); }) {
     exchange.check_signatures();

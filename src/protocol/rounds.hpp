@@ -122,7 +122,7 @@ UB_DEVICE Findings find_buffers(Block& block, const Call& call, Exchange<Block>&
                                 const Steps& steps) {
   Findings found;
   exchange.check_signatures();
-  block.spread(1, Steps::slots * call.team.size, [&](unsigned task) {
+  block.spread(role::buffers, Steps::slots * call.team.size, [&](unsigned task) {
     find_buffer(block.scratch(), call, exchange, steps, task % Steps::slots, task / Steps::slots,
                 found);
   });
@@ -143,7 +143,7 @@ UB_DEVICE bool accept_findings(Exchange<Block>& exchange, const Findings& found)
 template <class Block, class Steps>
 UB_DEVICE void advance_buffers(Block& block, int ranks, const Steps& steps) {
   BlockScratch& scratch = block.scratch();
-  block.spread(0, Steps::slots * ranks, [&](int task) {
+  block.spread(role::buffers, Steps::slots * ranks, [&](int task) {
     const int which = task % Steps::slots;
     const int rank = task / Steps::slots;
     std::byte*& buffer = scratch.buffers[which][rank];
@@ -166,17 +166,22 @@ UB_DEVICE bool work_and_meet(const Call& call, Exchange<Block>& exchange, const 
 template <class Block, class Steps>
 UB_DEVICE bool work_in_rounds(Block& block, const Call& call, Exchange<Block>& exchange,
                               const Steps& steps, const Findings& found, bool any_stages) {
-  // A rank's header says that it is done with the last call's results, so outputs need no first
+  const BlockScratch& scratch = block.scratch();
+  // A rank's header says that it is done with the last call's results, so outputs need no opening
   // barrier.
-  bool must_meet = block.any((found.staged_slots >> slot::input & 1) != 0);
-  for (Range rest = steps.whole();; must_meet = true) {
+  const bool any_pushes = block.any((found.staged_slots >> slot::input & 1) != 0);
+  bool is_first = true;
+  for (Range rest = steps.whole();; is_first = false) {
     const Range round = any_stages ? rest.nth(0, steps.round_size()) : rest;
     rest.begin = round.end;
-    const BlockScratch& scratch = block.scratch();
-    const bool was_early = round.begin == steps.whole().begin && scratch.input_location == staged;
-    if (scratch.stages_input && !was_early) steps.stage_in(round);
+    const bool has_arrived = is_first && scratch.input_location == staged;
+    if (scratch.stages_input && !has_arrived) steps.stage_in(round);
     // After this, every staged input is in place, and every staged output has been taken out.
-    if (must_meet && !exchange.barrier()) return false;
+    if (any_pushes || !is_first) {
+      if (!is_first) exchange.next_barrier();
+      if (!has_arrived) exchange.arrive();
+      if (!exchange.await_arrivals()) return false;
+    }
     if (!work_and_meet(call, exchange, steps, steps.part(round), rest.size() == 0)) return false;
     steps.stage_out(exchange, round);
     if (rest.size() != 0) advance_buffers(block, call.team.size, steps);
@@ -190,19 +195,22 @@ template <class Steps, concepts::Block Block, class Parameters, class... Argumen
 UB_DEVICE void run_in_rounds(Block& block, const Parameters& call, const Arguments&... arguments) {
   Exchange exchange(block, call);
   const Steps steps(block, call, arguments...);
-  block.spread(1, 1, [&](int /*task*/) { block.scratch().input_location = locate_input(call); });
-  const bool may_stage = !is_in_heap(call.header[field::signature + slot::input]);
-  exchange.start(may_stage);
+  block.spread(role::buffers, 1,
+               [&](int /*task*/) { block.scratch().input_location = locate_input(call); });
+  exchange.start();
   exchange.prepare_barriers();
   Range part = steps.part(steps.whole());
   pin_in_register(part.begin);
   pin_in_register(part.end);
-  exchange.open(Steps::slots, [&](int sender, std::uint32_t packet) {
+  exchange.open(Steps::slots);
+  // The fence of the arrival takes longer than the headers do.
+  if (block.scratch().input_location == staged && exchange.ok()) {
+    steps.stage_in(steps.whole().nth(0, steps.round_size()));
+    exchange.arrive();
+  }
+  exchange.restamp_idle_packets([&](int sender, std::uint32_t packet) {
     return sender == call.team.rank && packet < steps.own_packets();
   });
-  if (may_stage && block.scratch().input_location == staged && all_lanes(exchange.ok())) {
-    steps.stage_in(steps.whole().nth(0, steps.round_size()));
-  }
   steps.while_waiting();
   const Findings found = find_buffers(block, call, exchange, steps);
   exchange.await_residency();

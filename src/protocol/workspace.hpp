@@ -42,6 +42,9 @@ inline constexpr int signature = digest + 1;
 inline constexpr int total = signature + slot::total;
 }  // namespace field
 
+/// The room for one header.
+inline constexpr int header_packets = 16;
+
 /// The upper half of `field::digest` counts the calls that its rank has refused. The kernel fills
 /// that in, since a graph's replay has to see refusals from after its capture.
 inline constexpr int refusals_shift = 32;
@@ -93,15 +96,22 @@ struct Mailbox {
   Fault report;
 };
 
+/// The words of a Control that each block reads, or adds to, as it starts.
+namespace entry {
+/// Its upper 54 bits are the number of the next call.
+inline constexpr int counter = 0;
+/// 0 between calls, and while one starts a small multiple of its key.
+inline constexpr int starting = 1;
+/// The calls that this rank has refused, shifted by `refusals_shift`. The kernel that counts a
+/// refusal has fenced and ended before the next call can start.
+inline constexpr int refusals = 2;
+inline constexpr int total = 3;
+}  // namespace entry
+
 /// The start of a rank's workspace. Peers write `error` and all from `headers` on, and
 /// the owner polls them. Nothing is ever read-modify-written across ranks.
 struct Control {
-  /// Its upper 54 bits are the number of the next call.
-  alignas(128) Word counter;
-  /// 0 between calls, and while one starts a small multiple of its key.
-  Word starting;
-  /// The calls that this rank has refused, shifted by `refusals_shift`. It changes between calls.
-  Word refusals;
+  alignas(128) Word entry[entry::total];
 
   /// 0, or 1 + a rank whose entry in `faults` is complete, or `see_request`. Never cleared.
   alignas(128) Word error;
@@ -118,7 +128,7 @@ struct Control {
   Word running_nanoseconds;
   Word barriers[max_grid];  ///< How many barriers each block has passed, over all calls.
 
-  alignas(128) Packet headers[2][max_world_ranks][16];  ///< By parity and sender.
+  alignas(128) Packet headers[2][max_world_ranks][header_packets];  ///< By parity and sender.
   Word arrivals[max_grid][max_node_ranks];  ///< Each peer's count of barriers, by block.
   /// By parity, the latest call for which each peer's block has been resident.
   Word residency[2][max_grid][max_node_ranks];
@@ -127,7 +137,7 @@ struct Control {
 
 inline constexpr int sequence_shift = 10;
 static_assert(max_grid < (1 << sequence_shift));
-static_assert(field::total <= 16);
+static_assert(field::total <= header_packets);
 static_assert(max_world_ranks <= 32, "a set of ranks is a 32-bit mask");
 static_assert(offsetof(Control, ended) == offsetof(Control, error) + sizeof(Word));  // One Vector.
 
@@ -139,10 +149,6 @@ struct Team {
   int size;
   std::uint32_t stamp_mask;
   std::uint32_t packets_per_sender;  ///< A power of two.
-  std::size_t section_bytes;         ///< Of the staging area, for each rank.
-  const SegmentTable* segments;
-  Mailbox* mailbox;
-  Word* manager_failed;
   Control* own;
   Control* controls[max_node_ranks];
   /// This rank's packets of the first parity at each peer, in the order of `peer_of_step`.
@@ -150,6 +156,10 @@ struct Team {
   /// The same for each `nth_peer`'s packets here. Spare places repeat the last, which takes fewer
   /// registers than leaving them out. Both tables spare a kernel 10 instructions for each peer.
   const Packet* inboxes[max_node_ranks];
+  std::size_t section_bytes;  ///< Of the staging area, for each rank.
+  const SegmentTable* segments;
+  Mailbox* mailbox;
+  Word* manager_failed;
 
   static constexpr std::size_t packets_offset = round_up(sizeof(Control), std::size_t{4096});
 

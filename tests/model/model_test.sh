@@ -58,5 +58,8 @@ test_with_blocks_that_differ_on_a_registration_it_fails() {
 test_with_unfinished_statistics_passed_on_it_is_wrong() {
   breaks "$wrong" WEAKEN=12 CALLS=1 FUSED TIME_OUTS=1
 }
+test_with_an_opening_barrier_that_only_some_count_it_fails() {
+  breaks "($hang|$wrong)" WEAKEN=13 CALLS=2 REGISTERED
+}
 
 run_tests Model

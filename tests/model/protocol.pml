@@ -12,7 +12,8 @@
  *  9: An owner passes on a sum that it could not finish.
  * 10: Without pushes, no barrier comes between the rounds.
  * 11: A block goes by its own look at a registration, and not by the header.
- * 12: A block passes on the statistics of an unfinished sum. */
+ * 12: A block passes on the statistics of an unfinished sum.
+ * 13: The opening barrier is counted only by a block that arrives at it. */
 
 #ifndef RANKS
 #define RANKS 2
@@ -199,11 +200,17 @@ inline check_headers() {
   END_PEER
 }
 
-inline barrier() {
-  barriers = (WEAKEN == 5 -> stamp : barriers + 1);
+inline next_barrier() {
+  barriers = (WEAKEN == 5 -> stamp : barriers + 1)
+}
+
+inline arrive() {
   EACH_PEER
     arrivals[FLAG(p, r)] = barriers
-  END_PEER;
+  END_PEER
+}
+
+inline await_arrivals() {
   EACH_PEER
     atomic {
       await(arrivals[FLAG(r, p)] >= barriers);
@@ -293,7 +300,9 @@ inline pull() {
 }
 
 inline in_two_shots() {
-  if :: staging & PUSHES -> push(1) :: else fi;
+  /* The opening barrier is counted even if no rank needs it. A rank that pushes arrives at once. */
+  atomic { if :: WEAKEN != 13 || (staging & PUSHES) -> next_barrier() :: else fi };
+  if :: staging & PUSHES -> push(1); arrive() :: else fi;
   check_headers();
   atomic {
     pushing = pushing | (staging & PUSHES) << r;
@@ -308,13 +317,18 @@ inline in_two_shots() {
      round++;
      if :: (pushing >> r & 1) && (round > 1 || !(staging & PUSHES)) -> push(round) :: else fi;
      if
-     :: (pushing && WEAKEN != 8) || (round > 1 && WEAKEN != 10) -> barrier()
+     :: (pushing && WEAKEN != 8) || (round > 1 && WEAKEN != 10) ->
+        atomic { if :: round > 1 || (WEAKEN == 13 && !(staging & PUSHES)) -> next_barrier() :: else fi };
+        if :: round > 1 || !(staging & PUSHES) -> arrive() :: else fi;
+        await_arrivals()
      :: else
      fi;
      if
      :: ok ->
         reduce_slice();
-        barrier();
+        next_barrier();
+        arrive();
+        await_arrivals();
         if :: ok && (staging & PULLS) -> pull() :: else fi;
         d_step {
           is_wrong[r] = is_wrong[r] || (ok && output[BLOCK(r)] != EVERY_RANK);

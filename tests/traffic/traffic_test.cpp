@@ -215,7 +215,7 @@ TEST_P(Traffic, OfTheFusedCallWithAWholeAndAShardedResidual) {
            {{2 * (n - 1) * (m + (is_sharded ? m / n : 0)), 1},
             {(4 * m + m / 32) * (n - 1) / n, 2},
             {(n - 1) * (m + r) / n, 6},
-            {2 * (n - 1) * m / n, 6}});
+            {(2 * m + m / 256) * (n - 1) / n, 6}});
   }
 }
 
@@ -225,7 +225,7 @@ TEST_P(Traffic, OfTheFusedCallWhereOneRankOwnsTheOnlyRow) {
          {{2 * (n - 1) * row_bytes, 1},
           {(n - 1) * (2 * row_bytes + row_bytes / 32), 2},
           {(n - 1) * r, 6},
-          {(n - 1) * row_bytes, 6}});
+          {(n - 1) * (row_bytes + row_bytes / 256), 6}});
 }
 
 INSTANTIATE_TEST_SUITE_P(, Traffic, testing::Values(2, 3, 4, 8), testing::PrintToStringParamName());

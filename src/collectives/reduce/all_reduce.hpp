@@ -20,8 +20,12 @@ struct AllReduce : Plain<AllReduce, ReduceCall> {
     using Kernel = SlicedPacketKernel;
     static std::optional<Estimate> estimate(const ReduceCall& call, int ranks) {
       if (ranks <= 2) return std::nullopt;  // They would send as much as in one shot.
-      return Estimate::by_packets({2 * call.bytes * (ranks - 1) / ranks, 2},
-                                  2 * slice(call, ranks));
+      const std::size_t payload = 2 * call.bytes * (ranks - 1) / ranks;
+      Estimate estimate = Estimate::by_packets({payload, 2}, 2 * slice(call, ranks));
+      // With many peers, all that one multiprocessor has to move sets the limit.
+      constexpr std::size_t most_payload_of_a_block = 32 << 10;
+      estimate.blocks = most(estimate.blocks, divide_up(payload, most_payload_of_a_block));
+      return estimate;
     }
     static void plan(ReduceCall& call, const Planner& planner) {
       call.plan = planner.by_packets(slice(call, planner.world_size));

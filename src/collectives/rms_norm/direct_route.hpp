@@ -6,8 +6,8 @@
 
 namespace ub::detail {
 
-/// The Route of this rank's own rows, straight from every rank's input to every rank's outputs. It
-/// is its own sink.
+/// The way of this rank's own rows, straight from every rank's input to every rank's outputs. It is
+/// a sink of `Norm::finish`.
 template <class V>
 class DirectRoute {
   using Format = typename V::Format;
@@ -24,19 +24,15 @@ class DirectRoute {
     Fragment old;
   };
 
-  UB_DEVICE DirectRoute(const BlockScratch& scratch, const NormCall& call, std::uint32_t first_row)
-      : scratch_(scratch), call_(call), norm_(call), first_row_(first_row) {}
+  UB_DEVICE DirectRoute(const BlockScratch& scratch, const NormCall& call)
+      : scratch_(scratch), call_(call), norm_(call) {}
 
-  [[nodiscard]] UB_DEVICE std::uint32_t row_of(std::uint32_t number) const {
-    return first_row_ + number;
-  }
-
-  [[nodiscard]] UB_DEVICE Fetched fetch(std::uint32_t /*row*/, const Position& position) const {
+  /// Starts a strip's loads, so that others can be in flight together with them.
+  [[nodiscard]] UB_DEVICE Fetched fetch(const Position& position) const {
     return {load_inputs(position, 0), norm_.load_residual(position)};
   }
 
-  [[nodiscard]] UB_DEVICE Fragment new_residual(std::uint32_t /*row*/, const Position& position,
-                                                Fetched fetched) const {
+  [[nodiscard]] UB_DEVICE Fragment new_residual(const Position& position, Fetched fetched) const {
     Values<Format> totals = decode_fragment<Format>(negative_zeros<Format>());
     UB_NO_UNROLL
     for (int first = 0;; fetched.inputs = load_inputs(position, first)) {
@@ -48,11 +44,8 @@ class DirectRoute {
     }
   }
 
-  [[nodiscard]] UB_DEVICE const DirectRoute& sink() const { return *this; }
-
   /// A whole residual goes to every rank, and a shard stays here.
-  UB_DEVICE void put_residual(std::uint32_t /*row*/, const Position& position,
-                              const Fragment& residual) const {
+  UB_DEVICE void put_residual(const Position& position, const Fragment& residual) const {
     if (call_.extents[slot::residual_out] != 0) {
       put(slot::residual_out, position.at, position.bytes, residual);
     } else {
@@ -122,7 +115,6 @@ class DirectRoute {
   const BlockScratch& scratch_;
   const NormCall& call_;
   Norm<Format, is_aligned> norm_;
-  std::uint32_t first_row_;
 };
 
 }  // namespace ub::detail

@@ -26,7 +26,6 @@ struct SharedStatistics {
 struct RowScales {
   float factor;
   float scale;  ///< The row's own under `fp8_per_token`, and else the global one.
-  Divisor by_scale;
 };
 
 /// A whole worker makes each call together. `IsAligned` is that of `load_fragment`.
@@ -35,6 +34,7 @@ class Norm {
  public:
   UB_DEVICE explicit Norm(const NormCall& call) : call_(call), epilogue_(call.epilogue) {}
 
+  [[nodiscard]] UB_DEVICE const NormCall& call() const { return call_; }
   [[nodiscard]] UB_DEVICE bool is_per_token() const {
     return epilogue_.quantization == Quantization::fp8_per_token;
   }
@@ -89,9 +89,10 @@ class Norm {
     return values;
   }
 
-  /// Of a strip. The products matter only if `is_per_token`.
+  /// Of a strip. `products()` is called only where they matter.
+  template <class Products>
   [[nodiscard]] UB_DEVICE RowStatistics statistics_of_strip(const Values<Format>& residual,
-                                                            const Values<Format>& products) const {
+                                                            Products products) const {
     constexpr int chains = count > 8 ? 8 : 2;
     float squares[chains]{};
     UB_UNROLL
@@ -106,11 +107,9 @@ class Norm {
       UB_UNROLL
       for (int i = 0; i < half; ++i) squares[i] += squares[half + i];
     }
-    // On the GPU, a branch would cost more than it saves.
-    const std::uint32_t amax = worker_lanes > 1 || is_per_token()
-                                   ? max_over_lanes(largest_magnitude<count>(products.at))
-                                   : 0;
-    return {sum_over_lanes(squares[0]), amax};
+    RowStatistics statistics{sum_over_lanes(squares[0]), 0};
+    if (is_per_token()) statistics.amax = max_over_lanes(largest_magnitude<count>(products().at));
+    return statistics;
   }
 
   /// `statistics_of(strip)` gives a strip's RowStatistics, as a word. Each lane asks for other
@@ -126,14 +125,13 @@ class Norm {
       squares += found.squares;
       amax = most(amax, found.amax);
     }
-    amax = max_over_lanes(amax);
     // NOLINTBEGIN(readability-redundant-casting): on the host the sum is a double
     const float factor = inverse_root<width == 4>(multiply_add(
         static_cast<float>(sum_over_lanes(squares)), epilogue_.inverse_hidden, epilogue_.epsilon));
     // NOLINTEND(readability-redundant-casting)
-    const float largest = Format::decode(Format::encode(bits_as<float>(amax) * factor));
-    const float scale = is_per_token() ? token_scale(largest) : global_scale;
-    return {factor, scale, Divisor(scale)};
+    if (!is_per_token()) return {factor, global_scale};
+    const float largest = bits_as<float>(max_over_lanes(amax)) * factor;
+    return {factor, token_scale(Format::decode(Format::encode(largest)))};
   }
 
   /// Hands the normed and the quantised outputs to a sink, which has `put(slot, at, bytes, raw)`
@@ -153,7 +151,7 @@ class Norm {
       sink.put_scale(row, group, bits, own_lane() % members, members);
     };
     quantize<Kind>(epilogue_, decode_fragment<Format>(normed), position.offset / width,
-                   position.bytes / width, scales.scale, scales.by_scale, put_codes, put_scale);
+                   position.bytes / width, scales.scale, put_codes, put_scale);
   }
 
   /// For the worker that has a row's first strip.

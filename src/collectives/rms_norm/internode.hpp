@@ -11,17 +11,6 @@
 
 namespace ub::detail {
 
-/// Calls `visit(strip, place)` for each of this worker's strips of a row, by its first byte.
-template <class Block, class Visit>
-UB_DEVICE void for_each_own_strip(const Block& block, const Epilogue& epilogue, Visit visit) {
-  const std::uint32_t stride = block.threads() / worker_lanes * strip_bytes;
-  UB_NO_UNROLL
-  for (std::uint32_t strip = own_worker(block) * strip_bytes, place = 0;
-       strip < epilogue.pitches[slot::input]; strip += stride) {
-    visit(strip, place++);
-  }
-}
-
 /// The operands start at the first of the rows. Every thread must call it.
 template <class Format, class Block>
 UB_DEVICE void norm_owned_rows(Block& block, const NormCall& call, const Operands<Format>& operands,
@@ -43,7 +32,7 @@ UB_DEVICE void norm_owned_rows(Block& block, const NormCall& call, const Operand
           norm.load_residual(position));
       const Values<Format> values = decode_fragment<Format>(residual);
       const Values<Format> products = norm.products(position, values, norm.load_weights(position));
-      const RowStatistics of_strip = norm.statistics_of_strip(values, products);
+      const RowStatistics of_strip = norm.statistics_of_strip(values, [&] { return products; });
       if (own_lane() == 0) statistics[strip / strip_bytes] = bits_as<Word>(of_strip);
       held.put(place, products);
       sink.put_held_residual(position, residual);

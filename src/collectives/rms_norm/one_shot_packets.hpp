@@ -10,13 +10,14 @@
 
 #include "collectives/rms_norm/own_buffers.hpp"
 #include "collectives/rms_norm/poison.hpp"
-#include "collectives/rms_norm/row_passes.hpp"
+#include "collectives/rms_norm/row_meeting.hpp"
 #include "collectives/rms_norm/strip_packets.hpp"
 #include "protocol/packet_steps.hpp"
 
 namespace ub::detail {
 
-/// One worker's PacketSteps, and its Route.
+/// One worker's PacketSteps. Most calls give it one strip, whose operands it loads on entry and
+/// keeps in registers to the end.
 template <class V, class Block>
 class OneShotNorm {
   using Format = typename V::Format;
@@ -33,8 +34,6 @@ class OneShotNorm {
         norm_(call),
         tile_(block, call) {}
 
-  [[nodiscard]] UB_DEVICE bool has_data() const { return true; }
-
   [[nodiscard]] UB_DEVICE bool fills(int sender, std::uint32_t index) const {
     const std::uint32_t strips = call_.row_plan.strips.value;
     if (sender == call_.team.rank) return call_.row_plan.spans_blocks() && index < rows() * strips;
@@ -43,83 +42,121 @@ class OneShotNorm {
   }
 
   UB_DEVICE void load() {
-    if (first_row() < rows()) first_input_ = load_input(position_at(first_row(), tile_.begin));
+    if (!has_work(first_row())) return;
+    held_ = load_strip(first_row(), tile_.begin);
+    global_scale_ = norm_.load_global_scale();
   }
 
   UB_DEVICE void send() const {
-    for_each_strip([&](std::uint32_t row, std::uint32_t strip) {
-      const Position position = position_at(row, strip);
-      const bool is_first = row == first_row() && strip == tile_.begin;
-      packets_.template send_to_peers<V::most_ranks>(
-          place_of(row, position), is_first ? first_input_ : load_input(position));
-      if (call_.epilogue.is_sharded && call_.epilogue.holds_residual(row)) {
-        packets_.template send_to_peers<V::most_ranks>(
-            place_of(rows() + row - call_.epilogue.first_held, position),
-            norm_.load_residual(position));
+    if (!has_work(first_row())) return;
+    send(first_row(), held_);
+    UB_NO_UNROLL
+    for (std::uint32_t row = first_row(), strip = tile_.begin + strip_bytes;;
+         strip += strip_bytes) {
+      if (strip >= tile_.end) {
+        row += call_.row_plan.rows_at_once;
+        strip = tile_.begin;
       }
-    });
+      if (row >= rows()) return;
+      send(row, load_strip(row, strip));
+    }
   }
 
   UB_DEVICE void receive() {
+    UB_NO_UNROLL
+    for (std::uint32_t start = tile_.first_row, iteration = 0; start < rows();
+         start += call_.row_plan.rows_at_once, ++iteration) {
+      norm_row(start + tile_.row_in_block, iteration);
+    }
     clear_scale_padding(block_, call_);
-    HeldRow<Format, Block> held(block_);
-    RowPasses<V, Block>(block_, call_, exchange_, tile_, held).run(*this, rows());
   }
 
   UB_DEVICE bool has_succeeded() { return exchange_.all_ok(); }
 
   UB_DEVICE void poison() const {
-    for_each_strip(
-        [&](std::uint32_t row, std::uint32_t strip) { poison_strip(call_, row, strip); });
+    tile_.for_each_strip(call_.row_plan, {0, rows()}, [&](std::uint32_t row, std::uint32_t strip) {
+      poison_strip(call_, row, strip);
+    });
   }
-
-  struct Fetched {
-    Fragment input;
-    Fragment old;
-  };
-
-  [[nodiscard]] UB_DEVICE std::uint32_t row_of(std::uint32_t number) const { return number; }
-
-  [[nodiscard]] UB_DEVICE Fetched fetch(std::uint32_t row, const Position& position) const {
-    return {load_input(position),
-            call_.epilogue.holds_residual(row) ? norm_.load_residual(position) : Fragment{}};
-  }
-
-  [[nodiscard]] UB_DEVICE Fragment new_residual(std::uint32_t row, const Position& position,
-                                                Fetched fetched) const {
-    if (!call_.epilogue.holds_residual(row)) {
-      const int owner = call_.owner_of(row);
-      const auto in_shard = static_cast<std::uint32_t>(row - call_.shards.of(owner).begin);
-      fetched.old = packets_.receive(owner, place_of(rows() + in_shard, position));
-    }
-    const Fragment sum = packets_.template sum<V, batch>(place_of(row, position), fetched.input);
-    // Other blocks of the row must not take the statistics of an unfinished sum for real ones.
-    if (!all_lanes(exchange_.ok())) return fragment_of<Format>(Format::nan);
-    return norm_.new_residual(position, sum, fetched.old);
-  }
-
-  [[nodiscard]] UB_DEVICE OwnBuffers<is_aligned> sink() const { return {call_}; }
 
  private:
+  /// A lane's part of a strip.
+  struct HeldStrip {
+    Position position;
+    Fragment input;
+    Fragment old;
+    Fragment weights;
+  };
+
   [[nodiscard]] UB_DEVICE std::uint32_t rows() const { return call_.epilogue.rows; }
   [[nodiscard]] UB_DEVICE std::uint32_t first_row() const {
     return tile_.first_row + tile_.row_in_block;
   }
-  [[nodiscard]] UB_DEVICE Position position_at(std::uint32_t row, std::uint32_t strip) const {
-    return position_of(call_.epilogue, row, strip, tile_.end);
+  [[nodiscard]] UB_DEVICE bool has_work(std::uint32_t row) const {
+    return row < rows() && tile_.has_strips();
   }
-  [[nodiscard]] UB_DEVICE std::uint32_t place_of(std::uint32_t row,
-                                                 const Position& position) const {
-    return row * call_.row_plan.strips.value + position.offset / strip_bytes;
-  }
-
-  [[nodiscard]] UB_DEVICE Fragment load_input(const Position& position) const {
-    return load_fragment<is_aligned>(call_.input(), position.at, position.bytes);
+  /// Of a strip among the packets, where those of its row are the `row`th.
+  [[nodiscard]] UB_DEVICE std::uint32_t place_of(std::uint32_t row, const HeldStrip& strip) const {
+    return row * call_.row_plan.strips.value + strip.position.offset / strip_bytes;
   }
 
-  template <class Visit>
-  UB_DEVICE void for_each_strip(Visit visit) const {
-    tile_.for_each_strip(call_.row_plan, {0, rows()}, visit);
+  [[nodiscard]] UB_DEVICE HeldStrip load_strip(std::uint32_t row, std::uint32_t strip) const {
+    const Position position = position_of(call_.epilogue, row, strip, tile_.end);
+    return {position, load_fragment<is_aligned>(call_.input(), position.at, position.bytes),
+            call_.epilogue.holds_residual(row) ? norm_.load_residual(position) : Fragment{},
+            norm_.load_weights(position)};
+  }
+
+  UB_DEVICE void send(std::uint32_t row, const HeldStrip& strip) const {
+    packets_.template send_to_peers<V::most_ranks>(place_of(row, strip), strip.input);
+    if (call_.epilogue.is_sharded && call_.epilogue.holds_residual(row)) [[unlikely]] {
+      packets_.template send_to_peers<V::most_ranks>(
+          place_of(rows() + row - call_.epilogue.first_held, strip), strip.old);
+    }
+  }
+
+  /// Goes through the worker's strips for their statistics, and finishes the last. Then it adds up
+  /// the others a second time, and finishes them. Every thread must call it.
+  UB_DEVICE void norm_row(std::uint32_t row, std::uint32_t iteration) {
+    const RowMeeting meeting(block_, call_, exchange_, tile_, row, iteration);
+    const std::uint32_t last = call_.row_plan.strips_per_worker - 1;
+    RowScales scales{};
+    UB_NO_UNROLL
+    for (std::uint32_t step = 0; step <= 2 * last; ++step) {
+      const std::uint32_t strip =
+          tile_.begin + (step <= last ? step : step - last - 1) * strip_bytes;
+      const bool has_strip = row < rows() && strip < tile_.end;
+      Fragment residual{};
+      if (has_strip) {
+        if (iteration + step != 0) held_ = load_strip(row, strip);
+        residual = new_residual(row);
+        if (step <= last) meeting.put(strip / strip_bytes, statistics_of(residual));
+      }
+      if (step == last) {
+        meeting.sync();
+        if (has_work(row)) scales = norm_.scales(global_scale_, meeting);
+      }
+      if (has_strip && step >= last)
+        finish_own_strip(norm_, row, held_.position, residual, held_.weights, scales);
+    }
+  }
+
+  [[nodiscard]] UB_DEVICE Fragment new_residual(std::uint32_t row) {
+    if (!call_.epilogue.holds_residual(row)) [[unlikely]] {
+      const int owner = call_.owner_of(row);
+      const auto in_shard = static_cast<std::uint32_t>(row - call_.shards.of(owner).begin);
+      held_.old = packets_.receive(owner, place_of(rows() + in_shard, held_));
+    }
+    const Fragment sum = packets_.template sum<V, batch>(place_of(row, held_), held_.input);
+    // Other blocks of the row must not take the statistics of an unfinished sum for real ones.
+    if (!all_lanes(exchange_.ok())) return fragment_of<Format>(Format::nan);
+    return norm_.new_residual(held_.position, sum, held_.old);
+  }
+
+  [[nodiscard]] UB_DEVICE RowStatistics statistics_of(const Fragment& residual) const {
+    const Values<Format> values = decode_fragment<Format>(residual);
+    return norm_.statistics_of_strip(
+        values, [&] { return norm_.products(held_.position, values, held_.weights); });
   }
 
   Block& block_;
@@ -128,14 +165,15 @@ class OneShotNorm {
   StripPackets<Block> packets_;
   Norm<Format, is_aligned> norm_;
   WarpTile tile_;
-  Fragment first_input_{};
+  HeldStrip held_{};
+  float global_scale_ = 1;
 };
 
 struct NormOneShotKernel {
   using Parameters = NormCall;
 
-  /// With one peer, a block of many threads takes a whole row at once. More peers' packets need
-  /// twice the registers, and blocks then share a row.
+  /// With one peer, a block of many threads can take a whole row at once. More peers' packets need
+  /// twice the registers. Every variant for one peer has the same threads, as the plan is the same.
   static constexpr int cuda_threads_for(int ranks) {
     return ranks <= 2 ? cuda_many_threads : cuda_wide_threads;
   }

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "collectives/rms_norm/epilogue.hpp"
 #include "collectives/rms_norm/scales.hpp"
-#include "protocol/numeric/fragments.hpp"
 
 namespace ub::detail {
 
-/// The sink of `Norm::finish` and of RowPasses, for this rank's own buffers.
+/// The sink of `Norm::finish` for this rank's own buffers.
 template <bool IsAligned>
 struct OwnBuffers {
   const NormCall& call;
@@ -35,5 +35,21 @@ struct OwnBuffers {
                            bits);
   }
 };
+
+/// Writes every output of a strip into this rank's own buffers, given its new residual.
+template <class Format, bool IsAligned>
+UB_DEVICE void finish_own_strip(const Norm<Format, IsAligned>& norm, std::uint32_t row,
+                                const Position& position, const Fragment& residual,
+                                const Fragment& weights, const RowScales& scales) {
+  const OwnBuffers<IsAligned> sink{norm.call()};
+  sink.put_residual(row, position, residual);
+  const Values<Format> products =
+      norm.products(position, decode_fragment<Format>(residual), weights);
+  with_quantization(norm.call().epilogue, [&](auto kind) {
+    norm.finish(kind, row, position, products, scales, sink);
+    if (kind.value == Quantization::fp8_per_token && position.offset < strip_bytes)
+      norm.finish_row(row, scales, sink);
+  });
+}
 
 }  // namespace ub::detail

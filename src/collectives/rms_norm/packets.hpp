@@ -40,7 +40,6 @@ class PacketNorm {
         norm_(call),
         runs_(block, call) {}
 
-  [[nodiscard]] UB_DEVICE bool has_data() const { return true; }
   [[nodiscard]] UB_DEVICE bool fills(int sender, std::uint32_t index) const {
     return packets_.is_used(sender, index);
   }
@@ -76,14 +75,14 @@ class PacketNorm {
       const Fragment residual = norm_.new_residual(position, sum, old);
       packets_.template send_residual<V::most_ranks>(strip, residual);
       const Values<Format> values = decode_fragment<Format>(residual);
-      const Values<Format> products = norm_.products(position, values, weights);
+      const auto products = [&] { return norm_.products(position, values, weights); };
       packets_.send_statistics(strip, bits_as<Word>(norm_.statistics_of_strip(values, products)));
     }
   }
 
   UB_DEVICE void receive() {
     const float global_scale = norm_.load_global_scale();
-    RowScales scales{0, 0, Divisor(0, 0)};
+    RowScales scales{};
     std::uint32_t scaled_row = max_rows;
     UB_NO_UNROLL
     for (std::uint32_t i = 0; i < runs_.size(); ++i) {
@@ -100,14 +99,7 @@ class PacketNorm {
         scaled_row = strip.row;
       }
       if (!whole_worker_is_ok()) return;
-      const OwnBuffers<is_aligned> sink{call_};
-      sink.put_residual(strip.row, strip.position, residual);
-      const Values<Format> products =
-          norm_.products(strip.position, decode_fragment<Format>(residual), weights);
-      with_quantization(call_.epilogue, [&](auto quantization) {
-        norm_.finish(quantization, strip.row, strip.position, products, scales, sink);
-      });
-      if (strip.position.offset < strip_bytes) norm_.finish_row(strip.row, scales, sink);
+      finish_own_strip(norm_, strip.row, strip.position, residual, weights, scales);
     }
   }
 

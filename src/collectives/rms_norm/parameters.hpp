@@ -46,7 +46,7 @@ struct SmallDivisor {
 struct RowPlan {
   SmallDivisor strips;  ///< Of a row.
   SmallDivisor
-      active_workers;  ///< The workers of a block that have strips, or for RowPasses one row's.
+      active_workers;  ///< The workers of a block that have strips, or for a WarpTile one row's.
 
   // By packets.
   SmallDivisor longer_shard;
@@ -57,21 +57,32 @@ struct RowPlan {
   std::uint32_t own_run;
   std::uint32_t other_run;
 
-  // For RowPasses. Either several blocks share a row, or a block has several rows.
+  // For a WarpTile. Either several blocks share a row, or a block has several rows.
   SmallDivisor blocks_per_row;
   std::uint32_t strips_per_block;
   std::uint32_t strips_per_worker;
   std::uint32_t rows_per_block;
   std::uint32_t rows_at_once;  ///< The rows that the grid has at once.
 
-  // In two shots.
-  /// The rows of each owner in a round. Where owners finish their rows, they are those of the grid,
-  /// and a multiple of `rows_at_once`. Otherwise they are those of a block...
-  std::uint32_t round_rows;
-  std::uint32_t block_rows;                   ///< ...which has this many in all.
+  // In the two-shot in which owners finish their rows.
+  std::uint32_t round_rows;                   ///< Of each owner. A multiple of `rows_at_once`.
   std::uint32_t staged_offsets[slot::total];  ///< Where each slot starts in its section.
 
   [[nodiscard]] UB_HOST_DEVICE bool spans_blocks() const { return blocks_per_row.value > 1; }
+};
+
+/// How the two-shot that sends the new residual is cut up. Its rows are a block's, of each owner.
+struct PullPlan {
+  static constexpr std::uint32_t run_strips = 4;  ///< What a worker pulls at once.
+
+  SmallDivisor runs;  ///< Of a row.
+  SmallDivisor ranks;
+  std::uint32_t block_rows;
+  std::uint32_t round_rows;
+  std::uint32_t rows_at_once;  ///< That an owner adds up.
+  // A block's place in a section of a staging area has a round's rows, and then their scales.
+  std::uint32_t scales_offset;
+  std::uint32_t block_bytes;
 };
 
 inline constexpr std::uint32_t fp8_group = 128;
@@ -115,6 +126,7 @@ struct NormCall : Call {
   Shards shards;  ///< Of the rows.
   RowPlan row_plan;
   Epilogue epilogue;
+  PullPlan pull_plan;
 
   /// By packets. A row of the longer shards gives the first quotient, and any other the second.
   [[nodiscard]] UB_HOST_DEVICE int owner_of(std::uint32_t row) const {

@@ -10,7 +10,8 @@ namespace {
 
 /// A multiprocessor has four schedulers, and a block is quickest with one warp for each.
 constexpr std::size_t fewest_strips_per_block = 4;
-/// In RowPasses a block's workers meet at each row, which takes about a third as long as a strip.
+/// With a WarpTile, a block's workers meet at each row, which takes about a third as long as a
+/// strip.
 constexpr std::size_t meetings_per_strip = 3;
 
 std::uint32_t narrow(std::size_t value) { return static_cast<std::uint32_t>(value); }
@@ -25,7 +26,7 @@ std::size_t most_sent(const NormCall& call, int ranks, std::size_t result) {
   return std::max(by_owner_of(call.shards.each), by_owner_of(call.shards.largest()));
 }
 
-/// Deals rows out to at most `budget` blocks, for RowPasses. Where a block has several rows at
+/// Deals rows out to at most `budget` blocks, for a WarpTile. Where a block has several rows at
 /// once, a worker has at most `strips_per_meeting` of each.
 RowPlan deal_rows(const Planner& planner, const NormCall& call, int cuda_threads, std::size_t rows,
                   std::size_t budget, std::size_t strips_per_meeting = 4) {
@@ -73,10 +74,13 @@ int grid_of(const RowPlan& rows) {
 }
 
 /// A worker takes its strips one after another, so fewer blocks cannot keep up with a link.
-std::size_t blocks_for_packets(const NormCall& call, int ranks, int threads) {
-  const std::size_t most_strips_per_worker = ranks <= 4 ? 2 : 1;
+std::size_t blocks_for_packets(const NormCall& call, std::size_t most_strips_per_block) {
   return divide_up(std::size_t{call.epilogue.rows} * call.row_plan.strips.value,
-                   threads / warp_threads * most_strips_per_worker);
+                   most_strips_per_block);
+}
+
+std::size_t runs_in_row(const NormCall& call) {
+  return divide_up(call.row_plan.strips.value, PullPlan::run_strips);
 }
 
 void set_packet_plan(NormCall& call, const RowPlan& rows, int grid) {
@@ -95,13 +99,13 @@ std::optional<Estimate> AllReduceRmsNorm::OneShot::estimate(const NormCall& call
   const std::size_t to_each_peer =
       (call.epilogue.rows + residuals) * call.row_plan.strips.value * strip_bytes;
   Estimate estimate = Estimate::by_packets({(ranks - 1) * to_each_peer, 1}, to_each_peer);
-  estimate.blocks = blocks_for_packets(call, ranks, Kernel::cuda_threads_for(ranks));
+  estimate.blocks = blocks_for_packets(call, divide_up(64, ranks));
   return estimate;
 }
 
 void AllReduceRmsNorm::OneShot::plan(NormCall& call, const Planner& planner) {
   const RowPlan rows = deal_rows(planner, call, Kernel::cuda_threads_for(planner.world_size),
-                                 call.epilogue.rows, planner.max_blocks);
+                                 call.epilogue.rows, planner.max_blocks, 1);
   set_packet_plan(call, rows, grid_of(rows));
 }
 
@@ -113,7 +117,7 @@ std::optional<Estimate> AllReduceRmsNorm::TwoSteps::estimate(const NormCall& cal
   const std::size_t to_each_peer =
       call.shards.largest() * strips * (std::size_t{2} * strip_bytes + sizeof(Word));
   Estimate estimate = Estimate::by_packets({most_sent(call, ranks, result), 2}, to_each_peer);
-  estimate.blocks = blocks_for_packets(call, ranks, Kernel::cuda_threads);
+  estimate.blocks = blocks_for_packets(call, 32);
   return estimate;
 }
 
@@ -121,12 +125,9 @@ void AllReduceRmsNorm::TwoSteps::plan(NormCall& call, const Planner& planner) {
   const std::size_t strips = call.row_plan.strips.value;
   const std::size_t all = call.epilogue.rows * strips;
   const std::size_t owned = call.epilogue.owned_rows * strips;
-  // Every block has to fetch the kernel's code, so the second half of the budget is used late.
-  const std::size_t budget = planner.max_blocks;
   const std::size_t workers = planner.workers_per_block(NormPacketKernel::cuda_threads);
-  const std::size_t needed = divide_up(all, 2 * workers);
-  const std::size_t useful = std::min(divide_up(all, fewest_strips_per_block), budget / 2);
-  const std::size_t grid = std::clamp<std::size_t>(std::max(needed, useful), 1, budget);
+  const std::size_t grid = std::clamp<std::size_t>(
+      divide_up(all, std::min(fewest_strips_per_block, workers)), 1, planner.max_blocks);
   const std::size_t active_workers = std::clamp<std::size_t>(divide_up(all, grid), 1, workers);
   RowPlan rows{};
   rows.strips = SmallDivisor::of(strips);
@@ -176,8 +177,10 @@ void AllReduceRmsNorm::TwoShot::plan(NormCall& call, const Planner& planner) {
 }
 
 Estimate AllReduceRmsNorm::TwoShotOfResidual::estimate(const NormCall& call, int ranks) {
-  Estimate estimate = Estimate::in_two_shots(
-      {most_sent(call, ranks, call.epilogue.pitches[slot::input]), trips_to_move_twice});
+  // A worker pulls the row's scales with each of its runs.
+  const std::size_t result =
+      call.epilogue.pitches[slot::input] + runs_in_row(call) * sizeof(RowScales);
+  Estimate estimate = Estimate::in_two_shots({most_sent(call, ranks, result), trips_to_move_twice});
   estimate.repeats_arithmetic = true;
   return estimate;
 }
@@ -185,17 +188,25 @@ Estimate AllReduceRmsNorm::TwoShotOfResidual::estimate(const NormCall& call, int
 void AllReduceRmsNorm::TwoShotOfResidual::plan(NormCall& call, const Planner& planner) {
   const std::size_t pitch = call.epilogue.pitches[slot::input];
   const std::size_t owned = std::max<std::size_t>(call.shards.largest(), 1);
+  const std::size_t strips = call.row_plan.strips.value;
+  const auto in_cuts = [](std::size_t bytes) { return round_up(bytes, cut_bytes); };
+  const std::size_t least_place = in_cuts(pitch) + cut_bytes;
   const std::size_t budget =
-      std::min<std::size_t>(planner.max_blocks, planner.section_bytes() / pitch);
+      std::min<std::size_t>(planner.max_blocks, planner.section_bytes() / least_place);
   const std::size_t block_rows = divide_up(owned, budget);
   const std::size_t grid = divide_up(owned, block_rows);
+  // The rows and their scales each end within a cut.
+  const std::size_t room = std::max(planner.section_fill() / grid, 2 * cut_bytes) - 2 * cut_bytes;
   const std::size_t round_rows =
-      std::clamp<std::size_t>(planner.section_fill() / (grid * pitch), 1, block_rows);
-  // Each block norms its rows by itself. PulledRoute loads two strips at once.
-  call.row_plan =
-      deal_rows(planner, call, Kernel::cuda_threads, round_rows * planner.world_size, 1, 2);
-  call.row_plan.round_rows = narrow(round_rows);
-  call.row_plan.block_rows = narrow(block_rows);
+      std::clamp<std::size_t>(room / (pitch + sizeof(RowScales)), 1, block_rows);
+  call.pull_plan = {
+      .runs = SmallDivisor::of(runs_in_row(call)),
+      .ranks = SmallDivisor::of(planner.world_size),
+      .block_rows = narrow(block_rows),
+      .round_rows = narrow(round_rows),
+      .rows_at_once = narrow(max_strips / strips),
+      .scales_offset = narrow(in_cuts(round_rows * pitch)),
+      .block_bytes = narrow(in_cuts(round_rows * pitch) + in_cuts(round_rows * sizeof(RowScales)))};
   call.plan.algorithm = Algorithm::two_shot;
   call.plan.grid = static_cast<int>(grid);
   // No output is staged, wherever it is.

@@ -2,6 +2,7 @@
 
 // After a failure, a block marks its part of the output as unfinished.
 
+#include "collectives/rms_norm/position.hpp"
 #include "collectives/rms_norm/scales.hpp"
 
 namespace ub::detail {
@@ -38,14 +39,11 @@ UB_DEVICE_OUT_OF_LINE void poison_strip(const NormCall& call, std::uint32_t row,
 /// Whole rows, by all workers of a block.
 template <class Block>
 UB_DEVICE void poison_rows(const Block& block, const NormCall& call, Range rows) {
-  const std::uint32_t first = own_worker(block) * strip_bytes;
   UB_NO_UNROLL
   for (auto row = static_cast<std::uint32_t>(rows.begin); row < rows.end; ++row) {
-    UB_NO_UNROLL
-    for (std::uint32_t strip = first; strip < call.epilogue.pitches[slot::input];
-         strip += block.threads() / worker_lanes * strip_bytes) {
+    for_each_own_strip(block, call.epilogue, [&](std::uint32_t strip, std::uint32_t /*place*/) {
       poison_strip(call, row, strip);
-    }
+    });
   }
 }
 

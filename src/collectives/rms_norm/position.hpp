@@ -32,4 +32,15 @@ UB_DEVICE Position position_of(const Epilogue& epilogue, std::uint32_t row, std:
                                                                                               end);
 }
 
+/// Calls `visit(strip, place)` for each of this worker's strips of a row, by its first byte.
+template <class Block, class Visit>
+UB_DEVICE void for_each_own_strip(const Block& block, const Epilogue& epilogue, Visit visit) {
+  const std::uint32_t stride = block.threads() / worker_lanes * strip_bytes;
+  UB_NO_UNROLL
+  for (std::uint32_t strip = own_worker(block) * strip_bytes, place = 0;
+       strip < epilogue.pitches[slot::input]; strip += stride) {
+    visit(strip, place++);
+  }
+}
+
 }  // namespace ub::detail

@@ -31,8 +31,6 @@ class Divisor {
     return magnitude_of(number) == 0x7f800000 ? number : divide(number);
   }
 
-  [[nodiscard]] UB_DEVICE float reciprocal() const { return reciprocal_; }
-
  private:
   float value_;
   float reciprocal_;
@@ -98,8 +96,9 @@ using Quantizing = std::integral_constant<Quantization, Kind>;
 template <class Visit>
 UB_DEVICE void with_quantization(const Epilogue& epilogue, Visit visit) {
   using enum Quantization;
+  if (epilogue.quantization == none) [[likely]]
+    return visit(Quantizing<none>{});
   if (epilogue.quantization == fp8_per_token) return visit(Quantizing<fp8_per_token>{});
-  if (epilogue.quantization == none) return visit(Quantizing<none>{});
   if (epilogue.quantization == fp8_static) return visit(Quantizing<fp8_static>{});
   if (epilogue.quantization == fp8_per_group) return visit(Quantizing<fp8_per_group>{});
   visit(Quantizing<nvfp4>{});
@@ -125,15 +124,16 @@ UB_DEVICE void scale_for_fp4(Values<Format>& values, int first, float global_sca
 /// results. A whole worker calls this together.
 template <Quantization Kind, class Format, class Put, class PutScale>
 UB_DEVICE void quantize(const Epilogue& epilogue, Values<Format> values, std::uint32_t column,
-                        std::uint32_t columns, float row_scale, const Divisor& by_row_scale,
-                        Put put, PutScale put_scale) {
+                        std::uint32_t columns, float row_scale, Put put, PutScale put_scale) {
   [[maybe_unused]] const auto exists = [&](std::uint32_t first) { return first < columns; };
   if constexpr (Kind == Quantization::fp8_per_token) {
+    const Divisor by_row_scale(row_scale);
     UB_UNROLL
     for (float& value : values.at) value = by_row_scale.divide(value);
   } else if constexpr (Kind == Quantization::fp8_static) {
+    const float reciprocal = 1 / row_scale;
     UB_UNROLL
-    for (float& value : values.at) value *= by_row_scale.reciprocal();
+    for (float& value : values.at) value *= reciprocal;
   } else if constexpr (Kind == Quantization::fp8_per_group) {
     for_each_group<fp8_group>(values, [&](int first, float amax, std::uint32_t lanes) {
       const float scale = group_scale(amax, epilogue.has_power_of_two_scales);

@@ -13,7 +13,7 @@ struct Strip {
 
 /// A worker's strips in the fused call by packets: a run of those that other ranks own, and a run
 /// of this rank's. The two kinds are dealt from opposite ends, so that with few strips no worker
-/// has both.
+/// has both. Peers wait for this rank's, so they go to the first workers, which have no role.
 class StripRuns {
  public:
   template <class Block>
@@ -25,9 +25,9 @@ class StripRuns {
     const std::uint32_t number = worker * call.plan.grid + block.index();
     const std::uint32_t from_end = plan.active_workers.value * call.plan.grid - 1 - number;
     const std::uint32_t all_others = call.epilogue.rows * plan.strips.value - all_owned();
-    first_other_ = least(number * plan.other_run, all_others);
+    first_other_ = least(from_end * plan.other_run, all_others);
     others_ = least(plan.other_run, all_others - first_other_);
-    first_own_ = least(from_end * plan.own_run, all_owned());
+    first_own_ = least(number * plan.own_run, all_owned());
     owned_ = least(plan.own_run, all_owned() - first_own_);
   }
 

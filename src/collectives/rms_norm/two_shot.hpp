@@ -6,7 +6,6 @@
 // A worker has one strip's loads in flight. Loading ahead takes the registers of a second worker,
 // which hides the waits better.
 
-#include "collectives/rms_norm/direct_route.hpp"
 #include "collectives/rms_norm/poison.hpp"
 #include "collectives/rms_norm/row_passes.hpp"
 #include "collectives/rms_norm/row_staging.hpp"
@@ -93,11 +92,9 @@ class RowSteps {
 
   template <class Chosen>
   UB_DEVICE void norm(Exchange<Block>& exchange, Range own, HeldRow<Format, Block>& held) const {
-    const DirectRoute<Chosen> route(
-        block_.scratch(), call_,
-        call_.epilogue.first_owned + static_cast<std::uint32_t>(own.begin));
     RowPasses<Chosen, Block>(block_, call_, exchange, tile_, held)
-        .run(route, static_cast<std::uint32_t>(own.size()));
+        .run(call_.epilogue.first_owned + static_cast<std::uint32_t>(own.begin),
+             static_cast<std::uint32_t>(own.size()));
   }
 
   UB_DEVICE void stage(Range round, bool is_inward) const {

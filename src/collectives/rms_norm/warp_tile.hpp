@@ -4,8 +4,8 @@
 
 namespace ub::detail {
 
-/// A worker's place in the RowPlan of RowPasses. It has the same run of strips of every row
-/// that it takes.
+/// A worker's place where blocks take whole rows, or share one. It has the same run of strips of
+/// every row that it takes.
 struct WarpTile {
   template <class Block>
   UB_DEVICE WarpTile(const Block& block, const NormCall& call) {
@@ -20,6 +20,8 @@ struct WarpTile {
         block_begin + plan.active_workers.remainder(worker) * plan.strips_per_worker * strip_bytes;
     end = least(begin + plan.strips_per_worker * strip_bytes, block_end);
   }
+
+  [[nodiscard]] UB_DEVICE bool has_strips() const { return begin < end; }
 
   /// Calls `visit(row, strip)` for the worker's strips of some rows, each by its first byte.
   template <class Visit>

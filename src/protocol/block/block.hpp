@@ -8,16 +8,24 @@
 namespace ub::detail {
 
 inline constexpr int warp_threads = 32;
-/// Of those that `Block::spread` is given.
-inline constexpr int last_role = 4;
+
+/// Who does which part of the protocol, for `Block::spread`.
+namespace role {
+inline constexpr int header = 0;   ///< Sends the header, and checks those of the peers.
+inline constexpr int buffers = 1;  ///< Finds the peers' buffers.
+inline constexpr int state = 2;    ///< Reads the communicator's state, and meets peers at barriers.
+inline constexpr int sequence = 3;  ///< Draws the sequence number, and signals residency.
+inline constexpr int count = 4;
+}  // namespace role
 
 /// What the threads of a block share.
 struct BlockScratch {
   /// Where the present round starts in each rank's buffers, and whether they are staged.
   alignas(16) std::byte* buffers[slot::total][max_node_ranks];
   bool is_staged[slot::total][max_node_ranks];
-  Word sequence;
-  Word digest;  ///< This rank's `field::digest`, with its refusals.
+  Vector state;  ///< `Control::error` and `Control::ended`, as the call began.
+  /// What the block found in `Control::entry`, less its own call's part of `starting`.
+  Word entry[entry::total];
   /// In two shots: this rank's input as the block found it on entry, and whether the header that
   /// peers got says to stage it. They differ if a registration came or went meanwhile.
   Word input_location;

@@ -11,11 +11,11 @@ class CudaBlock {
  public:
   static constexpr int thread_count = Threads;
 
-  // `spread` has no loop, so each task needs a thread: for the words of all peers' headers in role
-  // 0, for all their buffers in role 1, and for one task a rank in any role.
-  static_assert(max_node_ranks * field::total <= Threads);
-  static_assert(warp_threads + max_node_ranks * slot::total <= Threads);
-  static_assert(warp_threads * last_role + max_world_ranks <= Threads);
+  // `spread` has no loop, so each task needs a thread: for the words of all peers' headers, for all
+  // their buffers, and for one task a rank in any role.
+  static_assert(warp_threads * role::header + max_node_ranks * header_packets <= Threads);
+  static_assert(warp_threads * role::buffers + max_node_ranks * slot::total <= Threads);
+  static_assert(warp_threads * (role::count - 1) + max_world_ranks <= Threads);
 
   UB_DEVICE CudaBlock(BlockScratch& scratch, int rank) : scratch_(scratch), rank_(rank) {}
 
@@ -39,7 +39,7 @@ class CudaBlock {
   template <class Task>
   UB_DEVICE void spread(int role, int count, Task task) const {
     const int place = threads() - 1 - thread() - warp_threads * role;
-    if (place >= 0 && place < count) task(place);
+    if (static_cast<unsigned>(place) < static_cast<unsigned>(count)) task(place);
   }
 
   UB_DEVICE void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {

@@ -23,7 +23,7 @@ UB_DEVICE unsigned own_lane() { return threadIdx.x % worker_lanes; }
 /// The shuffle tells the compiler that all lanes have the same number, so that they branch alike.
 template <class Block>
 UB_DEVICE std::uint32_t own_worker(const Block& block) {
-  return __shfl_sync(~0U, block.thread() / worker_lanes, 0);
+  return __shfl_sync(~0U, static_cast<unsigned>(block.thread()) / worker_lanes, 0);
 }
 
 UB_DEVICE bool all_lanes(bool condition) { return __all_sync(~0U, condition ? 1 : 0) != 0; }
