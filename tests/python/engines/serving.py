@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 import re
 import signal
 import socket
@@ -66,12 +67,14 @@ class Server:
 
     @classmethod
     @contextlib.contextmanager
-    def start(cls, module_and_arguments, log, **variables):
+    def start(cls, command, log, **variables):
+        """`command` begins with the name of a program in this virtual environment."""
+        program = pathlib.Path(sys.executable).with_name(command[0])
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         with log.open("w") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", *module_and_arguments, "--host=127.0.0.1", f"--port={port}"],
+                [program, *command[1:], "--host=127.0.0.1", f"--port={port}"],
                 env={**os.environ, **variables},
                 stdout=output,
                 stderr=output,

@@ -43,7 +43,7 @@ class Sglang(serving.Server):
 
 def serve(model, log, **variables):
     command = [
-        *("sglang.launch_server", f"--model-path={model}", "--tp-size=2", "--device=cpu"),
+        *("sglang", "serve", f"--model-path={model}", "--tp-size=2", "--device=cpu"),
         *("--dtype=float32", "--attention-backend=torch_native", "--grammar-backend=none"),
         *("--max-total-tokens=8192", "--disable-overlap-schedule", "--skip-server-warmup"),
     ]

@@ -28,7 +28,7 @@ class Vllm(serving.Server):
 
 def serve(model, log, *arguments, **variables):
     command = [
-        *("vllm.entrypoints.cli.main", "serve", model, *arguments),
+        *("vllm", "serve", model, *arguments),
         *("--tensor-parallel-size=2", "--dtype=float32"),
         *("--max-num-seqs=4", "--max-num-batched-tokens=256", "--kv-cache-memory-bytes=64M"),
         *("--no-enable-prefix-caching", '--kernel-config={"enable_jit_warmup": false}'),
