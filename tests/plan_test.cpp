@@ -157,7 +157,7 @@ std::size_t fused_choice(const Planner& planner, std::size_t rows, std::size_t r
 template <class A>
 constexpr std::size_t fused = AllReduceRmsNorm::Algorithms::index_of<A>();
 
-TEST(Plan, TheFusedCallTakesOneExchangeForFewRowsAndNoMoreBytesThanASumForMany) {
+TEST(Plan, TheFusedCallTakesOneExchangeForFewRowsAndTheFewestBytesForMany) {
   constexpr std::size_t row = 8192;
   for (const auto& [ranks, most_rows] : {std::pair{2, 128}, {4, 14}, {8, 4}}) {
     const Planner planner = planner_for(ranks, Algorithm::automatic, 64);
@@ -171,6 +171,17 @@ TEST(Plan, TheFusedCallTakesOneExchangeForFewRowsAndNoMoreBytesThanASumForMany) 
     EXPECT_EQ(
         fused_choice(planner_for(ranks, Algorithm::automatic, 1, Backend::host), 256, 2 * row),
         fused<AllReduceRmsNorm::TwoShot>);
+  }
+}
+
+TEST(Plan, TheFusedCallLeavesPacketsWhereSeparateGpusWould) {
+  constexpr std::size_t results = std::size_t{2} * 8192;
+  // As in docs/guides/tuning.md.
+  for (const auto& [ranks, most_rows] : {std::pair{4, 112}, {8, 96}}) {
+    const Planner planner = planner_for(ranks, Algorithm::automatic, 64);
+    EXPECT_EQ(fused_choice(planner, most_rows, results), fused<AllReduceRmsNorm::TwoSteps>);
+    EXPECT_EQ(fused_choice(planner, most_rows + ranks, results),
+              fused<AllReduceRmsNorm::TwoShotOfResidual>);
   }
 }
 

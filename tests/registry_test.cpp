@@ -145,7 +145,7 @@ TEST_F(Registered, MemoryIsReadInPlaceForAsLongAsAnyRegistrationLasts) {
     EXPECT_EQ(first.mapped_bytes(), room);
     first.reset();
     EXPECT_EQ(first.mapped_bytes(), 0U);
-    owner.streams->enqueue(Stream{});  // The next call does not end before `finish_calls`.
+    owner.streams->enqueue(rank.stream());  // The next call does not end before `finish_calls`.
     EXPECT_FALSE(owner.sum_is_pushed());
     EXPECT_EQ(owner.manager.usage().staged_calls, 1U);
 

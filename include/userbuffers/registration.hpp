@@ -18,7 +18,7 @@ struct Access;
 ///
 /// Destroying it is local, and never waits for a peer. Calls that are queued stay valid, and graphs
 /// go on as they would with memory that was never registered. Destroy it before you free the
-/// memory. Peers close their mappings in the next registration once no call or graph uses the
+/// memory. Peers close their mappings in a later registration, once no call or graph uses the
 /// memory, or else when their managers end. Until then the GPU cannot give the memory to anybody
 /// else.
 class USERBUFFERS_API Registration {

@@ -12,7 +12,7 @@ namespace ub::detail {
 ///
 /// Closing one waits for the GPU, and meanwhile holds up every launch in the process. That could
 /// keep a kernel from the call that it waits for. So they are closed only within a registration,
-/// which all ranks make together, or once the manager has ended.
+/// which all ranks make together, or on another thread once the manager has ended.
 class PeerAllocations {
  public:
   explicit PeerAllocations(std::shared_ptr<StreamDriver> streams) : streams_(std::move(streams)) {}

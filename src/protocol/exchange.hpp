@@ -83,7 +83,7 @@ class Exchange {
     });
   }
 
-  /// Compares every peer's signature with this rank's. Nothing but packets may leave the block
+  /// Compares every peer's signature with this rank's. The block may write only to workspaces
   /// until `all_ok` has followed (rule 3).
   ///
   /// A small call ends when this does. So a peer's words are shared out, each with the digest
@@ -195,7 +195,7 @@ class Exchange {
 
   /// Moves the network's data, where the block does that itself.
   UB_DEVICE void serve() {
-    if constexpr (requires(Block& block) { block.serve(); }) block_.serve();
+    if constexpr (requires(Block & block) { block.serve(); }) block_.serve();
   }
 
   /// Every wait of a collective. `missing` gives a bit for each rank that it still waits for.

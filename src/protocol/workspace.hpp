@@ -126,7 +126,7 @@ struct Control {
   Word gone;                  ///< ...and what it found.
   Word timeout_nanoseconds;
   Word running_nanoseconds;
-  Word barriers[max_grid];  ///< How many barriers each block has passed, over all calls.
+  Word barriers[max_grid];  ///< How many barriers each block has counted, over all calls.
 
   alignas(128) Packet headers[2][max_world_ranks][header_packets];  ///< By parity and sender.
   Word arrivals[max_grid][max_node_ranks];  ///< Each peer's count of barriers, by block.

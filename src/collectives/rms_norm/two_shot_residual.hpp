@@ -1,6 +1,7 @@
 #pragma once
 
-// The fused two-shot that sends only the new residual, and so the bytes of an all-reduce:
+// The fused two-shot that sends the new residual and no output, so about the bytes of an
+// all-reduce:
 //
 // 1. Each rank adds up its own rows from every rank's input, with the bias and the residual. It
 //    leaves them in its own section of its staging area, each with a word of scales.
