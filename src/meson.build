@@ -57,6 +57,7 @@ node_kernels = files(
   'collectives/gather/gather_kernels.cpp',
   'collectives/reduce/reduce_packet_kernels.cpp',
   'collectives/reduce/reduce_two_shot_kernels.cpp',
+  'collectives/rms_norm/local_norm_kernels.cpp',
   'collectives/rms_norm/norm_kernels.cpp',
   'collectives/rms_norm/norm_one_shot_kernels.cpp',
   'collectives/rms_norm/norm_residual_kernels.cpp',

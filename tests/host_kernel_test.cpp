@@ -213,6 +213,44 @@ TEST(Protocol, NoPacketOfAFusedCallPassesForFreshAfterACycleOfOtherCalls) {
   });
 }
 
+TEST(Protocol, AFailedAllReduceOfAFusedCallLeavesWhatPeersMayStillPullAlone) {
+  run_world({Backend::host, 2}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.timeout = 100ms, .algorithm = Algorithm::packet});
+    if (rank.index() == 0) {
+      const NormTrial trial(rank, manager, one_row);
+      const detail::Team& team = detail::Access::core(comm)->team();
+      const std::span results(team.section(0, 0), team.section_bytes);
+      EXPECT_EQ(prepared<Fused>(comm, {trial.arguments()}).input(), results.data());
+      std::ranges::fill(results, std::byte{1});
+      EXPECT_TRUE(fails([&] { trial.enqueue(comm); }, ErrorCode::timeout, {"rank 1 timed out"}));
+      EXPECT_TRUE(trial.outputs_are_nan());
+      EXPECT_EQ(std::ranges::count(results, std::byte{1}), std::ssize(results));
+    }
+    rank.barrier();
+  });
+}
+
+TEST(Protocol, ACallThatBeginsBetweenTheTwoKernelsOfAFusedCallOverlapsWithIt) {
+  run_world({Backend::host, 2}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.algorithm = Algorithm::packet});
+    const NormTrial trial(rank, manager, one_row);
+    const auto call = prepared<Fused>(comm, {trial.arguments()});
+    const detail::LeadingSum sum = call.launch.leading_sum.value_or(detail::LeadingSum{});
+    ASSERT_NE(sum.kernel.run_on_host, nullptr);
+    detail::HostBlockState state;
+    sum.kernel.run_on_host({state, 0, 0, 1, rank.index()}, sum.call, call.launch.key, nullptr,
+                           nullptr);
+    rank.barrier();
+    if (rank.index() == 0) {
+      EXPECT_TRUE(fails([&] { trial.enqueue(comm); }, ErrorCode::invalid_state, {"calls overlap"}));
+      EXPECT_TRUE(trial.outputs_are_nan());
+    }
+    rank.barrier();
+  });
+}
+
 TEST(Protocol, TheHeaderWordsOfAFusedCallAreRestampedByCallsThatDoWithoutThem) {
   run_world({Backend::host, 2}, [](const Rank& rank) {
     auto manager = rank.manager();

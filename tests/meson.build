@@ -30,6 +30,7 @@ suite_objects = static_library(
   'suite/graph_pools_test.cpp',
   'suite/graphs_test.cpp',
   'suite/loading_test.cpp',
+  'suite/local_norm_test.cpp',
   'suite/nodes_test.cpp',
   'suite/norm_arguments_test.cpp',
   'suite/norm_test.cpp',

@@ -146,10 +146,12 @@ TEST(Plan, TheScratchHasRoomWherePacketsAreCheapest) {
 
 /// The position of the algorithm for bf16 rows of 4,096 whose outputs have `results` bytes in a
 /// row.
-std::size_t fused_choice(const Planner& planner, std::size_t rows, std::size_t results) {
+std::size_t fused_choice(const Planner& planner, std::size_t rows, std::size_t results,
+                         RmsNormArguments arguments = {.hidden = 4096}) {
+  arguments.rows = rows;
+  arguments.type = DataType::bf16;
   detail::NormCall call{};
-  AllReduceRmsNorm::set_sizes(call, {{.rows = rows, .hidden = 4096, .type = DataType::bf16}}, 0,
-                              planner.world_size);
+  AllReduceRmsNorm::set_sizes(call, {arguments}, 0, planner.world_size);
   call.extents[detail::slot::output] = rows * results;
   return detail::choose_and_plan<AllReduceRmsNorm>(call, planner, {});
 }
@@ -161,9 +163,10 @@ TEST(Plan, TheFusedCallTakesOneExchangeForFewRowsAndTheFewestBytesForMany) {
   constexpr std::size_t row = 8192;
   for (const auto& [ranks, most_rows] : {std::pair{2, 128}, {4, 14}, {8, 4}}) {
     const Planner planner = planner_for(ranks, Algorithm::automatic, 64);
-    EXPECT_EQ(fused_choice(planner, 1, 2 * row), fused<AllReduceRmsNorm::OneShot>);
-    EXPECT_EQ(fused_choice(planner, most_rows, 2 * row), fused<AllReduceRmsNorm::OneShot>);
-    EXPECT_NE(fused_choice(planner, most_rows + 1, 2 * row), fused<AllReduceRmsNorm::OneShot>);
+    EXPECT_EQ(fused_choice(planner, 1, 2 * row), fused<AllReduceRmsNorm::OneShotThenNorm>);
+    EXPECT_EQ(fused_choice(planner, most_rows, 2 * row), fused<AllReduceRmsNorm::OneShotThenNorm>);
+    EXPECT_NE(fused_choice(planner, most_rows + 1, 2 * row),
+              fused<AllReduceRmsNorm::OneShotThenNorm>);
     EXPECT_EQ(fused_choice(planner, 256, row + row / 128),
               fused<AllReduceRmsNorm::TwoShotOfResidual>);
     EXPECT_EQ(fused_choice(planner, 256, row), fused<AllReduceRmsNorm::TwoShot>);
@@ -179,16 +182,36 @@ TEST(Plan, TheFusedCallLeavesPacketsWhereSeparateGpusWould) {
   // As in docs/guides/tuning.md.
   for (const auto& [ranks, most_rows] : {std::pair{4, 112}, {8, 96}}) {
     const Planner planner = planner_for(ranks, Algorithm::automatic, 64);
-    EXPECT_EQ(fused_choice(planner, most_rows, results), fused<AllReduceRmsNorm::TwoSteps>);
+    EXPECT_EQ(fused_choice(planner, most_rows, results), fused<AllReduceRmsNorm::TwoStepsThenNorm>);
     EXPECT_EQ(fused_choice(planner, most_rows + ranks, results),
               fused<AllReduceRmsNorm::TwoShotOfResidual>);
   }
 }
 
+TEST(Plan, FewRowsThatTheSecondKernelDoesNotTakeGoInOneKernel) {
+  const Planner planner = planner_for(4, Algorithm::automatic, 64);
+  for (const RmsNormArguments& arguments :
+       {RmsNormArguments{.hidden = 4096, .sharded_residual = true},
+        {.hidden = 4096, .weight_is_f32 = true},
+        {.hidden = 8200}}) {
+    EXPECT_EQ(fused_choice(planner, 1, 8192, arguments), fused<AllReduceRmsNorm::OneShot>);
+    EXPECT_EQ(fused_choice(planner, 32, 32768, arguments), fused<AllReduceRmsNorm::TwoSteps>);
+  }
+}
+
+TEST(Plan, ASecondKernelStartsWithoutSignalsOnlyIfBothFitIntoTheBudget) {
+  const Planner planner = planner_for(4, Algorithm::automatic, 16);
+  detail::Plan plan = planner.by_packets(8192);
+  plan.second_grid = planner.max_blocks - plan.grid;
+  EXPECT_FALSE(detail::signals_residency(planner, plan, 8192));
+  ++plan.second_grid;
+  EXPECT_TRUE(detail::signals_residency(planner, plan, 8192));
+}
+
 TEST(Plan, ASmallerBudgetLeavesPacketsSooner) {
   EXPECT_EQ(fused_choice(planner_for(4, Algorithm::automatic, 64), 48, 4096),
-            fused<AllReduceRmsNorm::TwoSteps>);
-  EXPECT_EQ(fused_choice(planner_for(4, Algorithm::automatic, 16), 48, 4096),
+            fused<AllReduceRmsNorm::TwoStepsThenNorm>);
+  EXPECT_EQ(fused_choice(planner_for(4, Algorithm::automatic, 8), 48, 4096),
             fused<AllReduceRmsNorm::TwoShot>);
   EXPECT_EQ(packet_limit<AllReduce>(planner_for(2, Algorithm::automatic, 4)), 64U);
   EXPECT_EQ(packet_limit<AllReduce>(planner_for(4, Algorithm::automatic, 4)), 85U);
@@ -223,6 +246,12 @@ void expect_rows_fit(const Planner& planner, std::size_t rows, std::uint32_t hid
   const std::size_t strips = plan.strips.value;
   const std::size_t blocks_per_row = plan.blocks_per_row.value;
   const std::size_t most_owned = call.shards.largest();
+  if (call.plan.second_grid != 0) {
+    ASSERT_LE(call.bytes, planner.section_bytes());
+    ASSERT_LE(call.plan.second_grid, detail::max_grid);
+    ASSERT_TRUE(planner.sizing.backend == Backend::host || call.plan.second_grid == rows);
+    return;
+  }
   if (chosen == fused<AllReduceRmsNorm::TwoSteps>) {
     const std::size_t workers = std::size_t{plan.active_workers.value} * grid;
     ASSERT_LE(plan.active_workers.value,
@@ -289,7 +318,7 @@ TEST(Plan, CoversEveryRowWithinItsBudgetAndScratch) {
         for (const std::uint32_t hidden : {1, 128, 769, 4096, 20000, 32768}) {
           for (std::size_t rows = 0; rows < std::size_t{1} << 30; rows = rows * 3 / 2 + 1) {
             Planner planner = planner_for(ranks, Algorithm::automatic, budget, backend);
-            for (std::size_t position = 0; position < 4; ++position) {
+            for (std::size_t position = 0; position < 6; ++position) {
               planner.sizing.forced_position = position;
               expect_rows_fit(planner, rows, hidden);
             }

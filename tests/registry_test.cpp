@@ -145,10 +145,11 @@ TEST_F(Registered, MemoryIsReadInPlaceForAsLongAsAnyRegistrationLasts) {
     EXPECT_EQ(first.mapped_bytes(), room);
     first.reset();
     EXPECT_EQ(first.mapped_bytes(), 0U);
-    owner.streams->enqueue(rank.stream());  // The next call does not end before `finish_calls`.
     EXPECT_FALSE(owner.sum_is_pushed());
     EXPECT_EQ(owner.manager.usage().staged_calls, 1U);
 
+    owner.streams->enqueue(owner.stream);  // Nothing waits for it, so the next call stays queued.
+    owner.sum.enqueue(owner.comm, owner.stream);
     second.reset();
     EXPECT_EQ(mappings_after_a_registration(rank, owner), all_mappings) << "a call is still queued";
     EXPECT_TRUE(owner.sum_is_pushed());

@@ -118,7 +118,7 @@ class USERBUFFERS_API Communicator {
   void all_reduce(const void* input, void* output, std::size_t count, DataType type,
                   Stream stream = {}, const CallOptions& options = {});
 
-  /// An all-reduce and what follows it in a transformer, in one kernel. Collective.
+  /// An all-reduce and what follows it in a transformer, in one call. Collective.
   ///
   /// On one backend, a row's outputs have the same bits on every rank, under every algorithm and
   /// block budget, and at every position in every batch.

@@ -27,6 +27,7 @@ struct Estimate {
   std::size_t blocks = 0;
   /// To spare the links, every rank does arithmetic that another algorithm divides among them.
   bool repeats_arithmetic = false;
+  std::size_t section_bytes = 0;  ///< What a section of the staging area must hold at once.
 
   /// `payload` is that of the traffic. A packet is half payload and half stamps.
   static Estimate by_packets(Traffic payload, std::size_t packet_bytes) {

@@ -75,6 +75,7 @@ std::size_t choose_algorithm(const Planner& planner,
   for (std::size_t i = 0; i < estimates.size(); ++i) {
     const std::optional<Estimate>& one = estimates[i];
     if (!one || one->packet_bytes > planner.sizing.packet_capacity) continue;
+    if (one->section_bytes > planner.section_bytes()) continue;
     if (i == planner.sizing.forced_position) return i;
     if (one->repeats_arithmetic && !planner.sizing.has_links) continue;
     const int kind = one->kind == Algorithm::packet ? 0 : 1;
@@ -86,11 +87,14 @@ std::size_t choose_algorithm(const Planner& planner,
   return positions[takes_packets(planner, best[0], best[1], message, tuned_limit) ? 0 : 1];
 }
 
-bool lets_next_start_early(const Planner& planner, Algorithm algorithm, std::size_t message) {
+bool signals_residency(const Planner& planner, const Plan& plan, std::size_t message) {
+  // A second kernel that fits into the budget beside the first can take no peer's place, and so
+  // starts without the signals. That saves 0.6 microseconds.
+  if (plan.second_grid != 0 && plan.grid + plan.second_grid <= planner.max_blocks) return false;
   // An early start saves a microsecond, but a grid that starts beside another is spread unevenly.
   constexpr std::size_t largest_message = std::size_t{4} << 20;
   return planner.sizing.backend == Backend::cuda &&
-         (algorithm == Algorithm::packet || message <= largest_message);
+         (plan.algorithm == Algorithm::packet || message <= largest_message);
 }
 
 }  // namespace ub::detail

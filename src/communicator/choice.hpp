@@ -17,9 +17,9 @@ std::size_t choose_algorithm(const Planner& planner,
                              std::span<const std::optional<Estimate>> estimates,
                              std::size_t message, std::optional<std::size_t> tuned_limit);
 
-/// Whether the next kernel may start before this call's has ended: programmatic dependent launch,
-/// or PDL.
-bool lets_next_start_early(const Planner& planner, Algorithm algorithm, std::size_t message);
+/// Whether the blocks do what it takes for the next kernel to start before this call's has ended:
+/// programmatic dependent launch, or PDL.
+bool signals_residency(const Planner& planner, const Plan& plan, std::size_t message);
 
 /// Of each algorithm of the collective `C`.
 template <class C>
@@ -39,7 +39,7 @@ std::size_t choose_and_plan(typename C::Parameters& call, const Planner& planner
   const std::size_t chosen =
       choose_algorithm(planner, estimates_of<C>(call, ranks), message, tuned_limit);
   C::Algorithms::visit(chosen, [&]<class A>(A /*algorithm*/) { A::plan(call, planner); });
-  call.plan.lets_next_start_early = lets_next_start_early(planner, call.plan.algorithm, message);
+  call.plan.signals_residency = signals_residency(planner, call.plan, message);
   return chosen;
 }
 

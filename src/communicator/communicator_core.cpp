@@ -267,7 +267,11 @@ void CommunicatorCore::run(const Call& call, const Launch& launch, Stream stream
   }
   const EventPointer event = order_.enqueue(
       stream, timeline.state,
-      [&] { launcher_->launch(call, launch, links_ ? links_->port_to_serve() : nullptr, stream); },
+      [&] {
+        if (const auto& sum = launch.leading_sum)
+          launcher_->launch(sum->call, {.kernel = sum->kernel, .key = launch.key}, nullptr, stream);
+        launcher_->launch(call, launch, links_ ? links_->port_to_serve() : nullptr, stream);
+      },
       [this] { return shared_from_this(); });
   if (event) mark_buffers(launch, timeline, event);
   if (launch.registered_input && !timeline.is_captured())
@@ -324,7 +328,7 @@ bool CommunicatorCore::stages(const Call& call, const Launch& launch) const {
 std::string CommunicatorCore::describe_call(const Call& call, const Launch& launch) const {
   const auto signature = Signature::decode(std::span(call.header).first<field::signature>());
   return fmt::format("{}: {}, grid {}{}", signature.describe(), name_of(call.plan.algorithm),
-                     call.plan.grid, stages(call, launch) ? ", staged" : "");
+                     signature.grid, stages(call, launch) ? ", staged" : "");
 }
 
 void CommunicatorCore::synchronize(Stream stream) {

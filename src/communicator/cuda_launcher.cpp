@@ -32,21 +32,25 @@ int shared_memory_percent(int ordinal) {
 /// Every variant of every kernel that a call on these nodes can take.
 std::set<const void*> kernels_for(const Nodes& nodes) {
   std::set<const void*> functions;
-  const auto add = [&](const Traits& traits, const Kernel& kernel) {
+  const auto ranks = static_cast<int>(nodes.near().size());
+  const auto add = [&]<class K>(const Traits& traits, K /*kernel*/) {
+    int forms = 1;
+    if constexpr (requires { K::forms; }) forms = K::forms;
     for (const DataType type : traits.reduces() ? traits.reduced_types : float_types) {
       for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg, ReduceOp::min, ReduceOp::max}) {
         for (const bool is_aligned : {false, true}) {
-          const auto ranks = static_cast<int>(nodes.near().size());
-          functions.insert(
-              kernel.find_for_cuda(key_of(traits, type, op, ranks, is_aligned)).function);
+          for (int form = 0; form < forms; ++form) {
+            const KernelKey key = key_of(traits, type, op, ranks, is_aligned, form);
+            functions.insert(Compiled<K>::find_for_cuda(key).function);
+          }
         }
       }
     }
   };
   Collectives::for_each([&]<class C>(C /*collective*/) {
-    if (nodes.are_several()) return add(C::traits, kernel_of<typename C::KernelAcrossNodes>);
+    if (nodes.are_several()) return add(C::traits, typename C::KernelAcrossNodes{});
     C::Algorithms::for_each(
-        [&]<class A>(A /*algorithm*/) { add(C::traits, kernel_of<typename A::Kernel>); });
+        [&]<class A>(A /*algorithm*/) { add(C::traits, typename A::Kernel{}); });
   });
   return functions;
 }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "collectives/call_builder.hpp"
+#include "collectives/reduce/parameters.hpp"
 #include "config.hpp"
 #include "manager/registry.hpp"
 #include "protocol/internode/internode.hpp"
@@ -18,19 +19,26 @@ struct Kernel {
 };
 
 template <class K>
-inline constexpr Kernel kernel_of{&Compiled<K>::run_on_host,
+inline constexpr Kernel kernel_of {
+  &Compiled<K>::run_on_host,
 #if UB_WITH_CUDA
-                                  &Compiled<K>::find_for_cuda
+      &Compiled<K>::find_for_cuda
 #else
-                                  nullptr
+      nullptr
 #endif
 };
 
 /// A kernel that only moves bytes has the same variant for every type.
 inline KernelKey key_of(const Traits& traits, DataType type, ReduceOp op, int ranks,
-                        bool is_aligned) {
-  return {traits.reduces() ? type : DataType::f32, op, ranks, is_aligned};
+                        bool is_aligned, int form) {
+  return {traits.reduces() ? type : DataType::f32, op, ranks, is_aligned, form};
 }
+
+/// An all-reduce that runs ahead of a call's own kernel, as part of that call.
+struct LeadingSum {
+  Kernel kernel;
+  ReduceCall call;
+};
 
 /// What the host needs to launch a call, beside the kernel's parameters.
 struct Launch {
@@ -40,6 +48,7 @@ struct Launch {
   CallBuilder::Pointers buffers{};
   std::optional<Internode> internode{};       ///< Where there are several nodes.
   KnownAllocationPointer registered_input{};  ///< Peers keep their mappings while it is held.
+  std::optional<LeadingSum> leading_sum{};
 };
 
 /// Runs the kernels on one backend.

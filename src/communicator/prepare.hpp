@@ -31,18 +31,25 @@ Prepared<C> prepare(const CommunicatorCore& core, const typename C::Arguments& a
   Signature signature = C::bind(builder, call, arguments);
   signature.operation = launch.operation = operation_of<C>;
 
+  std::optional<std::size_t> algorithm;
   if (const auto& links = core.links()) {
     launch.kernel = kernel_of<typename C::KernelAcrossNodes>;
     launch.internode = {links->routes(), plan_internode(core.planner(), nodes, C::traits,
                                                         signature.type, partition, call)};
   } else {
-    C::Algorithms::visit(
-        choose_and_plan<C>(call, core.planner(), core.tuned_limit(C::traits)),
-        [&]<class A>(A /*algorithm*/) { launch.kernel = kernel_of<typename A::Kernel>; });
+    algorithm = choose_and_plan<C>(call, core.planner(), core.tuned_limit(C::traits));
     launch.registered_input = core.offer_registered_input(call, stream);
   }
   builder.sign(signature);
-  launch.key = key_of(C::traits, signature.type, call.op, call.team.size, call.is_aligned);
+  if (algorithm) {
+    C::Algorithms::visit(*algorithm, [&]<class A>(A /*algorithm*/) {
+      launch.kernel = kernel_of<typename A::Kernel>;
+      if constexpr (requires { typename A::Sum; })
+        launch.leading_sum = {kernel_of<typename A::Sum::Kernel>, collective::split_off_sum(call)};
+    });
+  }
+  launch.key =
+      key_of(C::traits, signature.type, call.op, call.team.size, call.is_aligned, call.form);
   launch.buffers = builder.pointers();
   return call;
 }

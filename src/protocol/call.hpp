@@ -78,9 +78,13 @@ struct Slicer {
 struct Plan {
   Algorithm algorithm;
   int grid;
-  bool lets_next_start_early;
+  /// Blocks tell their peers that they are resident, so that the next kernel may start early.
+  bool signals_residency;
   /// In two shots: each peer gets a copy of the results of its own. See protocol/staging.hpp.
   bool overwrites_staged_inputs;
+  /// By packets: unless this is 0, the output is this rank's own section of its staging area. A
+  /// second kernel, of so many blocks, takes it from there and closes the call.
+  std::uint16_t second_grid;
   /// By packets: what the blocks divide. It is the call's `bytes`, or a rank's slice of them.
   std::uint32_t dealt_bytes;
   std::size_t block_bytes;  ///< Each block has this much of the call's bytes, on every rank.
@@ -109,6 +113,7 @@ struct Call {
   /// For each slot, a bit for each rank whose buffer its peers look at.
   unsigned reached[slot::total];
   bool is_aligned;  ///< For a kernel that asks: this rank's buffers and rows are, to 16 bytes.
+  int form;         ///< See KernelKey.
   Word poison;      ///< A word of the value that marks unfinished output, such as NaN.
 
   [[nodiscard]] UB_HOST_DEVICE const std::byte* input() const { return buffers[slot::input]; }

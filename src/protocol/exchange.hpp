@@ -7,6 +7,38 @@
 
 namespace ub::detail {
 
+/// Those of a grid add up to 0.
+template <class Block>
+UB_DEVICE Word block_weight(const Block& block, const Call& call) {
+  return block.index() == 0 ? 1 - call.plan.grid : 1;
+}
+
+/// A block's part of a step of the sequence number.
+template <class Block>
+UB_DEVICE Word counter_increment(const Block& block, const Call& call) {
+  return block_weight(block, call) + (block.index() == 0 ? 1 << sequence_shift : 0);
+}
+
+/// For each block of a call's last kernel, after a barrier that follows its last use of the
+/// communicator's memory. It is relaxed, since only a call that starts after this one has ended may
+/// count on it.
+template <class Block>
+UB_DEVICE void close_call(const Block& block, const Call& call) {
+  block.spread(role::header, 1, [&](int /*task*/) {
+    add_locally(&call.team.own->ended, counter_increment(block, call));
+  });
+}
+
+/// For a call's second kernel: true in one thread of the block if the first has given up. The error
+/// word would not do. A peer may have set that in a later call, and this rank's host need not know.
+template <class Block>
+UB_DEVICE bool has_first_kernel_failed(const Block& block, const Call& call) {
+  bool has_failed = false;
+  block.spread(role::state, 1,
+               [&](int /*task*/) { has_failed = load_relaxed(&call.team.own->published) != 0; });
+  return has_failed;
+}
+
 /// One thread's part in the protocol of one call, which is the same under every algorithm.
 /// docs/protocol.md gives the rules that the comments here cite.
 template <concepts::Block Block>
@@ -18,9 +50,10 @@ class Exchange {
     block.spread(role::sequence, entry::total, [&](int word) {
       // A call's blocks add up to exactly one step, and only with the last of them, so all read the
       // same number. A kernel that starts early does so after all of its predecessor's have read.
-      const Word step = word == entry::counter ? counter_increment() : 0;
+      const Word step = word == entry::counter ? counter_increment(block, call) : 0;
       const Word found =
-          add_locally(&own().entry[word], word == entry::starting ? weight() * call.key : step);
+          add_locally(&own().entry[word],
+                      word == entry::starting ? block_weight(block, call) * call.key : step);
       // A call's blocks add up to 0 in `starting`, so anything but its key is another call's.
       const Word own_share = static_cast<std::int16_t>(found) * call.key;
       block.scratch().entry[word] = word == entry::starting ? found - own_share : found;
@@ -38,12 +71,7 @@ class Exchange {
     });
   }
 
-  /// After a barrier that follows the block's last use of the communicator's memory. It is relaxed,
-  /// since only a call that starts after this one has ended may count on it.
-  UB_DEVICE void close() {
-    block_.spread(role::header, 1,
-                  [&](int /*task*/) { add_locally(&own().ended, counter_increment()); });
-  }
+  UB_DEVICE void close() { close_call(block_, call_); }
 
   /// Sends the header (rule 2), unless an earlier call has failed (rule 7) or is still running.
   /// A barrier: every thread must call it, and all are `ok` alike afterwards.
@@ -140,7 +168,7 @@ class Exchange {
   /// The next kernel may start early only once every block of every peer is resident, or it could
   /// take the place of one. This waits for the block's counterparts to say so.
   UB_DEVICE void await_residency() {
-    if (!call_.plan.lets_next_start_early) return;
+    if (!call_.plan.signals_residency) return;
     for_each_peer(role::sequence, [&](int peer) {
       const Word wanted = own_residency();
       const Word* signal = residency_of(peer);
@@ -266,7 +294,7 @@ class Exchange {
   /// before. That one's signal may still be on its way, and so has another place. Only CUDA
   /// starts kernels early, where a role is a warp.
   UB_DEVICE void signal_residency() {
-    if (!call_.plan.lets_next_start_early) return;
+    if (!call_.plan.signals_residency) return;
     sync_lanes();
     for_each_peer(role::sequence, [&](int peer) {
       store_relaxed(residency_at(*team().controls[peer]) + team().rank, own_residency());
@@ -281,13 +309,6 @@ class Exchange {
 
   [[nodiscard]] UB_DEVICE Word sequence() const {
     return block_.scratch().entry[entry::counter] >> sequence_shift;
-  }
-  [[nodiscard]] UB_DEVICE Word weight() const {
-    return block_.index() == 0 ? 1 - call_.plan.grid : 1;
-  }
-  /// This block's part of a step of the sequence number.
-  [[nodiscard]] UB_DEVICE Word counter_increment() const {
-    return weight() + (block_.index() == 0 ? 1 << sequence_shift : 0);
   }
   [[nodiscard]] UB_DEVICE Word compared_kind_bits(int peer) const {
     const bool is_silent = (call_.silent_ranks & (1U << peer | 1U << team().rank)) != 0;

@@ -5,6 +5,7 @@
 // - `cuda_threads`, of a block, or `cuda_threads_for(ranks)`, which is alike for all ranks of a
 //   variant
 // - `with_variant(key, visit)`, which calls `visit` with the Variant for a KernelKey
+// - `forms`, if it looks at the key's `form`
 // - `run<Variant>(block, parameters)`, one thread's part. Across nodes it also takes an Internode
 // Most are a PacketKernel or a RoundsKernel.
 
@@ -29,6 +30,7 @@ struct KernelKey {
   ReduceOp op;
   int ranks;  ///< Of this node.
   bool is_aligned;
+  int form;  ///< Whatever else a kernel wants to tell apart. It is below the kernel's `forms`.
 };
 
 /// What a kernel is compiled for. `IsFastPath` marks the case that is worth code of its own, such

@@ -49,7 +49,7 @@ UB_DEVICE void run_by_packets(Block& block, const Parameters& call) {
   exchange.restamp_idle_packets(
       [&](int sender, std::uint32_t index) { return steps.fills(sender, index); });
   // Headers and the first packets are awaited side by side, by different warps.
-  if constexpr (requires(Steps& any) { any.relay(); }) {
+  if constexpr (requires(Steps & any) { any.relay(); }) {
     exchange.check_signatures();
     steps.relay();
     let_next_start_once_resident(block, exchange);
@@ -58,6 +58,8 @@ UB_DEVICE void run_by_packets(Block& block, const Parameters& call) {
     exchange.check_signatures();
   }
   steps.receive();
+  // Poison could reach a peer that still pulls the last call's results from the staging area.
+  if (call.plan.second_grid != 0) return;
   if (!steps.has_succeeded()) [[unlikely]]
     steps.poison();
   exchange.close();

@@ -158,7 +158,7 @@ UB_DEVICE bool work_and_meet(const Call& call, Exchange<Block>& exchange, const 
                              Range part, bool is_last) {
   steps.work(exchange, part);
   // Its start then overlaps with the barrier.
-  if (call.plan.lets_next_start_early && is_last) let_next_kernel_start();
+  if (call.plan.signals_residency && is_last) let_next_kernel_start();
   return exchange.barrier();
 }
 
@@ -191,8 +191,9 @@ UB_DEVICE bool work_in_rounds(Block& block, const Call& call, Exchange<Block>& e
 }
 
 template <class Steps, concepts::Block Block, class Parameters, class... Arguments>
-  requires concepts::Steps<Steps, Block>
-UB_DEVICE void run_in_rounds(Block& block, const Parameters& call, const Arguments&... arguments) {
+requires concepts::Steps<Steps, Block> UB_DEVICE void run_in_rounds(Block& block,
+                                                                    const Parameters& call,
+                                                                    const Arguments&... arguments) {
   Exchange exchange(block, call);
   const Steps steps(block, call, arguments...);
   block.spread(role::buffers, 1,

@@ -31,6 +31,7 @@ test_results_replace_the_pushed_inputs() { holds CALLS=2 ONE_BLOCK STAGING OVERW
 test_a_registration_comes_and_goes() { holds CALLS=2 REGISTERED; }
 test_the_fused_algorithms_mix() { holds CALLS=2 FUSED; }
 test_a_block_of_a_fused_call_gives_up() { holds CALLS=1 FUSED TIME_OUTS=1; }
+test_a_second_kernel_follows_a_pull() { holds CALLS=3 FUSED ONE_BLOCK TIME_OUTS=1; }
 test_the_stamp_wraps_around() { holds CALLS=9 WRAP; }
 test_ranks_that_disagree_all_fail() { holds CALLS=2 MISMATCH; }
 test_either_block_gives_up() { holds CALLS=1 TIME_OUTS=1; }
@@ -60,6 +61,9 @@ test_with_unfinished_statistics_passed_on_it_is_wrong() {
 }
 test_with_an_opening_barrier_that_only_some_count_it_fails() {
   breaks "($hang|$wrong)" WEAKEN=13 CALLS=2 REGISTERED
+}
+test_with_poison_in_the_staging_area_it_is_wrong() {
+  breaks "$wrong" WEAKEN=14 CALLS=2 FUSED ONE_BLOCK TIME_OUTS=1
 }
 
 run_tests Model

@@ -13,7 +13,8 @@
  * 10: Without pushes, no barrier comes between the rounds.
  * 11: A block goes by its own look at a registration, and not by the header.
  * 12: A block passes on the statistics of an unfinished sum.
- * 13: The opening barrier is counted only by a block that arrives at it. */
+ * 13: The opening barrier is counted only by a block that arrives at it.
+ * 14: A failed all-reduce poisons the place where it would have left a fused call's sum. */
 
 #ifndef RANKS
 #define RANKS 2
@@ -36,7 +37,9 @@
 #define TWO_SHOT 2
 #define TAG 4
 #define TWO_STEPS 8 /* Packets of one block, whose second packet is for its result. */
-#define NORMS 16    /* The fused call. By packets, the blocks share a row. In two shots, all ranks pull. */
+/* The fused call. By packets, two blocks share a row, and one block has a second kernel. In two
+ * shots, all ranks pull. */
+#define NORMS 16
 
 /* The bits of how a rank stages. */
 #define PUSHES 1
@@ -97,8 +100,10 @@ inline choose_kind(choice) {
   :: call[r] % PERIOD == 1 -> if :: choice = WIDE :: choice = WIDE | TWO_SHOT :: choice = TWO_STEPS fi
   :: else -> choice = 0
   fi
+#elif defined(FUSED) && defined(ONE_BLOCK)
+  if :: choice = NORMS :: choice = NORMS | TWO_SHOT fi
 #elif defined(FUSED)
-  if :: choice = NORMS | WIDE :: choice = NORMS | TWO_SHOT :: choice = NORMS | WIDE | TWO_SHOT fi
+  if :: choice = NORMS :: choice = NORMS | WIDE :: choice = NORMS | TWO_SHOT :: choice = NORMS | WIDE | TWO_SHOT fi
 #elif defined(REGISTERED)
   choice = WIDE | TWO_SHOT
 #elif defined(ONE_BLOCK)
@@ -262,6 +267,18 @@ inline in_one_fused_exchange() {
   }
 }
 
+/* The sum waits for the second kernel where peers have pulled the last call's results. */
+inline sum_then_norm() {
+  by_packets();
+  if
+  :: ok ->
+     staged[PLACE(r, r)] = RESULT_OF(1);
+     d_step { assert(staged[PLACE(r, r)] == RESULT_OF(1)); staged[PLACE(r, r)] = 0 }
+  :: !ok && WEAKEN == 14 -> staged[PLACE(r, r)] = NAN
+  :: else
+  fi
+}
+
 inline push(which_round) {
   EACH_PEER
     staged[PLACE(p, r)] = INPUT_OF(which_round)
@@ -367,6 +384,7 @@ end:
         :: shape & TWO_SHOT -> in_two_shots()
         :: shape & TWO_STEPS -> in_two_steps()
         :: shape == (NORMS | WIDE) -> in_one_fused_exchange()
+        :: shape == NORMS -> sum_then_norm()
         :: else -> by_packets()
         fi
      :: else

@@ -100,6 +100,7 @@ std::vector<NormAlgorithm> norm_algorithms(const Rank& rank) {
                                  {Algorithm::two_shot, All::index_of<Fused::TwoShot>()}};
   if (rank.world().spans_nodes()) return all;
   all.push_back({Algorithm::packet, All::index_of<Fused::OneShot>()});
+  all.push_back({Algorithm::packet, All::index_of<Fused::OneShotThenNorm>()});
   all.push_back({Algorithm::two_shot, All::index_of<Fused::TwoShotOfResidual>(), false});
   return all;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "collectives/description.hpp"
+#include "collectives/reduce/all_reduce.hpp"
 #include "collectives/rms_norm/internode.hpp"
+#include "collectives/rms_norm/local_norm.hpp"
 #include "collectives/rms_norm/one_shot_packets.hpp"
 #include "collectives/rms_norm/packets.hpp"
 #include "collectives/rms_norm/two_shot.hpp"
@@ -26,7 +28,18 @@ struct AllReduceRmsNorm {
   static Signature bind(CallBuilder& builder, NormCall& call, const Arguments& arguments);
   static Signature::Fields fields_of(const Signature& signature);
 
-  /// For the fewest rows.
+  /// For few rows: the all-reduce's algorithm `S`, and then a second kernel.
+  template <class S>
+  struct SumThenNorm {
+    using Sum = S;
+    using Kernel = LocalNormKernel;
+    static std::optional<Estimate> estimate(const NormCall& call, int ranks);
+    static void plan(NormCall& call, const Planner& planner);
+  };
+  using OneShotThenNorm = SumThenNorm<AllReduce::OneShot>;
+  using TwoStepsThenNorm = SumThenNorm<AllReduce::TwoSteps>;
+
+  /// These two serve the few rows that LocalNormKernel does not take, as with a sharded residual.
   struct OneShot {
     using Kernel = NormOneShotKernel;
     static std::optional<Estimate> estimate(const NormCall& call, int ranks);
@@ -54,8 +67,13 @@ struct AllReduceRmsNorm {
   };
 
   /// Of two that cost the same, the first is taken.
-  using Algorithms = List<OneShot, TwoSteps, TwoShot, TwoShotOfResidual>;
+  using Algorithms =
+      List<OneShotThenNorm, TwoStepsThenNorm, OneShot, TwoSteps, TwoShot, TwoShotOfResidual>;
 };
+
+/// Splits a signed call of SumThenNorm. It gives the all-reduce's parameters, and leaves the second
+/// kernel's in `call`.
+ReduceCall split_off_sum(NormCall& call);
 
 /// The elements that share a scale, or 0 where no scales are written.
 std::size_t group_size(const RmsNormArguments& arguments);

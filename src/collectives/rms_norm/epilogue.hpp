@@ -112,6 +112,13 @@ class Norm {
     return statistics;
   }
 
+  [[nodiscard]] UB_DEVICE RowStatistics statistics_of_strip(const Position& position,
+                                                            const Fragment& residual,
+                                                            const Fragment& weights) const {
+    const Values<Format> values = decode_fragment<Format>(residual);
+    return statistics_of_strip(values, [&] { return products(position, values, weights); });
+  }
+
   /// `statistics_of(strip)` gives a strip's RowStatistics, as a word. Each lane asks for other
   /// strips.
   template <class StatisticsOf>

@@ -1,8 +1,9 @@
 #pragma once
 
-// The fused call in one exchange of packets, for the fewest rows: each rank pushes its whole input
-// to every peer, and then adds up and norms every row by itself. Where the residual is sharded, a
-// row's owner pushes that row's residual too, into the packets that follow the input's.
+// The fused call in one kernel and one exchange of packets, for the fewest rows: each rank pushes
+// its whole input to every peer, and then adds up and norms every row by itself. Where the residual
+// is sharded, a row's owner pushes that row's residual too, into the packets that follow the
+// input's.
 //
 // A strip of the caller's buffers is read and written by one worker only, so an output may be an
 // input. Outputs are written before the block has seen every header. No peer reads them, and a
@@ -130,7 +131,10 @@ class OneShotNorm {
       if (has_strip) {
         if (iteration + step != 0) held_ = load_strip(row, strip);
         residual = new_residual(row);
-        if (step <= last) meeting.put(strip / strip_bytes, statistics_of(residual));
+        if (step <= last) {
+          meeting.put(strip / strip_bytes,
+                      norm_.statistics_of_strip(held_.position, residual, held_.weights));
+        }
       }
       if (step == last) {
         meeting.sync();
@@ -151,12 +155,6 @@ class OneShotNorm {
     // Other blocks of the row must not take the statistics of an unfinished sum for real ones.
     if (!all_lanes(exchange_.ok())) return fragment_of<Format>(Format::nan);
     return norm_.new_residual(held_.position, sum, held_.old);
-  }
-
-  [[nodiscard]] UB_DEVICE RowStatistics statistics_of(const Fragment& residual) const {
-    const Values<Format> values = decode_fragment<Format>(residual);
-    return norm_.statistics_of_strip(
-        values, [&] { return norm_.products(held_.position, values, held_.weights); });
   }
 
   Block& block_;

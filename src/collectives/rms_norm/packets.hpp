@@ -74,9 +74,8 @@ class PacketNorm {
       if (!whole_worker_is_ok()) return;  // Peers must not take what follows for a result.
       const Fragment residual = norm_.new_residual(position, sum, old);
       packets_.template send_residual<V::most_ranks>(strip, residual);
-      const Values<Format> values = decode_fragment<Format>(residual);
-      const auto products = [&] { return norm_.products(position, values, weights); };
-      packets_.send_statistics(strip, bits_as<Word>(norm_.statistics_of_strip(values, products)));
+      packets_.send_statistics(
+          strip, bits_as<Word>(norm_.statistics_of_strip(position, residual, weights)));
     }
   }
 

@@ -83,6 +83,8 @@ std::size_t runs_in_row(const NormCall& call) {
   return divide_up(call.row_plan.strips.value, PullPlan::run_strips);
 }
 
+ReduceCall sum_of(const NormCall& call) { return {call, false, {}}; }
+
 void set_packet_plan(NormCall& call, const RowPlan& rows, int grid) {
   call.row_plan = rows;
   call.row_plan.longer_shard = SmallDivisor::of(call.shards.each + 1);
@@ -92,6 +94,38 @@ void set_packet_plan(NormCall& call, const RowPlan& rows, int grid) {
 }
 
 }  // namespace
+
+template <class S>
+std::optional<Estimate> AllReduceRmsNorm::SumThenNorm<S>::estimate(const NormCall& call,
+                                                                   int ranks) {
+  if (ranks == 1 || !Kernel::takes(call)) return std::nullopt;
+  std::optional<Estimate> estimate = S::estimate(sum_of(call), ranks);
+  if (estimate) estimate->section_bytes = call.bytes;
+  return estimate;
+}
+
+template <class S>
+void AllReduceRmsNorm::SumThenNorm<S>::plan(NormCall& call, const Planner& planner) {
+  ReduceCall sum = sum_of(call);
+  S::plan(sum, planner);
+  call.plan = sum.plan;
+  call.form = Kernel::form_of(call);
+  // On a GPU each row has a block. Those wait for no peer, so they need not all be resident.
+  const std::uint32_t most_blocks =
+      planner.sizing.backend == Backend::cuda ? max_grid : planner.max_blocks;
+  call.plan.second_grid = static_cast<std::uint16_t>(std::min(call.epilogue.rows, most_blocks));
+}
+
+template struct AllReduceRmsNorm::SumThenNorm<AllReduce::OneShot>;
+template struct AllReduceRmsNorm::SumThenNorm<AllReduce::TwoSteps>;
+
+ReduceCall split_off_sum(NormCall& call) {
+  ReduceCall sum = sum_of(call);
+  sum.buffers[slot::output] = call.buffers[slot::input] =
+      call.team.section(call.team.rank, call.team.rank);
+  call.plan.grid = call.plan.second_grid;
+  return sum;
+}
 
 std::optional<Estimate> AllReduceRmsNorm::OneShot::estimate(const NormCall& call, int ranks) {
   if (ranks == 1) return std::nullopt;
