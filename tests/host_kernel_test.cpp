@@ -251,6 +251,27 @@ TEST(Protocol, ACallThatBeginsBetweenTheTwoKernelsOfAFusedCallOverlapsWithIt) {
   });
 }
 
+TEST(Protocol, ASecondKernelThatCannotBeLaunchedEndsTheCommunicatorWithTheCause) {
+  run_world({Backend::host, 2}, [](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.algorithm = Algorithm::packet});
+    const NormTrial trial(rank, manager, one_row);
+    auto call = prepared<Fused>(comm, {trial.arguments()});
+    const auto launch = [&] { detail::Access::core(comm)->launch(call, call.launch, {}); };
+    if (rank.index() == 0) {
+      call.launch.kernel.run_on_host = [](const detail::HostBlock&, const detail::Call&,
+                                          const detail::KernelKey&, const detail::Internode*,
+                                          detail::Port*) {
+        throw Error(ErrorCode::system, "no room");
+      };
+      EXPECT_TRUE(fails(launch, ErrorCode::system, {"no room"}));
+    } else {
+      (void)error_from(launch);  // The news may come before its own call has ended.
+    }
+    EXPECT_TRUE(fails([&] { comm.barrier(); }, ErrorCode::aborted, {"second kernel", "no room"}));
+  });
+}
+
 TEST(Protocol, TheHeaderWordsOfAFusedCallAreRestampedByCallsThatDoWithoutThem) {
   run_world({Backend::host, 2}, [](const Rank& rank) {
     auto manager = rank.manager();

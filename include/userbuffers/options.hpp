@@ -57,7 +57,8 @@ struct ManagerOptions {
   std::optional<std::size_t> heap_size{};              ///< 256 MiB. May be 0, and differ by rank.
   std::optional<std::chrono::milliseconds> timeout{};  ///< 300 s, for any one wait on a peer.
   std::optional<Algorithm> algorithm{};                ///< automatic. Alike on all ranks.
-  /// The thread blocks of a call, 1 to 256. By default 64 at the most. The ranks take the least.
+  /// The thread blocks that exchange a call's data, 1 to 256. By default 64 at the most. The ranks
+  /// take the least.
   std::optional<int> max_blocks{};
   std::optional<LogLevel> log{};  ///< warnings
   /// The path of a file from `ub-bench tune`, or "none". Its contents are alike on all ranks.

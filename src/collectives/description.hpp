@@ -30,21 +30,21 @@ constexpr bool are_algorithms(List<A...> /*list*/) {
 /// A collective. Most derive all but their traits and algorithms from collectives/plain.hpp. A call
 /// goes through these functions in this order, in communicator/prepare.hpp.
 template <class C>
-concept Description = requires(const typename C::Arguments& arguments, typename C::Parameters& call,
-                               CallBuilder& builder, const Signature& signature, int rank,
-                               int ranks) {
-  { C::traits } -> std::same_as<const Traits&>;
-  // Judges all arguments but the buffers.
-  { C::check(arguments, ranks) } -> std::same_as<Support>;
-  // Fills in the parameters that follow from the sizes.
-  { C::set_sizes(call, arguments, rank, ranks) } -> std::same_as<Partition>;
-  // Checks the buffers and attaches them. It gives what the ranks must agree on.
-  { C::bind(builder, call, arguments) } -> std::same_as<Signature>;
-  // For errors: its size, and what else of a signature is its own.
-  { C::fields_of(signature) } -> std::same_as<Signature::Fields>;
+concept Description =
+    requires(const typename C::Arguments& arguments, typename C::Parameters& call,
+             CallBuilder& builder, const Signature& signature, int rank, int ranks) {
+      { C::traits } -> std::same_as<const Traits&>;
+      // Judges all arguments but the buffers.
+      { C::check(arguments, ranks) } -> std::same_as<Support>;
+      // Fills in the parameters that follow from the sizes.
+      { C::set_sizes(call, arguments, rank, ranks) } -> std::same_as<Partition>;
+      // Checks the buffers and attaches them. It gives what the ranks must agree on.
+      { C::bind(builder, call, arguments) } -> std::same_as<Signature>;
+      // For errors: its size, and what else of a signature is its own.
+      { C::fields_of(signature) } -> std::same_as<Signature::Fields>;
 
-  typename C::KernelAcrossNodes;
-  requires are_algorithms<typename C::Parameters>(typename C::Algorithms{});
-};
+      typename C::KernelAcrossNodes;
+      requires are_algorithms<typename C::Parameters>(typename C::Algorithms{});
+    };
 
 }  // namespace ub::detail

@@ -266,12 +266,7 @@ void CommunicatorCore::run(const Call& call, const Launch& launch, Stream stream
     if (launch.registered_input) launch.registered_input->keep_for_graph(stream);
   }
   const EventPointer event = order_.enqueue(
-      stream, timeline.state,
-      [&] {
-        if (const auto& sum = launch.leading_sum)
-          launcher_->launch(sum->call, {.kernel = sum->kernel, .key = launch.key}, nullptr, stream);
-        launcher_->launch(call, launch, links_ ? links_->port_to_serve() : nullptr, stream);
-      },
+      stream, timeline.state, [&] { launch_kernels(call, launch, stream); },
       [this] { return shared_from_this(); });
   if (event) mark_buffers(launch, timeline, event);
   if (launch.registered_input && !timeline.is_captured())
@@ -279,6 +274,19 @@ void CommunicatorCore::run(const Call& call, const Launch& launch, Stream stream
 
   if (stages(call, launch)) manager_->count_staged_call();
   if (manager_->placement().backend == Backend::host) health_->check_report();
+}
+
+void CommunicatorCore::launch_kernels(const Call& call, const Launch& launch, Stream stream) {
+  const auto& sum = launch.leading_sum;
+  if (sum)
+    launcher_->launch(sum->call, {.kernel = sum->kernel, .key = launch.key}, nullptr, stream);
+  try {
+    launcher_->launch(call, launch, links_ ? links_->port_to_serve() : nullptr, stream);
+  } catch (const std::exception& error) {
+    // The peers get half of the call, so it cannot count as refused.
+    if (sum) abort(fmt::format("it could not launch a call's second kernel: {}", error.what()));
+    throw;
+  }
 }
 
 bool CommunicatorCore::is_stuck_behind_peers(Stream stream) const {

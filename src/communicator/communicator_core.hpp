@@ -63,6 +63,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   [[nodiscard]] bool stages(const Call& call, const Launch& launch) const;
   [[nodiscard]] std::string describe_call(const Call& call, const Launch& launch) const;
   void run(const Call& call, const Launch& launch, Stream stream);
+  void launch_kernels(const Call& call, const Launch& launch, Stream stream);
   void count_refusal(Stream stream);
   [[nodiscard]] bool is_stuck_behind_peers(Stream stream) const;
   void announce_end() const;

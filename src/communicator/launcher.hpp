@@ -19,12 +19,11 @@ struct Kernel {
 };
 
 template <class K>
-inline constexpr Kernel kernel_of {
-  &Compiled<K>::run_on_host,
+inline constexpr Kernel kernel_of{&Compiled<K>::run_on_host,
 #if UB_WITH_CUDA
-      &Compiled<K>::find_for_cuda
+                                  &Compiled<K>::find_for_cuda
 #else
-      nullptr
+                                  nullptr
 #endif
 };
 

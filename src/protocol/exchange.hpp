@@ -223,7 +223,7 @@ class Exchange {
 
   /// Moves the network's data, where the block does that itself.
   UB_DEVICE void serve() {
-    if constexpr (requires(Block & block) { block.serve(); }) block_.serve();
+    if constexpr (requires(Block& block) { block.serve(); }) block_.serve();
   }
 
   /// Every wait of a collective. `missing` gives a bit for each rank that it still waits for.

@@ -26,6 +26,8 @@ concept PacketSteps = requires(S& steps, int sender, std::uint32_t index) {
 
 }  // namespace concepts
 
+/// It must follow this kernel's own wait, on which a call's second kernel relies.
+///
 /// Roles are workers, counted from the block's last. Asking for its number also brings a worker's
 /// lanes together, without which a kernel's later shuffles take 0.5 microseconds longer.
 template <class Block>
@@ -49,7 +51,7 @@ UB_DEVICE void run_by_packets(Block& block, const Parameters& call) {
   exchange.restamp_idle_packets(
       [&](int sender, std::uint32_t index) { return steps.fills(sender, index); });
   // Headers and the first packets are awaited side by side, by different warps.
-  if constexpr (requires(Steps & any) { any.relay(); }) {
+  if constexpr (requires(Steps& any) { any.relay(); }) {
     exchange.check_signatures();
     steps.relay();
     let_next_start_once_resident(block, exchange);

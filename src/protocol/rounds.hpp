@@ -191,9 +191,8 @@ UB_DEVICE bool work_in_rounds(Block& block, const Call& call, Exchange<Block>& e
 }
 
 template <class Steps, concepts::Block Block, class Parameters, class... Arguments>
-requires concepts::Steps<Steps, Block> UB_DEVICE void run_in_rounds(Block& block,
-                                                                    const Parameters& call,
-                                                                    const Arguments&... arguments) {
+  requires concepts::Steps<Steps, Block>
+UB_DEVICE void run_in_rounds(Block& block, const Parameters& call, const Arguments&... arguments) {
   Exchange exchange(block, call);
   const Steps steps(block, call, arguments...);
   block.spread(role::buffers, 1,

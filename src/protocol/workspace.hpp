@@ -116,7 +116,7 @@ struct Control {
   /// 0, or 1 + a rank whose entry in `faults` is complete, or `see_request`. Never cleared.
   alignas(128) Word error;
   static constexpr Word see_request = ~Word{0};
-  /// Blocks add to it when they end what they added to `counter` when they began.
+  /// As they end, the blocks of a call's last kernel together add one step of `counter` to it.
   Word ended;
 
   // Among this rank's own threads.

@@ -86,5 +86,38 @@ TEST_P(Peers, TheSecondKernelPoisonsTheOutputsOfAFailedAllReduceAndOfLaterCalls)
   });
 }
 
+TEST_P(GpuPeers, TheSecondKernelSeesWhatAKernelThatStartedEarlyHasWritten) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    NormCase one = rows_of(2, 8192);
+    one.form.quantization = Quantization::fp8_static;
+    NormTrial trial(rank, manager, one);
+    EXPECT_TRUE(trial.run(comm));
+    const RmsNormArguments arguments = trial.arguments();
+    for (const auto& [operand, bytes] :
+         {std::pair<const void*, std::size_t>{arguments.weight, 8192},
+          {arguments.residual, 2 * 8192},
+          {arguments.global_scale, sizeof(float)}}) {
+      const auto right = rank.ordinary(bytes);
+      const auto wrong = rank.ordinary(bytes);
+      rank.upload(right.get(), rank.download(operand, bytes));
+      rank.upload(wrong.get(), Bytes(bytes, std::byte{0x40}));
+      const gpu::Graph graph =
+          gpu::capture(rank.stream(), [&, to = const_cast<void*>(operand), size = bytes] {
+            for (const void* from : {wrong.get(), right.get()}) {
+              gpu::copy_with_dependent_launch(to, from, size, rank.stream());
+              trial.enqueue(comm);
+            }
+          });
+      for (int replay = 0; replay < 5; ++replay) {
+        graph(rank.stream());
+        comm.synchronize(rank.stream());
+        EXPECT_TRUE(trial.verify());
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace ub::test

@@ -78,7 +78,8 @@ class LocalNorm {
     Fragment weights;
   };
 
-  /// The all-reduce has waited for the kernels before it, so all but the sum can be read earlier.
+  /// The all-reduce lets this kernel start only once the kernels before it have ended. So only the
+  /// sum, and outputs that may replace the input, need this wait.
   UB_DEVICE void await_sum() {
     global_scale_ = norm_.load_global_scale();
     await_previous_kernel();
@@ -88,7 +89,9 @@ class LocalNorm {
   [[nodiscard]] UB_DEVICE Strip load_operands(std::uint32_t row, std::uint32_t at) const {
     const Epilogue& epilogue = call_.epilogue;
     const Position position = position_of(epilogue, row, at, epilogue.pitches[slot::input]);
-    return {position, norm_.load_residual(position), norm_.load_weights(position)};
+    // Before the wait, this multiprocessor's cache may hold older weights.
+    return {position, norm_.load_residual(position),
+            load_fragment<V::is_fast_path>(epilogue.weight, position.offset, position.bytes)};
   }
   [[nodiscard]] UB_DEVICE Fragment load_sum(const Strip& strip) const {
     return load_fragment<V::is_fast_path>(call_.input(), strip.position.at, strip.position.bytes);
@@ -132,6 +135,7 @@ struct LocalNormKernel {
   using Parameters = NormCall;
   static constexpr int cuda_threads = cuda_many_threads;
   static constexpr std::uint32_t cuda_workers = cuda_threads / warp_threads;
+  /// Two depths for each quantisation, of which this is the last.
   static constexpr int forms = 2 * (static_cast<int>(Quantization::nvfp4) + 1);
 
   /// Whether it has code for a call. Ranks answer alike.
