@@ -44,7 +44,7 @@ def _range_to_fill(out: torch.Tensor) -> tuple[int, int]:
         return Error(f"out {complaint}", ErrorCode.INVALID_ARGUMENT)
 
     if not isinstance(out, torch.Tensor):
-        raise refuse(f"is a {type(out).__name__}, but must be a tensor")
+        raise refuse(f"has the type {type(out).__name__}, but must be a tensor")
     if out.device.type not in ("cpu", "cuda"):
         raise refuse(f"is on {out.device}, but must be on the CPU or a GPU")
     if out.layout != torch.strided or not out.is_contiguous() or out.is_conj() or out.is_neg():

@@ -71,7 +71,7 @@ def _storage_of(name: str, tensor: object, device: torch.device) -> torch.Untype
         return Error(f"{name} {complaint}", ErrorCode.INVALID_ARGUMENT)
 
     if not isinstance(tensor, torch.Tensor):
-        raise refuse(f"is a {type(tensor).__name__}, but must be a tensor")
+        raise refuse(f"has the type {type(tensor).__name__}, but must be a tensor")
     if tensor.device != device:
         raise refuse(f"is on {tensor.device}, but the manager is on {device}")
     if tensor.layout != torch.strided:

@@ -39,7 +39,11 @@ void RollCall::await_all(std::chrono::milliseconds timeout,
   withdraw_if_failed();
   std::unique_lock lock(mutex_);
   Member& me = members_[rank_];
-  if (me.withdrawal) throw Error(*me.withdrawal);
+  if (const auto& why = me.withdrawal) {
+    throw Error(why->code(),
+                fmt::format("{}; since then, set-up calls need a new manager", why->what()),
+                why->rank());
+  }
   ++me.steps;
   announce();
   // From here on a peer may have gone on to gather. So a failure of this rank's manager does not

@@ -66,6 +66,7 @@ TEST_P(Peers, TheSecondKernelPoisonsTheOutputsOfAFailedAllReduceAndOfLaterCalls)
     for (NormCase one : rows_of(7, 1024).in_every_quantization()) {
       auto manager = rank.manager(2 << 20);
       auto comm = algorithms[++turn % algorithms.size()].communicator(manager);
+      one.form.scale_stride = 0;  // Nothing writes the gaps of a larger one.
       const NormTrial agreed(rank, manager, one);
       if (rank.is_last()) one.form.epsilon = 1e-6F;
       const NormTrial trial(rank, manager, one);

@@ -66,6 +66,7 @@ TEST_P(Pair, ASetUpCallNamesALateRankWhichIsToldWhenItComes) {
     expect_blame(
         rank, [&] { manager.reserve(1); }, ErrorCode::timeout, " did not arrive within 2 s");
     if (!rank.is_last()) rank.barrier();
+    EXPECT_TRUE(fails([&] { manager.reserve(1); }, ErrorCode::timeout, {"need a new manager"}));
     EXPECT_TRUE(Trial(rank, manager, {few}).run(comm));
   });
 }

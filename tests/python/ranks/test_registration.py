@@ -111,7 +111,10 @@ class Wrapper(torch.Tensor):
 
 
 BAD_TENSORS = {
-    "list": (lambda device: [torch.ones(1, device=device)], "is a list, but must be a tensor"),
+    "list": (
+        lambda device: [torch.ones(1, device=device)],
+        "has the type list, but must be a tensor",
+    ),
     "meta": (lambda _: torch.ones(1, device="meta"), "is on meta, but the manager is on"),
     "sparse": (lambda device: torch.ones(1, device=device).to_sparse(), "has the layout"),
     "freed": (freed, "has no memory"),
