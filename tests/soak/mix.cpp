@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "support/expectations.hpp"
 #include "support/gpu.hpp"
 #include "support/norm_trial.hpp"
 #include "support/transfer.hpp"
@@ -130,9 +131,12 @@ std::size_t Mix::step(bool registers) {
 
 void Mix::check_heap() {
   for (Region& region : held_) region.reset();
-  if (!manager_.allocate(heap_bytes, rank_.stream(), {.when_full = WhenFull::empty})) {
-    throw std::logic_error("the heap is no longer whole");
-  }
+  // CUDA reports the end of the last graph late, and much later on a busy machine.
+  const auto is_whole = [&] {
+    return static_cast<bool>(
+        manager_.allocate(heap_bytes, rank_.stream(), {.when_full = WhenFull::empty}));
+  };
+  if (!test::eventually(is_whole)) throw std::logic_error("the heap is no longer whole");
 }
 
 }  // namespace ub::soak
