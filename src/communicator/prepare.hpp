@@ -45,7 +45,7 @@ Prepared<C> prepare(const CommunicatorCore& core, const typename C::Arguments& a
     C::Algorithms::visit(*algorithm, [&]<class A>(A /*algorithm*/) {
       launch.kernel = kernel_of<typename A::Kernel>;
       if constexpr (requires { typename A::Sum; })
-        launch.leading_sum = {kernel_of<typename A::Sum::Kernel>, collective::split_off_sum(call)};
+        launch.leading_sum = {kernel_of<typename A::Sum::Kernel>, A::split_off_sum(call)};
     });
   }
   launch.key =

@@ -35,6 +35,8 @@ struct AllReduceRmsNorm {
     using Kernel = LocalNormKernel;
     static std::optional<Estimate> estimate(const NormCall& call, int ranks);
     static void plan(NormCall& call, const Planner& planner);
+    /// Gives the all-reduce's parameters, and leaves the second kernel's in the signed `call`.
+    static ReduceCall split_off_sum(NormCall& call);
   };
   using OneShotThenNorm = SumThenNorm<AllReduce::OneShot>;
   using TwoStepsThenNorm = SumThenNorm<AllReduce::TwoSteps>;
@@ -70,10 +72,6 @@ struct AllReduceRmsNorm {
   using Algorithms =
       List<OneShotThenNorm, TwoStepsThenNorm, OneShot, TwoSteps, TwoShot, TwoShotOfResidual>;
 };
-
-/// Splits a signed call of SumThenNorm. It gives the all-reduce's parameters, and leaves the second
-/// kernel's in `call`.
-ReduceCall split_off_sum(NormCall& call);
 
 /// The elements that share a scale, or 0 where no scales are written.
 std::size_t group_size(const RmsNormArguments& arguments);

@@ -116,16 +116,17 @@ void AllReduceRmsNorm::SumThenNorm<S>::plan(NormCall& call, const Planner& plann
   call.plan.second_grid = static_cast<std::uint16_t>(std::min(call.epilogue.rows, most_blocks));
 }
 
-template struct AllReduceRmsNorm::SumThenNorm<AllReduce::OneShot>;
-template struct AllReduceRmsNorm::SumThenNorm<AllReduce::TwoSteps>;
-
-ReduceCall split_off_sum(NormCall& call) {
+template <class S>
+ReduceCall AllReduceRmsNorm::SumThenNorm<S>::split_off_sum(NormCall& call) {
   ReduceCall sum = sum_of(call);
   sum.buffers[slot::output] = call.buffers[slot::input] =
       call.team.section(call.team.rank, call.team.rank);
   call.plan.grid = call.plan.second_grid;
   return sum;
 }
+
+template struct AllReduceRmsNorm::SumThenNorm<AllReduce::OneShot>;
+template struct AllReduceRmsNorm::SumThenNorm<AllReduce::TwoSteps>;
 
 std::optional<Estimate> AllReduceRmsNorm::OneShot::estimate(const NormCall& call, int ranks) {
   if (ranks == 1) return std::nullopt;

@@ -22,6 +22,7 @@ class Divisor {
     const float excess = __fmaf_rn(estimate, reciprocal_ == 0 ? 0 : value_, -number);
     return __fmaf_rn(-excess, reciprocal_, estimate);
 #else
+    static_cast<void>(reciprocal_);
     return number / value_;
 #endif
   }
