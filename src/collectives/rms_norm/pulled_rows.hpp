@@ -18,8 +18,8 @@ struct BlockRows {
   }
   /// Where a round's rows are in a section of a staging area.
   [[nodiscard]] UB_DEVICE std::byte* place(int owner, int other) const {
-    const std::uint32_t offset = block * call.pull_plan.block_bytes;
-    return call.team.section(owner, other) + offset;
+    // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): a section is small
+    return call.team.section(owner, other) + block * call.pull_plan.block_bytes;
   }
   /// Their RowScales, which follow them in the owner's own section.
   [[nodiscard]] UB_DEVICE Word* scales(int owner) const {
@@ -50,8 +50,8 @@ UB_DEVICE void pull_rows(const Block& block, const BlockRows& rows, Range round)
 
     const std::uint32_t begin = plan.runs.remainder(task) * PullPlan::run_strips * strip_bytes;
     const Position first = position_of(call.epilogue, row, begin, pitch);
-    const std::uint32_t row_start = in_round * pitch;
-    const std::byte* from = rows.place(owner, owner) + row_start;
+    // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): a section is small
+    const std::byte* from = rows.place(owner, owner) + in_round * pitch;
     const auto scales = bits_as<RowScales>(load_uncached(rows.scales(owner) + in_round));
     Fragment residuals[PullPlan::run_strips];
     Fragment weights[PullPlan::run_strips];
