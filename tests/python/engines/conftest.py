@@ -1,5 +1,5 @@
 """Shows the installed engine the package's entry points and the tests' stand-ins for its compiled
-kernels, and keeps it on loopback."""
+kernels, and keeps its traffic on loopback."""
 
 import importlib.util
 import logging
