@@ -11,8 +11,8 @@
 // - Or it writes each peer's results over what that peer has pushed. That takes more stores, but
 //   between CPUs half as many cache lines change hands. Only that peer pulls them, and it has done
 //   so by the time that it pushes again.
-// - A fused call by packets keeps its sum in this rank's own section, between its two kernels. That
-//   too is written only after the peers' headers.
+// - A call of two kernels keeps the first one's result in this rank's own section. That too is
+//   written only after the peers' headers.
 //
 // So each byte crosses a link as often as in the heap, and no rank copies a buffer in or out.
 
