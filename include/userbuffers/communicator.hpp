@@ -12,9 +12,11 @@
 #include <vector>
 
 #include <userbuffers/error.hpp>
+#include <userbuffers/experts.hpp>
 #include <userbuffers/export.hpp>
 #include <userbuffers/manager.hpp>
 #include <userbuffers/options.hpp>
+#include <userbuffers/point_to_point.hpp>
 #include <userbuffers/rms_norm.hpp>
 #include <userbuffers/types.hpp>
 
@@ -44,14 +46,6 @@ struct CommunicatorOptions {
   bool trap_on_failure = false;
 };
 
-/// Ranks must agree on all of these.
-struct CallOptions {
-  ReduceOp op = ReduceOp::sum;  ///< Only the plain reductions take another.
-  std::uint64_t tag = 0;        ///< The caller's own, such as a layer or step number.
-  /// For a framework's hash of the shape and type of a tensor, where those say more than the count.
-  std::uint32_t shape_digest = 0;
-};
-
 /// For `Communicator::supports`. The values are fixed.
 enum class Collective {
   all_reduce = 0,
@@ -62,6 +56,7 @@ enum class Collective {
   reduce = 5,
   gather = 6,
   scatter = 7,
+  all_to_all = 8,
 };
 
 /// Whether a call is possible.
@@ -76,7 +71,8 @@ struct RowRange {
   std::size_t count = 0;
 };
 
-/// Runs collectives over a manager's ranks, and may outlive the manager.
+/// Runs collectives over a manager's ranks or a sub-group of them, and may outlive the manager.
+/// Its methods number the ranks within the group, and *collective* means all ranks of the group.
 ///
 /// On CUDA a collective only enqueues, and can be captured. On the host it returns when the work is
 /// done, and throws if that failed. Buffers may have any alignment. One in the heap is used in
@@ -98,6 +94,20 @@ class USERBUFFERS_API Communicator {
  public:
   /// Collective.
   explicit Communicator(UserBuffersManager& manager, const CommunicatorOptions& options = {});
+
+  /// A sub-group: its rank `i` is the manager's rank `ranks[i]`. Only those ranks call this, all
+  /// with the same list. Ranks that are together in several groups make them in the same order.
+  ///
+  /// Sub-groups use the manager's heap. They may overlap, and run side by side.
+  [[nodiscard]] static Communicator of_ranks(UserBuffersManager& manager,
+                                             const std::vector<int>& ranks,
+                                             const CommunicatorOptions& options = {});
+
+  /// Makes a sub-group of the ranks that pass the same `color`, ordered by `key` and then by their
+  /// rank here. A rank whose color is negative gets none. Collective, and the manager must be
+  /// alive.
+  [[nodiscard]] std::optional<Communicator> split(int color, int key = 0,
+                                                  const CommunicatorOptions& options = {}) const;
 
   /// Makes a communicator for every rank of a group, from one thread.
   [[nodiscard]] static std::vector<Communicator> create_all(
@@ -167,6 +177,64 @@ class USERBUFFERS_API Communicator {
   void scatter(const void* input, void* output, std::size_t count, DataType type, int root,
                Stream stream = {}, const CallOptions& options = {});
 
+  /// `all_gather` of parts that may differ in size, or be empty. `counts` has each rank's, and is
+  /// alike on all ranks. Collective. `input` is this rank's part of `output`, or disjoint from it.
+  void all_gather_v(const void* input, void* output, std::span<const std::size_t> counts,
+                    DataType type, Stream stream = {}, const CallOptions& options = {});
+
+  /// `reduce_scatter` of parts that may differ in size, or be empty. `counts` has each rank's, and
+  /// is alike on all ranks. Collective. `output` is this rank's part of `input`, or disjoint from
+  /// it.
+  void reduce_scatter_v(const void* input, void* output, std::span<const std::size_t> counts,
+                        DataType type, Stream stream = {}, const CallOptions& options = {});
+
+  /// Sends part `i` of `input` to rank `i`, and receives part `i` of `output` from it. Each part
+  /// has `count` elements of any type. Collective. The buffers are disjoint.
+  void all_to_all(const void* input, void* output, std::size_t count, DataType type,
+                  Stream stream = {}, const CallOptions& options = {});
+
+  /// The same with a count for each rank, which may be 0. The parts follow each other with no gaps.
+  /// A count that differs between its sender and its receiver is a `mismatch`. Collective.
+  void all_to_all_v(const void* input, std::span<const std::size_t> send_counts, void* output,
+                    std::span<const std::size_t> recv_counts, DataType type, Stream stream = {},
+                    const CallOptions& options = {});
+
+  /// Sends each token to every rank that has one of its experts. Collective. The routing is read on
+  /// the device, so a captured call replays with new ids. Any number of dispatches may be open.
+  void dispatch(const DispatchArguments& arguments, Stream stream = {},
+                const CallOptions& options = {});
+
+  /// Brings the experts' rows back to their tokens, and adds them. Collective. A token's result has
+  /// the same bits in every batch.
+  void combine(const CombineArguments& arguments, Stream stream = {},
+               const CallOptions& options = {});
+
+  /// The size of `DispatchArguments::routing`. Local.
+  [[nodiscard]] std::size_t routing_bytes(const ExpertLayout& layout) const;
+
+  /// One message, of any type. Only this rank and `peer` take part. Messages between two ranks are
+  /// matched in order, and a send ends only once its receive has taken it, whatever its size.
+  void send(const void* data, std::size_t count, DataType type, int peer, Stream stream = {},
+            const CallOptions& options = {});
+  void recv(void* data, std::size_t count, DataType type, int peer, Stream stream = {},
+            const CallOptions& options = {});
+
+  /// A batch of sends and receives. Each peer and direction advances on its own, so no order or
+  /// size of them can deadlock. A rank may send to itself.
+  void send_recv(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream = {});
+
+  /// These open a send or receive, and launch nothing. It may use its buffer after what `stream`
+  /// holds now. Open requests advance during every `wait`, `send`, `recv` and `send_recv`, and only
+  /// then. A request that is opened in a capture must be waited for in that capture.
+  [[nodiscard]] Request isend(const Send& send, Stream stream = {});
+  [[nodiscard]] Request irecv(const Recv& recv, Stream stream = {});
+
+  /// What follows on `stream` starts once these requests have ended, with all earlier ones of the
+  /// same peer and direction. Other open requests advance meanwhile, and hold nothing up. Requests
+  /// that are not open are skipped.
+  void wait(std::span<Request> requests, Stream stream = {});
+  void wait(Request& request, Stream stream = {}) { wait({&request, 1}, stream); }
+
   /// What follows on `stream` starts after what came before it on every rank's, and sees what that
   /// stored into any rank's shared region. Collective.
   void barrier(Stream stream = {}, const CallOptions& options = {});
@@ -199,8 +267,11 @@ class USERBUFFERS_API Communicator {
   /// skip a call. Local, from any thread.
   void abort(std::string_view reason);
 
+  /// These two are of the group.
   [[nodiscard]] int rank() const;
   [[nodiscard]] int world_size() const;
+  /// The manager's number for each rank of the group.
+  [[nodiscard]] std::vector<int> world_ranks() const;
 
  private:
   friend struct detail::Access;

@@ -26,16 +26,23 @@ enum class ErrorCode {
 class USERBUFFERS_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message, std::optional<int> rank = std::nullopt)
-      : std::runtime_error(message), code_(code), rank_(rank) {}
+      : Error(code, message, rank, rank) {}
+  Error(ErrorCode code, const std::string& message, std::optional<int> rank,
+        std::optional<int> group_rank)
+      : std::runtime_error(message), code_(code), rank_(rank), group_rank_(group_rank) {}
 
   [[nodiscard]] ErrorCode code() const noexcept { return code_; }
 
-  /// The rank that failed, left, was late or disagreed, where one is known.
+  /// The rank that failed, left, was late or disagreed, where one is known. It is numbered as in
+  /// the manager.
   [[nodiscard]] std::optional<int> rank() const noexcept { return rank_; }
+  /// The same rank, numbered as in the sub-group that threw. Nothing if it is no member of that.
+  [[nodiscard]] std::optional<int> group_rank() const noexcept { return group_rank_; }
 
  private:
   ErrorCode code_;
   std::optional<int> rank_;
+  std::optional<int> group_rank_;
 };
 
 }  // namespace ub

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include <userbuffers/export.hpp>
 
@@ -8,7 +9,7 @@ struct CUstream_st;  // NOLINT(readability-identifier-naming): what a cudaStream
 
 namespace ub {
 
-/// The values are fixed. The first six reduce; the others only describe data.
+/// The values are fixed. All but `f4_e2m1` can be reduced.
 enum class DataType {
   f32 = 0,
   f16 = 1,
@@ -22,14 +23,35 @@ enum class DataType {
   f8_e5m2 = 9,
   f4_e2m1 = 10,  ///< Two to a byte.
   boolean = 11,  ///< One to a byte.
+  u32 = 12,
+  u64 = 13,
 };
 
 /// The bytes that `count` elements take. Throws for an unknown type or a size past 64 bits.
 [[nodiscard]] USERBUFFERS_API std::size_t size_in_bytes(DataType type, std::size_t count = 1);
 
-/// The values are fixed. Integer sums wrap around, and their `avg` rounds towards zero.
-/// Every op gives NaN where any rank has NaN.
-enum class ReduceOp { sum = 0, avg = 1, min = 2, max = 3 };
+/// The values are fixed. Integer sums and products wrap around, and their `avg` rounds towards
+/// zero. Every op gives NaN where any rank has NaN. Of booleans, `sum` and `max` are an OR, `prod`
+/// and `min` an AND, and there is no `avg`.
+enum class ReduceOp {
+  sum = 0,
+  avg = 1,
+  min = 2,
+  max = 3,
+  prod = 4,
+  /// Multiplies each input by `CallOptions::scale`, and sums. For floating-point types.
+  premul_sum = 5,
+};
+
+/// Ranks must agree on all of these.
+struct CallOptions {
+  ReduceOp op = ReduceOp::sum;  ///< Only the plain reductions take another.
+  std::uint64_t tag = 0;        ///< The caller's own, such as a layer or step number.
+  /// For a framework's hash of the shape and type of a tensor, where those say more than the count.
+  std::uint32_t shape_digest = 0;
+  /// For `premul_sum` alone. It is rounded to fp32, unless the type is `f64`.
+  double scale = 1;
+};
 
 /// A CUDA stream, not owned. The default is the legacy default stream. The host backend ignores it.
 class Stream {

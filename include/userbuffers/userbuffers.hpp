@@ -4,9 +4,11 @@
 #include <userbuffers/bootstrap.hpp>
 #include <userbuffers/communicator.hpp>
 #include <userbuffers/error.hpp>
+#include <userbuffers/experts.hpp>
 #include <userbuffers/graph_pool.hpp>
 #include <userbuffers/manager.hpp>
 #include <userbuffers/options.hpp>
+#include <userbuffers/point_to_point.hpp>
 #include <userbuffers/region.hpp>
 #include <userbuffers/registration.hpp>
 #include <userbuffers/rms_norm.hpp>

@@ -29,16 +29,18 @@ constexpr Names<3> names_of(Network /*type*/) { return {"auto", "ucx", "off"}; }
 constexpr Names<3> names_of(Algorithm /*type*/) { return {"auto", "packet", "two-shot"}; }
 constexpr Names<4> names_of(LogLevel /*type*/) { return {"off", "warnings", "info", "calls"}; }
 constexpr Names<3> names_of(GdsMode /*type*/) { return {"auto", "required", "off"}; }
-constexpr Names<4> names_of(ReduceOp /*type*/) { return {"sum", "avg", "min", "max"}; }
+constexpr Names<6> names_of(ReduceOp /*type*/) {
+  return {"sum", "avg", "min", "max", "prod", "premul_sum"};
+}
 constexpr Names<5> names_of(Quantization /*type*/) {
   return {"none", "fp8-static", "fp8-per-token", "fp8-per-group", "nvfp4"};
 }
 constexpr Names<3> names_of(ScaleLayout /*type*/) {
   return {"row-major", "column-major", "swizzled"};
 }
-constexpr Names<12> names_of(DataType /*type*/) {
-  return {"f32", "f16", "bf16",    "f64",     "i32",     "i64",
-          "i8",  "u8",  "f8_e4m3", "f8_e5m2", "f4_e2m1", "boolean"};
+constexpr Names<14> names_of(DataType /*type*/) {
+  return {"f32", "f16",     "bf16",    "f64",     "i32",     "i64", "i8",
+          "u8",  "f8_e4m3", "f8_e5m2", "f4_e2m1", "boolean", "u32", "u64"};
 }
 
 template <class Enum>

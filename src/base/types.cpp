@@ -11,7 +11,8 @@ namespace ub {
 
 std::size_t size_in_bytes(DataType type, std::size_t count) {
   using detail::fail;
-  constexpr auto bits = std::to_array<std::size_t>({32, 16, 16, 64, 32, 64, 8, 8, 8, 8, 4, 8});
+  constexpr auto bits =
+      std::to_array<std::size_t>({32, 16, 16, 64, 32, 64, 8, 8, 8, 8, 4, 8, 32, 64});
   static_assert(bits.size() == detail::names_of(DataType{}).size());
   if (!detail::is_known(type)) {
     fail(ErrorCode::invalid_argument, "{} is not a DataType", detail::name_of(type));
