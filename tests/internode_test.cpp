@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "base/cold_copy.hpp"
+#include "bootstrap/roster.hpp"
 #include "collectives/reduce/all_reduce.hpp"
 #include "communicator/wait_chain.hpp"
 
@@ -37,8 +38,8 @@ TEST(Nodes, AreNumberedByTheirLowestRanksAndIndexTheirOwnFirst) {
   EXPECT_EQ(nodes.describe(), "0 4 | 1 3 5 | 2");
   EXPECT_EQ(nodes.local_index_of(3), 1);
   EXPECT_EQ(nodes.rank_at(3), 0);
-  EXPECT_EQ(nodes.local_mask_of(0b100001), 0b001100U);
-  EXPECT_EQ(nodes.ranks_at(0b001100), 0b100001U);
+  EXPECT_EQ(detail::Roster(nodes).local_mask_of(0b100001), 0b001100U);
+  EXPECT_EQ(detail::Roster(nodes).world_ranks_at(0b001100), 0b100001U);
 }
 
 TEST(Nodes, CounterpartsAreMutual) {

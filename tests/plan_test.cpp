@@ -56,7 +56,7 @@ void expect_covered(const Planner& planner, std::size_t bytes) {
 void for_each_counted(auto visit) {
   detail::Collectives::for_each([&]<class C>(C each) {
     SCOPED_TRACE(C::traits.name);
-    if constexpr (C::traits.size == detail::Size::count) visit(each);
+    if constexpr (detail::ByAlgorithms<C> && C::traits.size == detail::Size::count) visit(each);
   });
 }
 

@@ -12,7 +12,7 @@
 namespace ub {
 
 namespace detail {
-class OpenTransfer;
+class RequestCore;
 struct Access;
 }  // namespace detail
 
@@ -56,9 +56,9 @@ class USERBUFFERS_API Request {
  private:
   friend struct detail::Access;
 
-  explicit Request(std::shared_ptr<detail::OpenTransfer> core) noexcept;
+  explicit Request(std::shared_ptr<detail::RequestCore> core) noexcept;
 
-  std::shared_ptr<detail::OpenTransfer> core_;
+  std::shared_ptr<detail::RequestCore> core_;
 };
 
 }  // namespace ub

@@ -31,8 +31,8 @@ enum class DataType {
 [[nodiscard]] USERBUFFERS_API std::size_t size_in_bytes(DataType type, std::size_t count = 1);
 
 /// The values are fixed. Integer sums and products wrap around, and their `avg` rounds towards
-/// zero. Every op gives NaN where any rank has NaN. Of booleans, `sum` and `max` are an OR, `prod`
-/// and `min` an AND, and there is no `avg`.
+/// zero. FP8 results saturate. Every op gives NaN where any rank has NaN. Of booleans, `sum` and
+/// `max` are an OR, `prod` and `min` an AND, and there is no `avg`.
 enum class ReduceOp {
   sum = 0,
   avg = 1,

@@ -56,9 +56,16 @@ void check_world_size(int world_size) {
   }
 }
 
-Group::Group(const Bootstrap& bootstrap, std::chrono::milliseconds timeout)
+ErrorCode code_from_peer(std::int32_t code) {
+  const bool is_known = code > 0 && code <= static_cast<std::int32_t>(ErrorCode::io);
+  return is_known ? static_cast<ErrorCode>(code) : ErrorCode::system;
+}
+
+Group::Group(const Bootstrap& bootstrap, std::chrono::milliseconds timeout,
+             std::vector<int> world_ranks)
     : rank_(bootstrap.rank()),
       size_(bootstrap.world_size()),
+      world_ranks_(std::move(world_ranks)),
       all_gather_(bootstrap.all_gather()),
       while_waiting_(bootstrap.while_waiting()),
       timeout_(timeout) {
@@ -111,7 +118,9 @@ std::vector<Group::Record> Group::all_gather(std::string_view step, const Record
   } catch (...) {
     const Error cause = current_error();
     const Error& error = broken_.emplace(
-        cause.code(), fmt::format("the bootstrap failed while {}: {}", step, cause.what()),
+        cause.code(),
+        fmt::format("{} failed while {}: {}", world_ranks_.empty() ? "the bootstrap" : "set-up",
+                    step, cause.what()),
         cause.rank());
     if (attendance_) {
       attendance_->withdraw({error.code(), fmt::format("on rank {}, {}", rank_, error.what()),

@@ -23,6 +23,9 @@ namespace ub::detail {
 /// Throws unless a group can have this many ranks.
 void check_world_size(int world_size);
 
+/// The code of an error that another process has told of, which may have sent anything.
+ErrorCode code_from_peer(std::int32_t code);
+
 /// Knows which ranks have reached a step. A bootstrap cannot tell why a rank does not come.
 class Attendance {
  public:
@@ -41,11 +44,18 @@ class Attendance {
 /// all learn every rank's result or all throw the same error.
 class Group {
  public:
-  Group(const Bootstrap& bootstrap, std::chrono::milliseconds timeout);
+  /// A sub-group gives the world rank of each of its ranks.
+  Group(const Bootstrap& bootstrap, std::chrono::milliseconds timeout,
+        std::vector<int> world_ranks = {});
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
   [[nodiscard]] std::chrono::milliseconds timeout() const noexcept { return timeout_; }
+  /// The number by which the manager's links know a rank.
+  [[nodiscard]] int world_rank(int rank) const {
+    return world_ranks_.empty() ? rank : world_ranks_[rank];
+  }
+  [[nodiscard]] const std::function<void()>& while_waiting() const { return while_waiting_; }
 
   /// For a wait within a step. The other ranks are then still there to hear of its failure.
   [[nodiscard]] std::chrono::milliseconds step_timeout() const noexcept { return timeout_ / 2; }
@@ -92,6 +102,7 @@ class Group {
 
   int rank_;
   int size_;
+  std::vector<int> world_ranks_;
   AllGather all_gather_;
   std::function<void()> while_waiting_;
   std::shared_ptr<Attendance> attendance_;

@@ -48,13 +48,6 @@ std::uint32_t Nodes::local_mask_of(std::uint32_t ranks) const {
   return local_mask;
 }
 
-std::uint32_t Nodes::ranks_at(std::uint32_t local_mask) const {
-  std::uint32_t ranks = 0;
-  for (int local_index = 0; local_index < world_size(); ++local_index)
-    ranks |= (local_mask >> local_index & 1) << rank_at(local_index);
-  return ranks;
-}
-
 int Nodes::delegate(int owner, int node) const {
   return members(node)[place_of(owner) % members(node).size()];
 }

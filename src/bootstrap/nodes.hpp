@@ -30,15 +30,18 @@ class Nodes {
   [[nodiscard]] const std::vector<int>& members(int node) const { return members_[node]; }
   /// The ranks of this rank's node, itself included.
   [[nodiscard]] const std::vector<int>& near() const { return members(node_of(rank_)); }
+  /// All the others, in the order of their local indices.
+  [[nodiscard]] std::vector<int> far() const {
+    return {ranks_by_index_.begin() + std::ssize(near()), ranks_by_index_.end()};
+  }
   [[nodiscard]] bool is_near(int rank) const { return node_of(rank) == node_of(rank_); }
   /// Within its own node.
   [[nodiscard]] int place_of(int rank) const;
 
   [[nodiscard]] int local_index_of(int rank) const;
   [[nodiscard]] int rank_at(int local_index) const { return ranks_by_index_[local_index]; }
-  /// These turn a bit for each rank into a bit for each local index, and back.
+  /// Turns a bit for each rank into a bit for each local index.
   [[nodiscard]] std::uint32_t local_mask_of(std::uint32_t ranks) const;
-  [[nodiscard]] std::uint32_t ranks_at(std::uint32_t local_mask) const;
 
   /// The rank of `node` that handles the data of `owner` there. In the owner's node, the owner.
   [[nodiscard]] int delegate(int owner, int node) const;

@@ -5,10 +5,8 @@
 #include <utility>
 
 namespace ub::detail {
-namespace {
 
-/// A word of what a failed call leaves in its output: NaN, the least signed integer, or else all
-/// ones. In every floating-point type that has a NaN, all bits but the sign make one.
+// In every floating-point type that has a NaN, all bits but the sign make one.
 Word poison_of(DataType type) {
   switch (type) {
     case DataType::f64:
@@ -29,13 +27,13 @@ Word poison_of(DataType type) {
     case DataType::i8:
       return 0x8080808080808080;
     case DataType::u8:
+    case DataType::u32:
+    case DataType::u64:
     case DataType::boolean:
       break;
   }
   return 0xffffffffffffffff;
 }
-
-}  // namespace
 
 CallBuilder::CallBuilder(Call& call, const Team& team, const Nodes& nodes, Locate locate)
     : call_(call), nodes_(nodes), locate_(std::move(locate)) {
@@ -61,13 +59,17 @@ void CallBuilder::attach(int which, const Buffer& buffer, Reach reach) {
   call_.header[field::signature + which] = location;
 }
 
-const std::byte* CallBuilder::attach_constant(const Buffer& buffer) {
+std::byte* CallBuilder::attach_own(const Buffer& buffer) {
   note(buffer);
   return buffer.pointer();
 }
 
 void CallBuilder::sign(Signature signature) {
   call_.op = signature.options.op;
+  if (signature.type == DataType::boolean) {
+    const bool is_or = call_.op == ReduceOp::sum || call_.op == ReduceOp::max;
+    call_.op = is_or ? ReduceOp::max : ReduceOp::min;
+  }
   call_.poison = poison_of(signature.type);
   signature.algorithm = call_.plan.algorithm;
   signature.grid = call_.plan.grid;

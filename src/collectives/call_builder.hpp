@@ -12,6 +12,10 @@ namespace ub::detail {
 /// Whether peers work on a buffer under two-shot.
 enum class Reach { own, peers };
 
+/// A word of what a failed call leaves in its output: NaN, the least signed integer, or else all
+/// ones.
+Word poison_of(DataType type);
+
 /// Attaches the caller's buffers to a Call. It changes nothing else.
 class CallBuilder {
  public:
@@ -19,7 +23,7 @@ class CallBuilder {
   /// must not touch.
   using Locate = std::function<Word(const Buffer&)>;
   /// All the buffers of a call, and then nulls.
-  using Pointers = std::array<const void*, 9>;
+  using Pointers = std::array<const void*, 11>;
 
   /// Fills in what every call has.
   CallBuilder(Call& call, const Team& team, const Nodes& nodes, Locate locate);
@@ -29,8 +33,8 @@ class CallBuilder {
 
   /// The input comes first.
   void attach(int which, const Buffer& buffer, Reach reach);
-  /// For a buffer that has no slot, since only this rank reads it.
-  const std::byte* attach_constant(const Buffer& buffer);
+  /// For a buffer that has no slot, since only this rank uses it.
+  std::byte* attach_own(const Buffer& buffer);
 
   /// Puts what the ranks must agree on into the header of a call that has its plan.
   void sign(Signature signature);

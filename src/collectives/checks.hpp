@@ -16,8 +16,13 @@ Support refuse(fmt::format_string<Args...> format, Args&&... args) {
   return {fmt::format(format, std::forward<Args>(args)...)};
 }
 
+inline Support judge_no_scale(const CallOptions& options) {
+  if (options.scale == 1) return {};
+  return refuse("a scale of {} is only for the op premul_sum", options.scale);
+}
+
 inline Support judge_no_op(const CallOptions& options) {
-  if (options.op == ReduceOp::sum) return {};
+  if (options.op == ReduceOp::sum) return judge_no_scale(options);
   return refuse("the op {} is only for a plain reduction, such as all_reduce", name_of(options.op));
 }
 

@@ -8,6 +8,7 @@
 #include "collectives/internode_plan.hpp"
 #include "collectives/planner.hpp"
 #include "collectives/signature.hpp"
+#include "protocol/fifo/fifo.hpp"
 
 namespace ub::detail {
 
@@ -27,24 +28,39 @@ constexpr bool are_algorithms(List<A...> /*list*/) {
   return (AlgorithmFor<A, P> && ...);
 }
 
-/// A collective. Most derive all but their traits and algorithms from collectives/plain.hpp. A call
-/// goes through these functions in this order, in communicator/prepare.hpp.
+/// What every entry of the list of collectives has.
 template <class C>
-concept Description =
-    requires(const typename C::Arguments& arguments, typename C::Parameters& call,
-             CallBuilder& builder, const Signature& signature, int rank, int ranks) {
-      { C::traits } -> std::same_as<const Traits&>;
-      // Judges all arguments but the buffers.
-      { C::check(arguments, ranks) } -> std::same_as<Support>;
-      // Fills in the parameters that follow from the sizes.
-      { C::set_sizes(call, arguments, rank, ranks) } -> std::same_as<Partition>;
-      // Checks the buffers and attaches them. It gives what the ranks must agree on.
-      { C::bind(builder, call, arguments) } -> std::same_as<Signature>;
-      // For errors: its size, and what else of a signature is its own.
-      { C::fields_of(signature) } -> std::same_as<Signature::Fields>;
+concept Named = requires(const Signature& signature) {
+  { C::traits } -> std::same_as<const Traits&>;
+  // For errors: its size, and what else of a signature is its own.
+  { C::fields_of(signature) } -> std::same_as<Signature::Fields>;
+};
 
-      typename C::KernelAcrossNodes;
-      requires are_algorithms<typename C::Parameters>(typename C::Algorithms{});
-    };
+/// It has one kernel, which moves its data through the FIFOs, on one node and on several.
+template <class C>
+concept ByFifos = std::derived_from<typename C::Kernel::Parameters, FifoCall>;
+
+/// It has algorithms within a node, and goes by the pipeline across nodes.
+template <class C>
+concept ByAlgorithms = requires(const typename C::Arguments& arguments,
+                                typename C::Parameters& call, int rank, int ranks) {
+  // Fills in the parameters that follow from the sizes.
+  { C::set_sizes(call, arguments, rank, ranks) } -> std::same_as<Partition>;
+  typename C::KernelAcrossNodes;
+  requires are_algorithms<typename C::Parameters>(typename C::Algorithms{});
+};
+
+/// A collective. Most derive all but their traits and algorithms from collectives/plain.hpp. A call
+/// goes through `check`, `set_sizes` and `bind`, in communicator/prepare.hpp.
+template <class C>
+concept Description = Named<C> && (ByFifos<C> || ByAlgorithms<C>) &&
+                      requires(const typename C::Arguments& arguments, typename C::Parameters& call,
+                               CallBuilder& builder, int ranks) {
+                        // Judges all arguments but the buffers.
+                        { C::check(arguments, ranks) } -> std::same_as<Support>;
+                        // Checks the buffers and attaches them. It gives what the ranks must agree
+                        // on.
+                        { C::bind(builder, call, arguments) } -> std::same_as<Signature>;
+                      };
 
 }  // namespace ub::detail

@@ -12,8 +12,9 @@ constexpr std::size_t trip_bytes = 64 << 10;
 
 /// A rank that is alone in its node sends its input as it is.
 std::uint32_t widening_of(const Nodes& nodes, const Traits& traits, DataType type) {
-  const bool is_narrow = type == DataType::f16 || type == DataType::bf16;
-  return traits.reduces() && is_narrow && nodes.count() < nodes.world_size() ? 2 : 1;
+  if (!traits.reduces() || nodes.count() == nodes.world_size()) return 1;
+  // Every type accumulates in 32 bits or in itself.
+  return std::max<std::uint32_t>(sizeof(float) / size_in_bytes(type), 1);
 }
 
 /// Each rank owns rows or a part where there are any. Otherwise the shards are for the plan to cut.

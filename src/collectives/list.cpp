@@ -6,8 +6,7 @@ std::span<const Traits> all_traits() {
   static constexpr auto traits = []<class... C>(List<C...> /*list*/) {
     return std::array{C::traits...};
   }(Collectives{});
-  static_assert(
-      []<class... C>(List<C...> /*list*/) { return (Description<C> && ...); }(Collectives{}));
+  static_assert([]<class... C>(List<C...> /*list*/) { return (Named<C> && ...); }(Collectives{}));
   return traits;
 }
 

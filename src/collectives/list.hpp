@@ -4,11 +4,14 @@
 // says. CONTRIBUTING.md has the steps to add another.
 
 #include "base/fail.hpp"
+#include "collectives/all_to_all/all_to_all.hpp"
 #include "collectives/gather/all_gather.hpp"
 #include "collectives/gather/barrier.hpp"
 #include "collectives/gather/broadcast.hpp"
 #include "collectives/gather/gather.hpp"
 #include "collectives/gather/scatter.hpp"
+#include "collectives/moe/moe.hpp"
+#include "collectives/point_to_point/send_recv.hpp"
 #include "collectives/reduce/all_reduce.hpp"
 #include "collectives/reduce/reduce.hpp"
 #include "collectives/reduce/reduce_scatter.hpp"
@@ -20,7 +23,9 @@ namespace ub::detail {
 using Collectives =
     List<collective::AllReduce, collective::ReduceScatter, collective::AllGather,
          collective::Broadcast, collective::Barrier, collective::AllGatherRows,
-         collective::AllReduceRmsNorm, collective::Reduce, collective::Gather, collective::Scatter>;
+         collective::AllReduceRmsNorm, collective::Reduce, collective::Gather, collective::Scatter,
+         collective::AllToAll, collective::AllToAllV, collective::SendRecv, collective::Dispatch,
+         collective::Combine, collective::AllGatherV, collective::ReduceScatterV>;
 
 template <class C>
 inline constexpr auto operation_of = static_cast<Operation>(Collectives::index_of<C>());

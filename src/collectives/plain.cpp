@@ -1,7 +1,11 @@
 #include "collectives/plain.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
 
+#include "base/hash.hpp"
 #include "collectives/checks.hpp"
 
 namespace ub::detail {
@@ -18,7 +22,23 @@ Support judge_size(std::size_t parts, std::size_t count, DataType type) {
   return {};
 }
 
+Support judge_op(const Traits& traits, DataType type, const CallOptions& options) {
+  if (std::ranges::count(traits.reduced_types, type) == 0)
+    return refuse("the type {} cannot be reduced; every type but f4_e2m1 can", name_of(type));
+  if (!is_known(options.op)) return refuse("the op {} is not a ReduceOp", name_of(options.op));
+  if (type == DataType::boolean && options.op == ReduceOp::avg)
+    return refuse("booleans have no op avg");
+  if (options.op != ReduceOp::premul_sum) return judge_no_scale(options);
+  if (!with_format(type, []<class F>(F /*format*/) { return F::is_floating; }))
+    return refuse("the op premul_sum is for floating-point types, and not for {}", name_of(type));
+  const double largest = type == DataType::f64 ? DBL_MAX : FLT_MAX;
+  if (std::abs(options.scale) <= largest) return {};
+  return refuse("a scale of {} is not finite in the type that accumulates {}", options.scale,
+                name_of(type));
+}
+
 Partition partition_of(const Traits& traits, const PlainArguments& arguments, int ranks) {
+  if (traits.size == Size::counts) return {{}, 0, nullptr, arguments.counts, arguments.type};
   if (traits.size == Size::rows) {
     return {Shards::among(ranks, arguments.count), size_in_bytes(arguments.type, arguments.hidden)};
   }
@@ -27,22 +47,31 @@ Partition partition_of(const Traits& traits, const PlainArguments& arguments, in
 
 }  // namespace
 
-Support check_plain(const Traits& traits, const PlainArguments& arguments, int ranks) {
-  const auto& [input, output, count, type, options, root, hidden] = arguments;
-  if (!traits.reduces()) {
-    if (Support op = judge_no_op(options); !op) return op;
-  } else if (std::ranges::count(traits.reduced_types, type) == 0) {
-    return refuse("the type {} cannot be reduced; f32, f16, bf16, f64, i32 and i64 can",
-                  name_of(type));
-  } else if (!is_known(options.op)) {
-    return refuse("the op {} is not a ReduceOp", name_of(options.op));
+Support judge_count(std::size_t count, DataType type) {
+  if (type == DataType::f4_e2m1 && count % 2 != 0)
+    return refuse("{} f4_e2m1 elements would share bytes with what follows", count);
+  return judge_size(1, count, type);
+}
+
+Support judge_counts(std::string_view name, std::span<const std::size_t> counts, DataType type,
+                     int ranks) {
+  if (std::ssize(counts) != ranks)
+    return refuse("there are {} {} for {} ranks", counts.size(), name, ranks);
+  for (const std::size_t count : counts) {
+    if (Support support = judge_count(count, type); !support) return support;
   }
+  return judge_size(1, std::reduce(counts.begin(), counts.end()), type);
+}
+
+Support check_plain(const Traits& traits, const PlainArguments& arguments, int ranks) {
+  const auto& [input, output, count, type, options, root, hidden, counts] = arguments;
+  if (Support op = traits.reduces() ? judge_op(traits, type, options) : judge_no_op(options); !op)
+    return op;
   if (traits.size == Size::none) return {};
+  if (traits.size == Size::counts) return judge_counts("counts", counts, type, ranks);
   const bool has_rows = traits.size == Size::rows;
   const std::size_t each = has_rows ? hidden : count;
-  if (type == DataType::f4_e2m1 && each % 2 != 0) {
-    return refuse("{} f4_e2m1 elements would share bytes with what follows", each);
-  }
+  if (Support one = judge_count(each, type); !one) return one;
   const std::size_t parts = traits.has_parts() ? ranks : 1;
   if (Support size = judge_size(has_rows ? std::max<std::size_t>(count, 1) : parts, each, type);
       !size)
@@ -55,6 +84,8 @@ Partition set_plain_sizes(const Traits& traits, Call& call, const PlainArguments
   const Partition partition = partition_of(traits, arguments, ranks);
   call.root = arguments.root;
   call.bytes = partition.part_of(0).size();
+  for (int rank = 1; rank < std::ssize(partition.counts); ++rank)
+    call.bytes = std::max(call.bytes, partition.part_of(rank).size());
   return partition;
 }
 
@@ -85,16 +116,25 @@ Signature bind_plain(const Traits& traits, CallBuilder& builder, Call& call,
   };
   attach(slot::input, input, traits.input);
   attach(slot::output, output, traits.output);
+  const bool has_counts = traits.size == Size::counts;
   return {.type = arguments.type,
-          .count = arguments.count,
+          .count = has_counts ? stable_hash(std::as_bytes(arguments.counts)) : arguments.count,
           .options = arguments.options,
-          .extra = traits.size == Size::rows ? arguments.hidden : arguments.root};
+          .extra = traits.size == Size::rows ? arguments.hidden
+                                             : std::bit_cast<Word>(arguments.options.scale),
+          .form = static_cast<std::uint16_t>(arguments.root)};
 }
 
 Signature::Fields plain_fields(const Traits& traits, const Signature& signature) {
-  const bool has_rows = traits.size == Size::rows;
-  return {{has_rows ? "rows" : "count", std::to_string(signature.count)},
-          {has_rows ? "hidden size" : "root", std::to_string(signature.extra)}};
+  const std::string count = std::to_string(signature.count);
+  if (traits.size == Size::rows)
+    return {{"rows", count}, {"hidden size", std::to_string(signature.extra)}};
+  Signature::Fields fields{{"count", count},
+                           {"root", std::to_string(signature.form)},
+                           {"scale", fmt::format("{}", std::bit_cast<double>(signature.extra))}};
+  if (traits.size == Size::counts)
+    fields[0] = {"counts", fmt::format("the digest {:016x}", signature.count)};
+  return fields;
 }
 
 }  // namespace ub::detail

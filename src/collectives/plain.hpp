@@ -14,8 +14,14 @@ struct PlainArguments {
   DataType type{};
   CallOptions options{};
   int root = 0;
-  std::size_t hidden = 0;  ///< The elements of a row.
+  std::size_t hidden = 0;                 ///< The elements of a row.
+  std::span<const std::size_t> counts{};  ///< Of each rank's part, where the size is `counts`.
 };
+
+/// One for each rank, of parts that follow each other in a buffer. `name` is the argument's.
+Support judge_counts(std::string_view name, std::span<const std::size_t> counts, DataType type,
+                     int ranks);
+Support judge_count(std::size_t count, DataType type);
 
 Support check_plain(const Traits& traits, const PlainArguments& arguments, int ranks);
 Partition set_plain_sizes(const Traits& traits, Call& call, const PlainArguments& arguments,

@@ -26,6 +26,8 @@ struct Sizing {
   /// Across nodes: what a chunk may fill of a message, and the least that is worth a block.
   std::size_t chunk_bytes = most_chunk_bytes;
   std::size_t channel_bytes = 32 << 10;
+  /// What the slots of one rank's FIFOs to another hold, over all blocks.
+  std::size_t fifo_bytes = 256 << 10;
   int host_blocks = 1;
   int host_threads = 1;  ///< In each block.
   int stamp_bits = 32;   ///< 2^stamp_bits is at least 4 times a sender's packets.

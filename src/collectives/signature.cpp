@@ -31,10 +31,10 @@ std::string name_of(Operation operation) {
 /// In order of blame: the last two follow from the others.
 Signature::Fields all_fields(const Signature& signature) {
   Signature::Fields fields{{"collective", name_of(signature.operation)},
-                           {"type", detail::name_of(signature.type)}};
+                           {"type", detail::name_of(signature.type)},
+                           {"op", detail::name_of(signature.options.op)}};
   std::ranges::move(own_fields(signature), std::back_inserter(fields));
-  fields.insert(fields.end(), {{"op", detail::name_of(signature.options.op)},
-                               {"tag", std::to_string(signature.options.tag)},
+  fields.insert(fields.end(), {{"tag", std::to_string(signature.options.tag)},
                                {"shape or type of their tensors",
                                 fmt::format("the digest {:08x}", signature.options.shape_digest)},
                                {"algorithm", detail::name_of(signature.algorithm)},
@@ -71,6 +71,7 @@ std::string Signature::describe() const {
     const Traits& traits = traits_of(operation);
     if (traits.size == Size::rows) shape = fields[0].second + " rows of " + fields[1].second + ", ";
     if (traits.size == Size::count) shape = "count " + fields[0].second + ", ";
+    if (traits.size == Size::tokens) shape = "capacity " + fields[0].second + ", ";
     if (traits.size != Size::none) shape += name_of(type) + ", ";
     if (traits.has_root()) shape += "root " + fields[1].second + ", ";
     if (traits.takes_op()) shape += name_of(options.op) + ", ";
@@ -78,13 +79,22 @@ std::string Signature::describe() const {
   return fmt::format("{}({}tag {})", name_of(operation), shape, options.tag);
 }
 
-std::string describe_difference(int rank, const Signature& ours, int peer,
+std::string Signature::explain(std::span<const Word, field::signature> details) const {
+  std::string text = "its kernel has rejected an argument";
+  if (!is_known(operation)) return text;
+  with_collective(operation, [&]<class C>(C /*collective*/) {
+    if constexpr (requires { C::explain(*this, details); }) text = C::explain(*this, details);
+  });
+  return text;
+}
+
+std::string describe_difference(std::string_view rank, const Signature& ours, std::string_view peer,
                                 const Signature& theirs) {
   const auto our_fields = all_fields(ours);
   const auto their_fields = all_fields(theirs);
   std::size_t first = 0;
   while (first + 1 < our_fields.size() && our_fields[first] == their_fields[first]) ++first;
-  return fmt::format("the {}: rank {} has {}, rank {} has {}", our_fields[first].first, rank,
+  return fmt::format("the {}: {} has {}, {} has {}", our_fields[first].first, rank,
                      our_fields[first].second, peer, their_fields[first].second);
 }
 

@@ -34,9 +34,12 @@ struct Signature {
 
   /// As in "all_reduce(count 8, f32, sum, tag 0)".
   [[nodiscard]] std::string describe() const;
+  /// What is wrong with an argument of this call, by the `details` that its kernel has given.
+  [[nodiscard]] std::string explain(std::span<const Word, field::signature> details) const;
 };
 
 /// As in "the count: rank 0 has 8, rank 1 has 9".
-std::string describe_difference(int rank, const Signature& ours, int peer, const Signature& theirs);
+std::string describe_difference(std::string_view rank, const Signature& ours, std::string_view peer,
+                                const Signature& theirs);
 
 }  // namespace ub::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -15,10 +16,17 @@ enum class Holds {
   whole,
   part,           ///< The rank's own. The parts follow each other in rank order.
   whole_at_root,  ///< The other ranks have no such buffer.
+  per_peer,       ///< A part for each rank, or from each.
 };
 
 /// What the caller gives as the size.
-enum class Size { count, rows, none };
+enum class Size {
+  count,
+  counts,  ///< One for each rank, or for each message.
+  rows,
+  tokens,
+  none,
+};
 
 /// What a collective is, apart from its code. The checks of its arguments, its way across nodes and
 /// its benchmark follow from this.
@@ -33,10 +41,14 @@ struct Traits {
   std::span<const DataType> reduced_types{};  ///< Empty where it only moves bytes, of any type.
 
   [[nodiscard]] constexpr bool has(Holds holds) const { return input == holds || output == holds; }
-  [[nodiscard]] constexpr bool has_parts() const { return has(Holds::part); }
+  [[nodiscard]] constexpr bool has_parts() const {
+    return has(Holds::part) || has(Holds::per_peer);
+  }
   [[nodiscard]] constexpr bool has_root() const { return has(Holds::whole_at_root); }
   [[nodiscard]] constexpr bool reduces() const { return !reduced_types.empty(); }
-  [[nodiscard]] constexpr bool takes_op() const { return reduces() && size == Size::count; }
+  [[nodiscard]] constexpr bool takes_op() const {
+    return reduces() && (size == Size::count || size == Size::counts);
+  }
 };
 
 /// How a call's message is divided.
@@ -46,8 +58,15 @@ struct Partition {
   std::size_t row_units;
   /// Unless the unit is a byte: the bytes of a unit in each buffer slot.
   const std::uint32_t* pitches = nullptr;
+  /// Where the caller gives each rank's part: its elements of `type`. There are no rows then.
+  std::span<const std::size_t> counts{};
+  DataType type{};
 
   [[nodiscard]] Range part_of(int rank) const {
+    if (!counts.empty()) {
+      const std::size_t before = std::reduce(counts.begin(), counts.begin() + rank);
+      return {size_in_bytes(type, before), size_in_bytes(type, before + counts[rank])};
+    }
     return {rows.of(rank).begin * row_units, rows.of(rank).end * row_units};
   }
 };

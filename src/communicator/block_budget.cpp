@@ -12,7 +12,10 @@
 namespace ub::detail {
 namespace {
 
-constexpr int default_blocks = 64;
+int half_of(int blocks) {
+  constexpr int most_by_default = 64;
+  return std::clamp(blocks / 2, 1, most_by_default);
+}
 
 std::mutex ledger_mutex;
 
@@ -25,7 +28,7 @@ int* account_of(const Placement& placement) {
 
 }  // namespace
 
-BlockBudget::BlockBudget(const Placement& placement, std::optional<int> wanted)
+BlockBudget::BlockBudget(const Placement& placement, std::optional<int> wanted, bool is_sub_group)
     : places_taken_(account_of(placement)), sharers_(placement.sharers) {
   const std::scoped_lock lock(ledger_mutex);
   const int places = placement.gpu.multiprocessors * cuda_blocks_per_multiprocessor;
@@ -36,7 +39,10 @@ BlockBudget::BlockBudget(const Placement& placement, std::optional<int> wanted)
          "give them a smaller max_blocks",
          placement.ordinal, places, *places_taken_);
   }
-  blocks_ = wanted ? std::min(*wanted, left) : std::clamp(left / 2, 1, default_blocks);
+  const int all = places / sharers_;
+  const int share = std::max((all - half_of(all)) / equal_sub_groups, 1);
+  const int by_default = is_sub_group && share <= left ? share : half_of(left);
+  blocks_ = std::min(wanted.value_or(by_default), left);
   *places_taken_ += blocks_ * sharers_;
 }
 

@@ -10,9 +10,13 @@ namespace ub::detail {
 /// they hold a place, so the grids of all live communicators must fit on the GPU together.
 class BlockBudget {
  public:
-  /// Takes `wanted` blocks, or as many as are left. By default it leaves half for later
-  /// communicators. Throws if there are none.
-  BlockBudget(const Placement& placement, std::optional<int> wanted);
+  /// So many sub-groups have equal budgets by default, beside one communicator of the whole world.
+  static constexpr int equal_sub_groups = 7;
+
+  /// Takes `wanted` blocks, or as many as are left. By default a sub-group takes an equal share
+  /// while there is one, and any other communicator leaves half for later ones. Throws if there are
+  /// none.
+  BlockBudget(const Placement& placement, std::optional<int> wanted, bool is_sub_group = false);
   BlockBudget(const BlockBudget&) = delete;
   BlockBudget& operator=(const BlockBudget&) = delete;
   ~BlockBudget() { shrink_to(0); }

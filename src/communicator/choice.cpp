@@ -53,12 +53,20 @@ Sizing default_sizing(Backend backend, int world_size) {
   Sizing sizing{.backend = backend, .packet_capacity = packet_capacity(backend, world_size)};
   if (backend == Backend::cuda) {
     sizing.staging_bytes = std::size_t{16} << 20;
+    sizing.fifo_bytes = std::size_t{1} << 20;
     sizing.row_sharing_gain = std::size_t{16} << 10;
   } else {
     sizing.packet_limit = 32;  // A CPU handles packets word by word, so they pay for a cache line.
     sizing.staging_bytes = std::size_t{256} << 10;  // A round stays in its cache.
     sizing.has_links = false;
   }
+  return sizing;
+}
+
+Sizing sub_group_sizing(Backend backend, int ranks) {
+  constexpr std::size_t section_bytes = std::size_t{2} << 20;
+  Sizing sizing = default_sizing(backend, ranks);
+  sizing.staging_bytes = std::min(sizing.staging_bytes, ranks * section_bytes);
   return sizing;
 }
 

@@ -4,6 +4,7 @@
 
 #include "bootstrap/threads.hpp"
 #include "communicator/prepare.hpp"
+#include "communicator/sub_group.hpp"
 #include "manager/access.hpp"
 
 namespace ub {
@@ -14,12 +15,25 @@ using detail::CommunicatorCore;
 using detail::make_call;
 
 Communicator::Communicator(UserBuffersManager& manager, const CommunicatorOptions& options)
-    : core_(detail::make_fork_safe<CommunicatorCore>(
+    : core_(detail::make_communicator(
           Access::core(manager), options,
           detail::default_sizing(manager.backend(), manager.world_size()))) {}
 
 Communicator::Communicator(std::shared_ptr<CommunicatorCore> core) noexcept
     : core_(std::move(core)) {}
+
+Communicator Communicator::of_ranks(UserBuffersManager& manager, const std::vector<int>& ranks,
+                                    const CommunicatorOptions& options) {
+  return Communicator(detail::make_sub_group(Access::core(manager), ranks, options));
+}
+
+std::optional<Communicator> Communicator::split(int color, int key,
+                                                const CommunicatorOptions& options) const {
+  const CommunicatorCore& parent = *Access::core(*this);
+  const std::vector<int> members = detail::members_by_color(parent, color, key);
+  if (members.empty()) return std::nullopt;
+  return Communicator(detail::make_sub_group(parent.shared_manager(), members, options));
+}
 
 std::vector<Communicator> Communicator::create_all(std::span<UserBuffersManager> managers,
                                                    const CommunicatorOptions& options) {
@@ -104,6 +118,48 @@ void Communicator::scatter(const void* input, void* output, std::size_t count, D
                                  stream);
 }
 
+void Communicator::all_gather_v(const void* input, void* output,
+                                std::span<const std::size_t> counts, DataType type, Stream stream,
+                                const CallOptions& options) {
+  make_call<collective::AllGatherV>(*Access::core(*this),
+                                    {input, output, 0, type, options, 0, 0, counts}, stream);
+}
+
+void Communicator::reduce_scatter_v(const void* input, void* output,
+                                    std::span<const std::size_t> counts, DataType type,
+                                    Stream stream, const CallOptions& options) {
+  make_call<collective::ReduceScatterV>(*Access::core(*this),
+                                        {input, output, 0, type, options, 0, 0, counts}, stream);
+}
+
+void Communicator::all_to_all(const void* input, void* output, std::size_t count, DataType type,
+                              Stream stream, const CallOptions& options) {
+  make_call<collective::AllToAll>(*Access::core(*this), {input, output, count, type, options},
+                                  stream);
+}
+
+void Communicator::all_to_all_v(const void* input, std::span<const std::size_t> send_counts,
+                                void* output, std::span<const std::size_t> recv_counts,
+                                DataType type, Stream stream, const CallOptions& options) {
+  make_call<collective::AllToAllV>(
+      *Access::core(*this), {input, send_counts, output, recv_counts, type, options}, stream);
+}
+
+void Communicator::dispatch(const DispatchArguments& arguments, Stream stream,
+                            const CallOptions& options) {
+  make_call<collective::Dispatch>(*Access::core(*this), {arguments, options}, stream);
+}
+
+void Communicator::combine(const CombineArguments& arguments, Stream stream,
+                           const CallOptions& options) {
+  make_call<collective::Combine>(*Access::core(*this), {arguments, options}, stream);
+}
+
+std::size_t Communicator::routing_bytes(const ExpertLayout& layout) const {
+  detail::require(detail::judge_layout(layout));
+  return detail::Routing::bytes(layout.capacity, world_size());
+}
+
 void Communicator::barrier(Stream stream, const CallOptions& options) {
   make_call<collective::Barrier>(*Access::core(*this), {.type = DataType::u8, .options = options},
                                  stream);
@@ -133,7 +189,10 @@ void Communicator::refuse(std::string_view reason, Stream stream) {
   Access::core(*this)->refuse(reason, stream);
 }
 void Communicator::abort(std::string_view reason) { Access::core(*this)->abort(reason); }
-int Communicator::rank() const { return Access::core(*this)->manager().rank(); }
-int Communicator::world_size() const { return Access::core(*this)->manager().world_size(); }
+int Communicator::rank() const { return Access::core(*this)->nodes().rank(); }
+int Communicator::world_size() const { return Access::core(*this)->nodes().world_size(); }
+std::vector<int> Communicator::world_ranks() const {
+  return Access::core(*this)->roster().members();
+}
 
 }  // namespace ub

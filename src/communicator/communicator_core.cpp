@@ -8,64 +8,13 @@
 #include <vector>
 
 #include "base/fail.hpp"
-#include "base/identity.hpp"
 #include "base/names.hpp"
 #include "base/profiler_range.hpp"
 #include "base/quantities.hpp"
-#include "bootstrap/job_heading.hpp"
-#include "collectives/internode_plan.hpp"
-#include "config.hpp"
 #include "memory/directory.hpp"
 #include "protocol/wait_hook.hpp"
 
 namespace ub::detail {
-namespace {
-
-struct Proposal {
-  std::uint64_t id = 0;
-  Algorithm algorithm{};
-  int max_blocks = 0;
-};
-
-std::unique_ptr<Launcher> make_launcher([[maybe_unused]] const ManagerCore& manager,
-                                        const Sizing& sizing) {
-#if UB_WITH_CUDA
-  if (manager.placement().backend == Backend::cuda) {
-    return cuda_launcher(manager.placement().ordinal, manager.nodes());
-  }
-#endif
-  return host_launcher(sizing.host_threads);
-}
-
-}  // namespace
-
-CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager,
-                                   const CommunicatorOptions& options, const Sizing& sizing)
-    : manager_(std::move(manager)),
-      planner_{sizing, manager_->world_size()},
-      order_(*manager_->driver().streams) {
-  const auto setup = manager_->begin_setup();
-  agree_on_options(options);
-  if (!manager_->tuning_table().sections.empty()) consult_tuning_table();
-  if (manager_->placement().backend == Backend::host) while_waiting_ = options.while_waiting;
-
-  map_workspaces();
-  if (manager_->nodes().are_several()) links_.emplace(*manager_, planner_);
-
-  // No rank sends anything, an abort included, before every rank has cleared and is listening.
-  manager_->group().agree("clearing its flags", [&] {
-    clear_workspace();
-    health_ = std::make_shared<Health>(*manager_, id_, workspaces_[team_.rank], options);
-    health_->set_timeout(settings_.timeout);
-    team_.mailbox = health_->mailbox();
-    manager_->links().add_listener(health_);
-    manager_->failure()->add_source(health_);
-  });
-  manager_->add_overhead(overhead());
-  manager_->log().info(fmt::format("communicator: algorithm {}, at most {} blocks, time-out {}",
-                                   name_of(settings_.algorithm), planner_.max_blocks,
-                                   format_duration(settings_.timeout)));
-}
 
 CommunicatorCore::~CommunicatorCore() {
   health_->failure();  // The manager learns the cause, if nobody has asked yet.
@@ -76,7 +25,7 @@ CommunicatorCore::~CommunicatorCore() {
 
 void CommunicatorCore::announce_end() const {
   // A manager that ends too closes its links, which says the same.
-  if (manager_.use_count() == 1 || manager_->world_size() == 1 || health_->failure()) return;
+  if (manager_.use_count() == 1 || nodes().world_size() == 1 || health_->failure()) return;
   WordAccess counter{&team_.own->entry[entry::counter]};
   try {
     manager_->driver().memory->load_words({&counter, 1});
@@ -88,101 +37,6 @@ void CommunicatorCore::announce_end() const {
 
 std::size_t CommunicatorCore::overhead() const {
   return workspaces_[team_.rank]->size() + (links_ ? links_->overhead() : 0);
-}
-
-void CommunicatorCore::agree_on_options(const CommunicatorOptions& options) {
-  const auto proposals = manager_->group().gather("making a communicator", [&] {
-    manager_->failure()->check();
-    settings_ = override_settings(manager_->settings(), {.timeout = options.timeout,
-                                                         .algorithm = options.algorithm,
-                                                         .max_blocks = options.max_blocks});
-    launcher_ = make_launcher(*manager_, planner_.sizing);
-    const int blocks =
-        manager_->placement().backend == Backend::cuda
-            ? budget_.emplace(manager_->placement(), settings_.max_blocks).blocks()
-            : std::min(planner_.sizing.host_blocks, settings_.max_blocks.value_or(max_grid));
-    return Proposal{random_word(), settings_.algorithm, blocks};
-  });
-  check_alike("algorithm", proposals, &Proposal::algorithm);
-  id_ = proposals.front().id;
-  planner_.preference = settings_.algorithm;
-  planner_.max_blocks = std::ranges::min(proposals, {}, &Proposal::max_blocks).max_blocks;
-  if (planner_.max_blocks < 1)
-    fail(ErrorCode::system, "a rank offers {} blocks", planner_.max_blocks);
-  if (manager_->nodes().are_several()) {
-    planner_.max_blocks = std::min(planner_.max_blocks, most_channels(manager_->nodes()));
-  }
-  if (!budget_) return;
-  const int wanted = settings_.max_blocks.value_or(0);
-  if (budget_->blocks() < wanted) {
-    manager_->log().warn(fmt::format(
-        "max_blocks is {}, but the GPU has room for {} beside its other ranks and communicators",
-        wanted, budget_->blocks()));
-  }
-  budget_->shrink_to(planner_.max_blocks);
-}
-
-void CommunicatorCore::consult_tuning_table() {
-  if (manager_->nodes().are_several()) {
-    return manager_->log().info("the tuning table does not apply to a job of several nodes");
-  }
-  const Gpu& gpu = manager_->placement().gpu;
-  const std::string heading =
-      job_heading(manager_->group(), {gpu.name, gpu.uuid, settings_.max_blocks});
-  if (const TuningTable::Section* section = manager_->tuning_table().find(heading)) {
-    tuned_limits_ = section->limits;
-    manager_->log().info(fmt::format("communicator: tuned for [{}]", heading));
-  } else if (manager_->rank() == 0) {
-    manager_->log().warn(
-        fmt::format("the tuning table \"{}\" has no section [{}], and is ignored; `ub-bench tune` "
-                    "in such a job adds one",
-                    settings_.tuning_table, heading));
-  }
-}
-
-void CommunicatorCore::map_workspaces() {
-  const Nodes& nodes = manager_->nodes();
-  const Sizing& sizing = planner_.sizing;
-  // Calls across nodes send no packets. Room for a few keeps the staging area aligned.
-  const std::size_t packet_bytes = nodes.are_several() ? 32 : sizing.packet_capacity;
-  team_.section_bytes = planner_.section_bytes();
-  const std::size_t staging_bytes = nodes.are_several() ? internode_staging_bytes(planner_, nodes)
-                                                        : nodes.world_size() * team_.section_bytes;
-  team_.rank = nodes.local_index_of(nodes.rank());
-  team_.size = static_cast<int>(nodes.near().size());
-  team_.stamp_mask = ~0U >> (32 - sizing.stamp_bits);
-  team_.packets_per_sender = static_cast<std::uint32_t>(packet_bytes / sizeof(Word));
-  team_.segments = manager_->segment_table();
-  team_.manager_failed = manager_->failure()->word();
-  workspaces_ = manager_->map_memory(team_.staging_offset() + staging_bytes);
-  std::ranges::transform(workspaces_, team_.controls, [](const MemoryPointer& memory) {
-    return reinterpret_cast<Control*>(memory->data());
-  });
-  team_.own = team_.controls[team_.rank];
-  const auto packets = [&](int receiver, int sender) {
-    return Team::packets(team_.controls[receiver]) + std::size_t{team_.packets_per_sender} * sender;
-  };
-  for (int i = 0; i < max_node_ranks && team_.size > 1; ++i) {
-    if (i < team_.size - 1) team_.outboxes[i] = packets(team_.peer_of_step(i), team_.rank);
-    team_.inboxes[i] = packets(team_.rank, team_.nth_peer(std::min(i, team_.size - 2)));
-  }
-}
-
-void CommunicatorCore::clear_workspace() {
-  // Every packet looks as if the call before the first had written it.
-  const auto stamp = static_cast<std::uint32_t>(planner_.sizing.first_call - 1) & team_.stamp_mask;
-  const auto control = std::make_unique<Control>();
-  control->entry[entry::counter] = control->ended = planner_.sizing.first_call << sequence_shift;
-  control->timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
-  std::ranges::fill(control->barriers, planner_.sizing.first_barrier);
-  for (auto& block : control->arrivals) std::ranges::fill(block, planner_.sizing.first_barrier);
-  for (auto& parity : control->headers) {
-    for (auto& header : parity)
-      std::ranges::fill(header, Packet{Word{stamp} << 32, Word{stamp} << 32});
-  }
-  MemoryDriver& memory = *manager_->driver().memory;
-  memory.write(team_.own, std::as_bytes(std::span(control.get(), 1)));
-  memory.fill(Team::packets(team_.own), stamp, team_.staging_offset() - Team::packets_offset);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the handle that calls it shares this object
@@ -198,11 +52,19 @@ void CommunicatorCore::mark_buffers(const Launch& launch, const Timeline& timeli
   const auto& pointers = launch.buffers;
   for (const auto* pointer = pointers.begin(); pointer != pointers.end(); ++pointer) {
     if (*pointer == nullptr || std::find(pointers.begin(), pointer, *pointer) != pointer) continue;
-    if (manager_->heap()->mark_work(*pointer, timeline, event)) continue;
-    const auto other = heap_holding(*pointer);
-    if (other && other->device() == manager_->heap()->device())
-      other->mark_work(*pointer, timeline, event);
+    mark_buffer(*pointer, timeline, event);
   }
+  for (const Message& message : launch.messages) {
+    if (message.data != nullptr) mark_buffer(message.data, timeline, event);
+  }
+}
+
+void CommunicatorCore::mark_buffer(const void* pointer, const Timeline& timeline,
+                                   const EventPointer& event) const {
+  if (manager_->heap()->mark_work(pointer, timeline, event)) return;
+  const auto other = heap_holding(pointer);
+  if (other && other->device() == manager_->heap()->device())
+    other->mark_work(pointer, timeline, event);
 }
 
 Word CommunicatorCore::locate(const Buffer& buffer, Stream stream) const {
@@ -276,7 +138,17 @@ void CommunicatorCore::run(const Call& call, const Launch& launch, Stream stream
   if (manager_->placement().backend == Backend::host) health_->check_report();
 }
 
+void CommunicatorCore::follow_calls(Stream stream) {
+  const std::scoped_lock lock(call_mutex_);
+  check();
+  order_.enqueue(
+      stream, usable_state(*manager_->driver().streams, stream), [] {},
+      [this] { return shared_from_this(); });
+}
+
 void CommunicatorCore::launch_kernels(const Call& call, const Launch& launch, Stream stream) {
+  if (launch.messages.size() > max_fifo_ends)
+    launcher_->store(fifos_.long_list, std::as_bytes(launch.messages), stream);
   const auto& sum = launch.leading_sum;
   if (sum)
     launcher_->launch(sum->call, {.kernel = sum->kernel, .key = launch.key}, nullptr, stream);

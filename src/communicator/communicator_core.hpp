@@ -15,6 +15,7 @@
 #include "communicator/health.hpp"
 #include "communicator/internode_links.hpp"
 #include "communicator/launcher.hpp"
+#include "communicator/transfers.hpp"
 #include "manager/manager_core.hpp"
 
 namespace ub::detail {
@@ -23,8 +24,10 @@ namespace ub::detail {
 /// share it with the user's handle.
 class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
  public:
-  CommunicatorCore(std::shared_ptr<ManagerCore> manager, const CommunicatorOptions& options,
-                   const Sizing& sizing);
+  /// Collective over `group`, which has the ranks of `roster`. Only within the manager's set-up
+  /// lock.
+  CommunicatorCore(std::shared_ptr<ManagerCore> manager, Roster roster, Group& group,
+                   const CommunicatorOptions& options, const Sizing& sizing);
   CommunicatorCore(const CommunicatorCore&) = delete;
   CommunicatorCore& operator=(const CommunicatorCore&) = delete;
   ~CommunicatorCore();
@@ -34,10 +37,16 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
 
   /// Runs a call that communicator/prepare.hpp has made.
   void launch(const Call& call, const Launch& launch, Stream stream);
+  /// Orders `stream` after this communicator's calls so far, and launches nothing.
+  void follow_calls(Stream stream);
   void refuse(std::string_view reason, Stream stream);
 
   /// A buffer's word in the header. Throws for one that a kernel must not touch.
   [[nodiscard]] Word locate(const Buffer& buffer, Stream stream) const;
+  [[nodiscard]] CallBuilder builder_of(Call& call, Stream stream) const {
+    return {call, team_, nodes(),
+            [this, stream](const Buffer& buffer) { return locate(buffer, stream); }};
+  }
   /// Has a planned call name its input's registration in place of staging it, if it can have one.
   KnownAllocationPointer offer_registered_input(Call& call, Stream stream) const;
   [[nodiscard]] std::optional<std::size_t> tuned_limit(const Traits& traits) const;
@@ -49,14 +58,21 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
 
   [[nodiscard]] const Birth& birth() const { return manager_->birth(); }
   [[nodiscard]] const ManagerCore& manager() const { return *manager_; }
+  [[nodiscard]] const std::shared_ptr<ManagerCore>& shared_manager() const { return manager_; }
+  [[nodiscard]] const Roster& roster() const { return roster_; }
+  [[nodiscard]] const Nodes& nodes() const { return roster_.nodes(); }
   [[nodiscard]] const Team& team() const { return team_; }
+  [[nodiscard]] const FifoMemory& fifos() const { return fifos_; }
+  [[nodiscard]] Transfers& transfers() { return transfers_; }
   [[nodiscard]] const Planner& planner() const { return planner_; }
   [[nodiscard]] const std::optional<InternodeLinks>& links() const { return links_; }
 
  private:
-  void agree_on_options(const CommunicatorOptions& options);
-  void consult_tuning_table();
-  void map_workspaces();
+  void agree_on_options(Group& group, const CommunicatorOptions& options);
+  void consult_tuning_table(Group& group);
+  void map_workspaces(Group& group, std::size_t fifo_bytes);
+  /// Where the FIFOs' part of a workspace starts.
+  [[nodiscard]] std::size_t fifo_offset() const;
   void clear_workspace();
 
   [[nodiscard]] std::size_t overhead() const;
@@ -69,8 +85,10 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void announce_end() const;
   void mark_buffers(const Launch& launch, const Timeline& timeline,
                     const EventPointer& event) const;
+  void mark_buffer(const void* pointer, const Timeline& timeline, const EventPointer& event) const;
 
   std::shared_ptr<ManagerCore> manager_;
+  Roster roster_;
   Planner planner_;
   PacketLimits tuned_limits_;
   Settings settings_;
@@ -79,6 +97,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   std::unique_ptr<Launcher> launcher_;
   SharedMemory workspaces_;
   Team team_{};
+  FifoMemory fifos_{};
   std::optional<InternodeLinks> links_;  ///< Where there are several nodes.
   std::shared_ptr<Health> health_;
 
@@ -86,6 +105,12 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
 
   std::mutex call_mutex_;
   CallOrder order_;
+  Transfers transfers_{*this};
 };
+
+/// One over all of a manager's ranks. Collective.
+std::shared_ptr<CommunicatorCore> make_communicator(const std::shared_ptr<ManagerCore>& manager,
+                                                    const CommunicatorOptions& options,
+                                                    const Sizing& sizing);
 
 }  // namespace ub::detail

@@ -37,7 +37,8 @@ std::set<const void*> kernels_for(const Nodes& nodes) {
     int forms = 1;
     if constexpr (requires { K::forms; }) forms = K::forms;
     for (const DataType type : traits.reduces() ? traits.reduced_types : float_types) {
-      for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg, ReduceOp::min, ReduceOp::max}) {
+      for (const ReduceOp op :
+           {ReduceOp::sum, ReduceOp::max}) {  // All but a sum share their variants.
         for (const bool is_aligned : {false, true}) {
           for (int form = 0; form < forms; ++form) {
             const KernelKey key = key_of(traits, type, op, ranks, is_aligned, form);
@@ -48,9 +49,14 @@ std::set<const void*> kernels_for(const Nodes& nodes) {
     }
   };
   Collectives::for_each([&]<class C>(C /*collective*/) {
-    if (nodes.are_several()) return add(C::traits, typename C::KernelAcrossNodes{});
-    C::Algorithms::for_each(
-        [&]<class A>(A /*algorithm*/) { add(C::traits, typename A::Kernel{}); });
+    if constexpr (ByFifos<C>) {
+      add(C::traits, typename C::Kernel{});
+    } else if (nodes.are_several()) {
+      add(C::traits, typename C::KernelAcrossNodes{});
+    } else {
+      C::Algorithms::for_each(
+          [&]<class A>(A /*algorithm*/) { add(C::traits, typename A::Kernel{}); });
+    }
   });
   return functions;
 }
@@ -96,6 +102,13 @@ class CudaLauncher final : public Launcher {
   void add(Word* word, Word value, Stream stream) override {
     const CudaContext::Scope scope(context_);
     check_cuda(launch_word_addition(word, value, stream.handle()), "launching a kernel");
+  }
+
+  void store(void* to, std::span<const std::byte> words, Stream stream) override {
+    const CudaContext::Scope scope(context_);
+    check_cuda(launch_word_stores(static_cast<Word*>(to), words.data(), words.size() / sizeof(Word),
+                                  stream.handle()),
+               "launching a kernel");
   }
 
  private:

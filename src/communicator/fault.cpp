@@ -17,14 +17,16 @@ namespace {
 
 std::string_view name_of(Awaited awaited) {
   if (awaited == Awaited::header) return "to start the call";
+  if (awaited == Awaited::chunks) return "to send or receive";
   return awaited == Awaited::packets ? "to send its data" : "to finish its part";
 }
 
 }  // namespace
 
 bool makes_sense(const Fault& fault, int ranks) {
-  constexpr std::array codes{ErrorCode::aborted,   ErrorCode::mismatch, ErrorCode::timeout,
-                             ErrorCode::peer_lost, ErrorCode::system,   overlap};
+  constexpr std::array codes{ErrorCode::aborted,         ErrorCode::mismatch, ErrorCode::timeout,
+                             ErrorCode::peer_lost,       ErrorCode::system,   overlap,
+                             ErrorCode::invalid_argument};
   return std::cmp_less(std::max(fault.reporter, fault.culprit), ranks) &&
          fault.first_code <= static_cast<Word>(ErrorCode::aborted) &&
          std::ranges::any_of(codes, [&](ErrorCode code) { return has_code(fault, code); });
@@ -49,41 +51,47 @@ std::optional<Refuser> refuser_in(const Fault& fault) {
                               : Refuser{culprit, reporter, culprits};
 }
 
-std::string describe(const Fault& fault) {
+std::string describe(const Fault& fault, const Roster& roster) {
   const auto code = static_cast<ErrorCode>(fault.code);
-  if (code == ErrorCode::aborted) {
-    return fmt::format("rank {} aborted: {}", fault.reporter,
-                       std::bit_cast<Reason>(fault.reason).str());
-  }
+  const std::string reporter = roster.name_of(static_cast<int>(fault.reporter));
+  const std::string culprit = roster.name_of(static_cast<int>(fault.culprit));
+  if (code == ErrorCode::aborted)
+    return fmt::format("{} aborted: {}", reporter, std::bit_cast<Reason>(fault.reason).str());
   if (const auto refuser = refuser_in(fault)) {
     return fmt::format(
-        "in call {}, ranks disagree on which call it is: rank {} refused a call that rank {} did "
-        "not",
-        fault.sequence, refuser->rank, refuser->other);
+        "in call {}, ranks disagree on which call it is: {} refused a call that {} did not",
+        fault.sequence, roster.name_of(refuser->rank), roster.name_of(refuser->other));
   }
   const Signature ours = Signature::decode(fault.reporters_signature);
   const std::string call = fmt::format("call {}, {}", fault.sequence, ours.describe());
+  const bool is_in_fifo = fault.awaited == Awaited::chunks;
   switch (code) {
+    case ErrorCode::invalid_argument:
+      return fmt::format("{} has a bad argument in {}: {}", culprit, call,
+                         ours.explain(fault.culprits_signature));
     case ErrorCode::mismatch:
-      return fmt::format("in call {}, ranks disagree on {}", fault.sequence,
-                         describe_difference(static_cast<int>(fault.reporter), ours,
-                                             static_cast<int>(fault.culprit),
-                                             Signature::decode(fault.culprits_signature)));
+      return fmt::format(
+          "in call {}, {} disagree on {}", fault.sequence,
+          is_in_fifo ? fmt::format("{} sends to {}, and the two", culprit, reporter) : "ranks",
+          describe_difference(reporter, ours, culprit,
+                              Signature::decode(fault.culprits_signature)));
     case ErrorCode::timeout:
       return fmt::format(
-          "rank {} timed out: rank {} waited {} for it {}, in {}", fault.culprit, fault.reporter,
+          "{} timed out: {} waited {} for it {}, in {}", culprit, reporter,
           format_duration(std::chrono::milliseconds(fault.timeout_nanoseconds / 1'000'000)),
           name_of(fault.awaited), call);
     case ErrorCode::peer_lost:
-      return fmt::format("rank {} has died or left: rank {} waited for it {}, in {}", fault.culprit,
-                         fault.reporter, name_of(fault.awaited), call);
+      return fmt::format("{} has died or left: {} waited for it {}, in {}", culprit, reporter,
+                         name_of(fault.awaited), call);
     case overlap:
       return fmt::format(
-          "calls overlap on rank {}: {} began before the one ahead of it had ended; order the "
-          "replays of a communicator's graphs, or give each graph a communicator",
-          fault.culprit, call);
+          "calls overlap on {}: {} began before the one ahead of it had ended; order the "
+          "replays of a communicator's graphs{}, or give each graph a communicator",
+          culprit, call, is_in_fifo ? " and its open requests" : "");
     default:
-      return fmt::format("rank {} named a buffer that is outside its heap, in {}", fault.culprit,
+      return fmt::format("{} {}, in {}", culprit,
+                         is_in_fifo ? "sent a chunk that makes no sense"
+                                    : "named a buffer that is outside its heap",
                          call);
   }
 }

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/fixed_text.hpp"
+#include "bootstrap/roster.hpp"
 #include "protocol/workspace.hpp"
 
 namespace ub::detail {
@@ -30,6 +31,7 @@ struct Refuser {
 };
 std::optional<Refuser> refuser_in(const Fault& fault);
 
-std::string describe(const Fault& fault);
+/// Of a fault that names world ranks.
+std::string describe(const Fault& fault, const Roster& roster);
 
 }  // namespace ub::detail

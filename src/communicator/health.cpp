@@ -48,12 +48,14 @@ void raise_error_word(MemoryDriver& driver, const Memory& workspace) {
 
 }  // namespace
 
-Health::Health(const ManagerCore& manager, std::uint64_t topic, MemoryPointer workspace,
+Health::Health(const ManagerCore& manager, Roster roster, std::uint64_t topic,
+               MemoryPointer workspace, std::weak_ptr<Port> port,
                const CommunicatorOptions& options)
     : mailbox_(manager.driver().memory->create_mailbox()),
       driver_(manager.driver().memory),
       workspace_(std::move(workspace)),
-      nodes_(manager.nodes()),
+      port_(std::move(port)),
+      roster_(std::move(roster)),
       log_(manager.log()),
       topic_(topic),
       announce_(manager.links().announcer()),
@@ -72,10 +74,11 @@ std::optional<Error> Health::failure() {
     if (!manager_has_failed) return std::nullopt;
     const Error cause = manager_->cause();
     Fault fault =
-        abort_by(nodes_.rank(),
+        abort_by(roster_.own_world_rank(),
                  fmt::format("another collective of its manager has failed: {}", cause.what()));
     fault.first_code = static_cast<Word>(cause.code());
-    fault.culprit = std::clamp(cause.rank().value_or(nodes_.rank()), 0, nodes_.world_size() - 1);
+    fault.culprit = std::clamp(cause.rank().value_or(roster_.own_world_rank()), 0,
+                               roster_.ranks_in_world() - 1);
     request_everywhere(fault);
   }
   const std::scoped_lock lock(mutex_);
@@ -92,7 +95,7 @@ std::optional<Error> Health::failure() {
 Error Health::error_of(const Fault& fault) const {
   const bool is_passed_on = has_code(fault, ErrorCode::aborted) && fault.first_code != 0;
   const auto code = static_cast<ErrorCode>(is_passed_on ? fault.first_code : fault.code);
-  std::string text = describe(fault);
+  std::string text = describe(fault, roster_);
   auto culprit = static_cast<int>(fault.culprit);
   if (const auto refuser = refuser_in(fault)) {
     culprit = refuser->rank;
@@ -100,7 +103,7 @@ Error Health::error_of(const Fault& fault) const {
   } else if (has_code(fault, ErrorCode::peer_lost) && peers_[culprit].end) {
     text += "; it has destroyed this communicator";
   }
-  return {code, text, culprit};
+  return {code, text, culprit, roster_.group_rank_of(culprit)};
 }
 
 bool Health::awaits_reason() {
@@ -121,11 +124,11 @@ Fault Health::found_fault() const {
   const bool is_reported =
       is_set(box.has_report) && !(is_traced && has_code(box.report, ErrorCode::timeout));
   Fault fault = is_reported ? box.report : box.request;
-  if (!makes_sense(fault, nodes_.world_size())) {
-    return abort_by(nodes_.rank(), "a peer reported a fault that makes no sense");
+  if (!makes_sense(fault, roster_.ranks_in_world())) {
+    return abort_by(roster_.own_world_rank(), "a peer reported a fault that makes no sense");
   }
-  const int reporter = nodes_.rank_at(static_cast<int>(fault.reporter));
-  int culprit = nodes_.rank_at(static_cast<int>(fault.culprit));
+  const int reporter = roster_.world_rank_at(static_cast<int>(fault.reporter));
+  int culprit = roster_.world_rank_at(static_cast<int>(fault.culprit));
   if (is_reported && has_code(fault, ErrorCode::timeout)) {
     culprit = waits_.trace(reporter, culprit, WaitChain::Clock::now());
   }
@@ -148,7 +151,7 @@ void Health::check_report() {
 }
 
 void Health::abort(std::string_view reason) {
-  request_everywhere(abort_by(nodes_.rank(), reason));
+  request_everywhere(abort_by(roster_.own_world_rank(), reason));
   failure();
   try {
     // Or a later replay here could pair up with the call that this rank skipped.
@@ -159,10 +162,10 @@ void Health::abort(std::string_view reason) {
 
 void Health::announce_refusal(std::string_view reason) {
   const std::scoped_lock lock(mutex_);
-  Peer& own = peers_[nodes_.rank()];
+  Peer& own = peers_[roster_.own_world_rank()];
   own.refused_for = reason;
-  announce_(
-      notice_of(topic_, {News::Kind::refusal, ++own.refusals, abort_by(nodes_.rank(), reason)}));
+  announce_(notice_of(
+      topic_, {News::Kind::refusal, ++own.refusals, abort_by(roster_.own_world_rank(), reason)}));
 }
 
 void Health::announce_end(Word next_call) const {
@@ -178,8 +181,8 @@ void Health::request(const Fault& fault) {
   Mailbox& box = *mailbox();
   if (const std::scoped_lock lock(mutex_); !is_set(box.has_request)) {
     box.request = fault;
-    box.request.reporter = nodes_.local_index_of(static_cast<int>(fault.reporter));
-    box.request.culprit = nodes_.local_index_of(static_cast<int>(fault.culprit));
+    box.request.reporter = roster_.local_index_of(static_cast<int>(fault.reporter));
+    box.request.culprit = roster_.local_index_of(static_cast<int>(fault.culprit));
     std::atomic_ref(box.has_request).store(1, std::memory_order_release);
   }
   if (has_code(fault, ErrorCode::aborted) || has_code(fault, overlap)) fails_at_once_ = true;
@@ -194,14 +197,22 @@ void Health::watch_waits() {
   const auto local_mask = static_cast<std::uint32_t>(waiting);
   const std::scoped_lock lock(mutex_);
   // A rank's last messages may come after the news of its end. So it is lost only to a later call.
-  for (int rank = 0; rank < nodes_.world_size() && local_mask != 0; ++rank) {
+  for (int rank = 0; rank < roster_.ranks_in_world() && local_mask != 0; ++rank) {
     const auto& end = peers_[rank].end;
-    if (end && static_cast<std::int32_t>((waiting >> 32) - *end) >= 0) on_ranks_gone(1U << rank);
+    if (end && static_cast<std::int32_t>((waiting >> 32) - *end) >= 0 && has_closed(rank))
+      on_ranks_gone(1U << rank);
   }
-  if (const auto ranks =
-          waits_.observe(nodes_.rank(), nodes_.ranks_at(local_mask), WaitChain::Clock::now())) {
+  if (const auto ranks = waits_.observe(
+          roster_.own_world_rank(), roster_.world_ranks_at(local_mask), WaitChain::Clock::now())) {
     announce_(notice_of(topic_, {.kind = News::Kind::waiting, .number = *ranks}));
   }
+}
+
+// Its last credit for a send belongs to no call, and may still be on its way from another node.
+bool Health::has_closed(int world_rank) const {
+  const std::optional<int> rank = roster_.group_rank_of(world_rank);
+  const auto port = port_.lock();
+  return !rank || roster_.nodes().is_near(*rank) || !port || port->has_closed(*rank);
 }
 
 void Health::forget_on_error() {
@@ -214,7 +225,8 @@ void Health::note_report() {
 }
 
 void Health::on_ranks_gone(std::uint32_t ranks) {
-  std::atomic_ref(mailbox()->gone).fetch_or(nodes_.local_mask_of(ranks), std::memory_order_release);
+  std::atomic_ref(mailbox()->gone)
+      .fetch_or(roster_.local_mask_of(ranks), std::memory_order_release);
 }
 
 void Health::on_notice(int rank, const Notice& notice) {
@@ -237,7 +249,7 @@ void Health::on_notice(int rank, const Notice& notice) {
     }
     return;
   }
-  if (!makes_sense(news.fault, nodes_.world_size())) return;
+  if (!makes_sense(news.fault, roster_.ranks_in_world())) return;
   request(news.fault);
   if (awaits_reason() || failure() || std::exchange(has_raised_, true)) return;
   // A kernel that waits finds the request without this, and the driver may wait for that kernel.

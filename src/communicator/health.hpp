@@ -29,9 +29,10 @@ class Health final : public PeerLinks::Listener,
  public:
   using Callback = std::function<void(const Error&)>;
 
-  /// `topic` is the communicator's name among the ranks, and `workspace` this rank's.
-  Health(const ManagerCore& manager, std::uint64_t topic, MemoryPointer workspace,
-         const CommunicatorOptions& options);
+  /// `topic` is the communicator's name among the ranks, and `workspace` this rank's. `port` is
+  /// its way to other nodes, if it has any.
+  Health(const ManagerCore& manager, Roster roster, std::uint64_t topic, MemoryPointer workspace,
+         std::weak_ptr<Port> port, const CommunicatorOptions& options);
 
   [[nodiscard]] Mailbox* mailbox() const { return reinterpret_cast<Mailbox*>(mailbox_->data()); }
 
@@ -70,7 +71,7 @@ class Health final : public PeerLinks::Listener,
     std::optional<Word> end;
   };
 
-  // Here a Fault names ranks. In the mailbox it names local indices.
+  // Here a Fault names world ranks. In the mailbox it names local indices.
   void request_everywhere(const Fault& fault);
   /// Asks this rank's kernels to give up.
   void request(const Fault& fault);
@@ -83,12 +84,15 @@ class Health final : public PeerLinks::Listener,
   bool awaits_reason();
   /// Tells the peers whom this rank's kernels wait for, and the kernels who will never come.
   void watch_waits();
+  /// Whether nothing more will come from a member that has destroyed its communicator.
+  [[nodiscard]] bool has_closed(int world_rank) const;
   void call_back(const Error& error);
 
   MemoryPointer mailbox_;
   std::shared_ptr<MemoryDriver> driver_;
   MemoryPointer workspace_;
-  Nodes nodes_;
+  std::weak_ptr<Port> port_;
+  Roster roster_;
   Log log_;
   std::uint64_t topic_;
   PeerLinks::Announcer announce_;

@@ -1,3 +1,4 @@
+#include <cstring>
 #include <deque>
 
 #include "bootstrap/threads.hpp"
@@ -21,6 +22,10 @@ class HostLauncher final : public Launcher {
   }
 
   void add(Word* word, Word value, Stream /*stream*/) override { add_locally(word, value); }
+
+  void store(void* to, std::span<const std::byte> words, Stream /*stream*/) override {
+    std::memcpy(to, words.data(), words.size());
+  }
 
  private:
   template <class Run>

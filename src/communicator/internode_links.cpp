@@ -33,15 +33,18 @@ Server server_for(const Sizing& sizing) {
 
 }  // namespace
 
-InternodeLinks::InternodeLinks(ManagerCore& manager, const Planner& planner)
-    : server_(server_for(planner.sizing)), routes_(routes_of(manager.nodes())) {
+InternodeLinks::InternodeLinks(ManagerCore& manager, Group& group, const Nodes& nodes,
+                               const Planner& planner, const FifoLayout& fifos)
+    : server_(server_for(planner.sizing)), routes_(routes_of(nodes)) {
   MemoryDriver& memory = *manager.driver().memory;
-  manager.group().agree("making room for partial sums", [&] {
+  group.agree("making room for partial sums", [&] {
     partial_sums_ = memory.create_private(planner.max_blocks * sizeof(PartialSums));
     memory.fill(partial_sums_->data(), 0, planner.max_blocks * sizeof(PartialSums));
   });
-  port_ = manager.fabric().open_port(manager.group(), memory, planner.max_blocks, server_);
-  routes_.rings = port_->rings();
+  port_ = manager.fabric().open_port(
+      group, nodes, memory, {planner.max_blocks, fifos.port_channels(), fifos.far_slot_bytes()},
+      server_);
+  routes_.rings = port_->rings(Purpose::pipeline);
   routes_.partial_sums = reinterpret_cast<PartialSums*>(partial_sums_->data());
 }
 

@@ -7,6 +7,7 @@
 #include "collectives/reduce/parameters.hpp"
 #include "config.hpp"
 #include "manager/registry.hpp"
+#include "protocol/fifo/messages.hpp"
 #include "protocol/internode/internode.hpp"
 #include "protocol/kernel.hpp"
 
@@ -48,6 +49,7 @@ struct Launch {
   std::optional<Internode> internode{};       ///< Where there are several nodes.
   KnownAllocationPointer registered_input{};  ///< Peers keep their mappings while it is held.
   std::optional<LeadingSum> leading_sum{};
+  std::span<const Message> messages{};  ///< Of a call of sends and receives.
 };
 
 /// Runs the kernels on one backend.
@@ -59,6 +61,8 @@ class Launcher {
   virtual void launch(const Call& call, const Launch& launch, Port* port, Stream stream) = 0;
   /// Adds to a word of this rank's Control, between the calls of `stream`.
   virtual void add(Word* word, Word value, Stream stream) = 0;
+  /// Stores whole words into this rank's workspace, in the same way. A graph keeps their values.
+  virtual void store(void* to, std::span<const std::byte> words, Stream stream) = 0;
 };
 
 std::unique_ptr<Launcher> host_launcher(int threads_per_block);

@@ -15,19 +15,47 @@ struct Prepared : C::Parameters {
   Launch launch;
 };
 
+/// For a call of `C` that goes through the FIFOs of `set`, before its buffers are attached.
+template <ByFifos C>
+void plan_by_fifos(const CommunicatorCore& core, const FifoSet& set, Prepared<C>& call) {
+  // With the Internode, they fit into the 4 KiB that CUDA 12.0 allows.
+  static_assert(sizeof(typename C::Parameters) + sizeof(Internode) <= 4096);
+  call.fifos = set;
+  call.plan.algorithm = Algorithm::two_shot;
+  call.plan.grid = core.fifos().blocks;
+  call.launch.operation = operation_of<C>;
+  call.launch.kernel = kernel_of<typename C::Kernel>;
+  call.launch.internode = {core.links() ? core.links()->routes() : Routes{}, {}};
+}
+
+template <Description C>
+  requires ByFifos<C>
+Prepared<C> prepare(const CommunicatorCore& core, const typename C::Arguments& arguments,
+                    Stream stream) {
+  require(C::check(arguments, core.nodes().world_size()));
+  Prepared<C> call{};
+  CallBuilder builder = core.builder_of(call, stream);
+  plan_by_fifos(core, core.fifos().for_collectives, call);
+  Signature signature = C::bind(builder, call, arguments);
+  signature.operation = operation_of<C>;
+  builder.sign(signature);
+  call.launch.key = key_of(C::traits, signature.type, call.op, call.team.size, false, 0);
+  call.launch.buffers = builder.pointers();
+  return call;
+}
+
 /// Checks the arguments of a call of the collective `C`, chooses its algorithm, and gives what its
 /// kernel needs. Dropping the result leaves nothing changed.
 template <Description C>
+  requires ByAlgorithms<C>
 Prepared<C> prepare(const CommunicatorCore& core, const typename C::Arguments& arguments,
                     Stream stream) {
-  const Nodes& nodes = core.manager().nodes();
+  const Nodes& nodes = core.nodes();
   require(C::check(arguments, nodes.world_size()));
   Prepared<C> call{};
   Launch& launch = call.launch;
   const Partition partition = C::set_sizes(call, arguments, nodes.rank(), nodes.world_size());
-  CallBuilder builder(call, core.team(), nodes, [&core, stream](const Buffer& buffer) {
-    return core.locate(buffer, stream);
-  });
+  CallBuilder builder = core.builder_of(call, stream);
   Signature signature = C::bind(builder, call, arguments);
   signature.operation = launch.operation = operation_of<C>;
 
@@ -54,16 +82,22 @@ Prepared<C> prepare(const CommunicatorCore& core, const typename C::Arguments& a
   return call;
 }
 
-/// Makes a call. Whatever stops it from being launched counts as a refusal.
-template <Description C>
-void make_call(CommunicatorCore& core, const typename C::Arguments& arguments, Stream stream) {
+/// Whatever stops `launch` from launching its call counts as a refusal.
+auto or_refuse(CommunicatorCore& core, Stream stream, auto launch) {
   try {
-    const Prepared<C> call = prepare<C>(core, arguments, stream);
-    core.launch(call, call.launch, stream);
+    return launch();
   } catch (const std::exception& error) {
     core.refuse(error.what(), stream);
     throw;
   }
+}
+
+template <Description C>
+void make_call(CommunicatorCore& core, const typename C::Arguments& arguments, Stream stream) {
+  or_refuse(core, stream, [&] {
+    const Prepared<C> call = prepare<C>(core, arguments, stream);
+    core.launch(call, call.launch, stream);
+  });
 }
 
 }  // namespace ub::detail

@@ -58,6 +58,8 @@ void ManagerCore::start_listening() {
   group_.agree("listening for its peers", [&] {
     roll_call = std::make_shared<RollCall>(group_, links(), failure_);
     links().add_listener(roll_call);
+    member_gather_ = std::make_shared<MemberGather>(group_, links(), roll_call);
+    links().add_listener(member_gather_);
     if (!driver_.ipc || world_size() == 1 || nodes().are_several()) return;
     registry_ =
         std::make_shared<Registry>(driver_, table_, nodes().local_index_of(rank()), failure_);
@@ -137,11 +139,20 @@ void ManagerCore::reserve(std::size_t bytes) {
   segments_.push_back(std::move(memory));
 }
 
-SharedMemory ManagerCore::map_memory(std::size_t bytes) {
-  SharedMemory memory = wiring_->map(bytes);
-  group_.agree("checking its peers' memory", [&] {
-    for (const int peer : nodes().near())
-      check_size(*memory[nodes().local_index_of(peer)], peer, bytes);
+Group ManagerCore::group_of(const Roster& roster) {
+  const auto all_gather = [this, &roster](auto mine, auto all, auto timeout) {
+    member_gather_->all_gather(roster, mine, all, timeout, group_.while_waiting());
+  };
+  return {callback_bootstrap(roster.nodes().rank(), roster.nodes().world_size(), all_gather),
+          group_.timeout(), roster.members()};
+}
+
+SharedMemory ManagerCore::map_memory(Group& group, const Nodes& nodes, std::size_t bytes) {
+  SharedMemory memory =
+      &group == &group_ ? wiring_->map(bytes) : wiring_->map_among(group, nodes, bytes);
+  group.agree("checking its peers' memory", [&] {
+    for (const int peer : nodes.near())
+      check_size(*memory[nodes.local_index_of(peer)], peer, bytes);
   });
   return memory;
 }

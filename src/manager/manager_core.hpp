@@ -16,6 +16,7 @@
 #include "collectives/tuning_table.hpp"
 #include "device/placement.hpp"
 #include "manager/manager_failure.hpp"
+#include "manager/member_gather.hpp"
 #include "manager/peer_allocations.hpp"
 #include "manager/registry.hpp"
 #include "manager/share.hpp"
@@ -55,8 +56,11 @@ class ManagerCore {
     return std::unique_lock(setup_mutex_);
   }
   [[nodiscard]] Group& group() { return group_; }
-  /// The same amount from every rank of this node, mapped and proven. Collective.
-  SharedMemory map_memory(std::size_t bytes);
+  /// For the set-up of some ranks, in which the others take no part. `roster` outlives it.
+  [[nodiscard]] Group group_of(const Roster& roster);
+  /// The same amount from every rank of this node that is in `group`, mapped and proven.
+  /// Collective.
+  SharedMemory map_memory(Group& group, const Nodes& nodes, std::size_t bytes);
 
   /// Where a buffer is in the heap, if it is there. Throws for one that a kernel must not touch.
   [[nodiscard]] std::optional<Location> locate(const void* data, std::size_t bytes, Stream stream,
@@ -111,6 +115,7 @@ class ManagerCore {
   std::shared_ptr<Heap> heap_;
   MemoryPointer table_;
   std::shared_ptr<ManagerFailure> failure_;
+  std::shared_ptr<MemberGather> member_gather_;
   std::shared_ptr<Registry> registry_;
   std::unique_ptr<PeerAllocations> peer_allocations_;
 

@@ -130,11 +130,9 @@ void RollCall::on_notice(int rank, const Notice& notice) {
   std::memcpy(static_cast<void*>(&answer), notice.words.data(), sizeof answer);
   const std::scoped_lock lock(mutex_);
   members_[rank].steps = answer.steps;
-  if (answer.code != 0) {  // It comes from another process, so it may hold anything.
-    const bool is_known = answer.code > 0 && answer.code <= static_cast<int>(ErrorCode::io);
-    members_[rank].withdrawal.emplace(
-        is_known ? static_cast<ErrorCode>(answer.code) : ErrorCode::system, answer.text.str(),
-        std::clamp(answer.culprit, 0, size_ - 1));
+  if (answer.code != 0) {
+    members_[rank].withdrawal.emplace(code_from_peer(answer.code), answer.text.str(),
+                                      std::clamp(answer.culprit, 0, size_ - 1));
   }
   changed_.notify_all();
 }

@@ -63,7 +63,7 @@ void Share::connect(ManagerCore& manager, const void* pointer) {
                  region_.size - skipped};
   });
   id_ = offers.front().id;
-  flags_ = manager.map_memory(sizeof(BarrierFlags));
+  flags_ = manager.map_memory(manager.group(), manager.nodes(), sizeof(BarrierFlags));
 
   manager.group().agree("clearing a shared region's flags", [&] {
     peers_.rank = manager.rank();

@@ -36,9 +36,16 @@ SharedMemory Wiring::map(std::size_t bytes) {
   return memory;
 }
 
-SharedMemory Wiring::map_as_chosen(std::size_t bytes) {
-  SharedMemory memory = nccl_ ? nccl_->map(site(), bytes) : map_by_ipc(site(), *links_, bytes);
-  prove_mapping(site(), memory);
+SharedMemory Wiring::map_among(Group& group, const Nodes& nodes, std::size_t bytes) {
+  const MappingSite members{group, nodes, *driver_.memory, device_};
+  // All ranks of an NCCL communicator take part in each of its windows.
+  const auto nccl = nccl_ ? open_nccl(members, driver_, preferences_.nccl) : nullptr;
+  return map_by(nccl.get(), members, bytes);
+}
+
+SharedMemory Wiring::map_by(NcclMapping* nccl, const MappingSite& site, std::size_t bytes) {
+  SharedMemory memory = nccl != nullptr ? nccl->map(site, bytes) : map_by_ipc(site, *links_, bytes);
+  prove_mapping(site, memory);
   return memory;
 }
 

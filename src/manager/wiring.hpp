@@ -29,6 +29,8 @@ class Wiring {
   /// Memory of every rank of this node, mapped and proven. Collective. The first call settles the
   /// mapping and the nodes, by trying them, and then opens the network.
   SharedMemory map(std::size_t bytes);
+  /// The same among the members of a sub-group, once the mapping is settled. Only they take part.
+  SharedMemory map_among(Group& group, const Nodes& nodes, std::size_t bytes);
 
   [[nodiscard]] const Nodes& nodes() const { return nodes_; }
   [[nodiscard]] PeerLinks& links() const { return *links_; }
@@ -40,7 +42,9 @@ class Wiring {
  private:
   [[nodiscard]] MappingSite site() const { return {group_, nodes_, *driver_.memory, device_}; }
   void link_node();
-  SharedMemory map_as_chosen(std::size_t bytes);
+  SharedMemory map_as_chosen(std::size_t bytes) { return map_by(nccl_.get(), site(), bytes); }
+  /// By `ipc` where `nccl` is null.
+  SharedMemory map_by(NcclMapping* nccl, const MappingSite& site, std::size_t bytes);
   SharedMemory choose_and_map(std::size_t bytes);
   /// Whether the nodes have changed.
   bool split_nodes();

@@ -40,6 +40,11 @@ struct Shards {
     const std::size_t begin = rank * each + least(rank, extra);
     return {begin, begin + each + (rank < extra ? 1 : 0)};
   }
+  /// For rows that can be counted in 32 bits.
+  [[nodiscard]] UB_HOST_DEVICE std::uint32_t owner_of(std::uint32_t row) const {
+    const auto fewer = static_cast<std::uint32_t>(each);
+    return row < extra * (fewer + 1) ? row / (fewer + 1) : (row - extra) / fewer;
+  }
   [[nodiscard]] UB_HOST_DEVICE std::size_t largest() const { return of(0).end; }
 };
 

@@ -286,6 +286,9 @@ class Exchange {
            (word == field::digest ? block_.scratch().entry[entry::refusals] : 0);
   }
 
+  [[nodiscard]] UB_DEVICE Word sequence() const {
+    return block_.scratch().entry[entry::counter] >> sequence_shift;
+  }
   [[nodiscard]] UB_DEVICE std::uint32_t stamp() const { return stamp_; }
   [[nodiscard]] UB_DEVICE const Team& team() const { return call_.team; }
 
@@ -307,9 +310,6 @@ class Exchange {
     return residency_at(own()) + peer;
   }
 
-  [[nodiscard]] UB_DEVICE Word sequence() const {
-    return block_.scratch().entry[entry::counter] >> sequence_shift;
-  }
   [[nodiscard]] UB_DEVICE Word compared_kind_bits(int peer) const {
     const bool is_silent = (call_.silent_ranks & (1U << peer | 1U << team().rank)) != 0;
     return ~(is_silent ? call_.silent_bits : 0);

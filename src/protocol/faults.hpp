@@ -117,9 +117,9 @@ UB_DEVICE void describe_fault(const Call& call, Word sequence, ErrorCode code, u
 /// Returns once every rank's error word is set. Only then may the caller overwrite its buffers or
 /// hand them back: a peer that goes on to read them is sure to see its error word afterwards.
 /// That holds for a fault that was only heard of too, whose finder may not have reached everybody.
-UB_DEVICE_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode code,
-                                   unsigned suspects, Awaited awaited) {
-  const Team& team = call.team;
+/// Where the fault is new, `describe(fault)` fills it in.
+template <class Describe>
+UB_DEVICE void tell_every_rank(const Team& team, Describe describe) {
   Control& own = *team.own;
   if (load_relaxed(&own.claimed) != 0 || exchange_locally(&own.claimed, 1) != 0) {
     // The thread that claimed it is running, and waits for nothing.
@@ -130,7 +130,7 @@ UB_DEVICE_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode co
   Fault* fault = &own.faults[team.rank];
   const Word error = load_acquire(&own.error);
   if (error == 0) {
-    describe_fault(call, sequence, code, suspects, awaited, *fault);
+    describe(*fault);
   } else {
     copy_fault(fault, error > max_node_ranks ? &team.mailbox->request : &own.faults[error - 1]);
   }
@@ -145,6 +145,29 @@ UB_DEVICE_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode co
   fence();
   store_release(&own.published, 1);
   if (load_relaxed(&team.mailbox->traps) != 0) end_context();
+}
+
+UB_DEVICE_OUT_OF_LINE void give_up(const Call& call, Word sequence, ErrorCode code,
+                                   unsigned suspects, Awaited awaited) {
+  tell_every_rank(call.team, [&](Fault& fault) {
+    describe_fault(call, sequence, code, suspects, awaited, fault);
+  });
+}
+
+/// The same for a fault in a FIFO, whose two signatures are not those of the headers.
+UB_DEVICE_OUT_OF_LINE void give_up_over(const Team& team, Word sequence, ErrorCode code,
+                                        int culprit, const Word* ours, const Word* theirs) {
+  tell_every_rank(team, [&](Fault& fault) {
+    fault.code = static_cast<Word>(code);
+    fault.reporter = team.rank;
+    fault.culprit = culprit;
+    fault.sequence = sequence;
+    fault.awaited = Awaited::chunks;
+    for (int i = 0; i < field::signature; ++i) {
+      fault.reporters_signature[i] = ours[i];
+      fault.culprits_signature[i] = theirs[i];
+    }
+  });
 }
 
 /// For a wait that has used up its spins. It is out of line because a kernel has many waits, and

@@ -51,7 +51,7 @@ struct Findings {
 
 /// Its base and its size.
 UB_DEVICE Vector load_segment(const Team& team, Word segment, int rank) {
-  return load_vector(reinterpret_cast<const Vector*>(&team.segments->entries[segment][rank]));
+  return load_vector(reinterpret_cast<const Vector*>(&team.segment(segment, rank)));
 }
 
 /// Where peers can read this rank's input. A graph's may have been registered since its capture, or
@@ -59,7 +59,7 @@ UB_DEVICE Vector load_segment(const Team& team, Word segment, int rank) {
 UB_DEVICE Word locate_input(const Call& call) {
   const Word location = call.header[field::signature + slot::input];
   if (is_in_heap(location) || location == staged) return location;
-  const auto& own = call.team.segments->entries[location >> offset_bits][call.team.rank];
+  const auto& own = call.team.segment(location >> offset_bits, call.team.rank);
   return load_relaxed(&own.size) != 0 ? location : staged;
 }
 

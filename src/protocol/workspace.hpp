@@ -59,8 +59,9 @@ UB_HOST_DEVICE Word location_word(std::size_t row, std::size_t offset) {
 }
 UB_HOST_DEVICE bool is_in_heap(Word location) { return location >> offset_bits < max_segments; }
 
-/// `results` are packets that their sender can make only after a wait of its own.
-enum class Awaited : Word { nothing, header, packets, results, barrier };
+/// `results` are packets that their sender can make only after a wait of its own. `chunks` are
+/// those of a FIFO, or the credit for them.
+enum class Awaited : Word { nothing, header, packets, results, barrier, chunks };
 
 /// Why a communicator failed. It is passed on unchanged, so that all ranks can tell the same story.
 struct Fault {
@@ -72,6 +73,7 @@ struct Fault {
   Awaited awaited;
   Word timeout_nanoseconds;
   Word reporters_signature[field::signature];
+  /// Of an `invalid_argument`, it holds details that only the call's collective can read.
   Word culprits_signature[field::signature];
   Word reason[50];  ///< An abort's text.
 };
@@ -160,10 +162,16 @@ struct Team {
   const SegmentTable* segments;
   Mailbox* mailbox;
   Word* manager_failed;
+  /// 4 bits for each rank: its local index in the manager, by which the SegmentTable knows it.
+  Word columns;
 
   static constexpr std::size_t packets_offset = round_up(sizeof(Control), std::size_t{4096});
 
   [[nodiscard]] UB_HOST_DEVICE unsigned all_ranks() const { return (1U << size) - 1; }
+  [[nodiscard]] UB_HOST_DEVICE const SegmentTable::Entry& segment(Word row, int owner) const {
+    static_assert(max_node_ranks <= 16);
+    return segments->entries[row][columns >> 4 * owner & 15];
+  }
   /// The peers in rank order, from 0 on.
   [[nodiscard]] UB_HOST_DEVICE int nth_peer(int number) const {
     return number + (number >= rank ? 1 : 0);

@@ -11,13 +11,28 @@
 
 namespace ub::detail {
 
-/// Carries the messages of one communicator's Rings. Its links go to this rank's counterparts, in
-/// their order. Dropping it waits for nobody: what was posted is still delivered.
+/// A port has Rings for each. The pipeline's links go to this rank's counterparts, and those of the
+/// FIFOs to every rank of the other nodes. Both are in rank order.
+enum class Purpose { pipeline, fifos };
+inline constexpr std::size_t purposes = 2;
+
+struct PortShape {
+  int channels;  ///< Of the pipeline.
+  int fifo_channels;
+  std::uint32_t fifo_slot_bytes;
+};
+
+/// Carries the messages of one communicator's Rings. Dropping it waits for nobody: what was posted
+/// is still delivered.
 class Port {
  public:
   virtual ~Port() = default;
 
-  [[nodiscard]] virtual const Rings& rings() const = 0;
+  [[nodiscard]] virtual const Rings& rings(Purpose purpose) const = 0;
+  /// Of its memory.
+  [[nodiscard]] virtual std::size_t size() const = 0;
+  /// Whether a rank has dropped its port, and all that it sent has been counted.
+  [[nodiscard]] virtual bool has_closed(int rank) const = 0;
   /// Sends what has been posted and counts what has arrived, unless another thread is doing so.
   /// It never waits, and makes no CUDA call. Whether anything moved.
   virtual bool serve() noexcept = 0;
@@ -32,9 +47,9 @@ enum class Server { caller, progress_thread };
 /// only after all that its ports have sent.
 class Fabric : public FarLinks {
  public:
-  /// Collective.
-  virtual std::shared_ptr<Port> open_port(Group& group, MemoryDriver& driver, int channels,
-                                          Server server) = 0;
+  /// Collective over `group`, whose ranks are on `nodes`.
+  virtual std::shared_ptr<Port> open_port(Group& group, const Nodes& nodes, MemoryDriver& driver,
+                                          const PortShape& shape, Server server) = 0;
   /// The library, and its transports to the other nodes.
   [[nodiscard]] virtual std::string describe() const = 0;
 };

@@ -11,17 +11,20 @@
 namespace ub::detail {
 
 inline constexpr std::uint32_t ring_slots = 4;
+/// In the rings of the pipeline.
 inline constexpr std::uint32_t ring_slot_bytes = 512 << 10;
 
-/// How a kernel and its port tell each other of one channel's messages. Each count has one writer,
-/// which releases with it what it counts.
+/// How a kernel and its port tell each other of one channel's messages, by link. Each count has one
+/// writer, which releases with it what it counts.
 struct Doorbell {
   // Written by the kernel.
-  alignas(128) std::uint64_t posted;                 ///< Messages, the same number on every link.
-  std::uint64_t sizes[ring_slots][max_world_ranks];  ///< Of each, by link.
+  alignas(128) std::uint64_t posted[max_world_ranks];
+  std::uint64_t sizes[ring_slots][max_world_ranks];  ///< Of each that is posted.
+  std::uint64_t consumed[max_world_ranks];  ///< Of those received, if the sender needs to know.
 
   // Written by the port.
-  alignas(128) std::uint64_t received[max_world_ranks];  ///< By link.
+  alignas(128) std::uint64_t received[max_world_ranks];
+  std::uint64_t credited[max_world_ranks];  ///< The other end's `consumed`.
 };
 
 /// A port has channels, and a link to each of some ranks. Each channel has a ring of slots out and
@@ -32,6 +35,7 @@ struct Rings {
   std::byte* base;
   int channels;
   int links;
+  std::uint32_t slot_bytes;  ///< A multiple of 128.
 
   enum Way { out, in };
 
@@ -42,11 +46,11 @@ struct Rings {
   [[nodiscard]] UB_HOST_DEVICE std::byte* end_of(Way way, int channel, int link,
                                                  std::uint64_t number) const {
     const std::size_t ring = (channel * links + link) * 2 + way;
-    return base + slots_offset() + (ring * ring_slots + number % ring_slots + 1) * ring_slot_bytes -
+    return base + slots_offset() + (ring * ring_slots + number % ring_slots + 1) * slot_bytes -
            sizeof(std::uint64_t);
   }
   [[nodiscard]] std::size_t size() const {
-    return slots_offset() + std::size_t{2} * channels * links * ring_slots * ring_slot_bytes;
+    return slots_offset() + std::size_t{2} * channels * links * ring_slots * slot_bytes;
   }
 
  private:

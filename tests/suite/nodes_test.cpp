@@ -80,11 +80,11 @@ detail::Traffic network_traffic(const Rank& rank, Communicator& comm,
   if (!links) throw std::logic_error("there is no network");
   const detail::Rings& rings = links->routes().rings;
   const detail::Doorbell& doorbell = rings.doorbell(0);
-  const std::uint64_t first = doorbell.posted;
+  const std::uint64_t first = doorbell.posted[0];
   call();
   comm.synchronize(rank.stream());
-  detail::Traffic traffic{0, static_cast<int>(doorbell.posted - first)};
-  for (std::uint64_t message = first; message < doorbell.posted; ++message) {
+  detail::Traffic traffic{0, static_cast<int>(doorbell.posted[0] - first)};
+  for (std::uint64_t message = first; message < doorbell.posted[0]; ++message) {
     for (int link = 0; link < rings.links; ++link) {
       const std::size_t flag = sizeof(std::uint64_t);
       traffic.bytes += doorbell.sizes[message % detail::ring_slots][link] + flag;

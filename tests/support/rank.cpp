@@ -70,6 +70,7 @@ detail::Sizing Rank::cramped_sizing() const {
   sizing.has_links = true;
   sizing.chunk_bytes = 8 << 10;
   sizing.channel_bytes = 1 << 10;
+  sizing.fifo_bytes = 12 << 10;
   sizing.host_blocks = 3;
   sizing.host_threads = size() <= 4 ? 3 : 2;
   return sizing;
@@ -124,7 +125,7 @@ Communicator sized_communicator(UserBuffersManager& manager, const detail::Sizin
                                 const CommunicatorOptions& options) {
   using detail::Access;
   return Access::wrap<Communicator>(
-      std::make_shared<detail::CommunicatorCore>(Access::core(manager), options, sizing));
+      detail::make_communicator(Access::core(manager), options, sizing));
 }
 
 }  // namespace ub::test

@@ -21,6 +21,8 @@ struct Shape {
 Shape shape_of(DataType type) {
   if (type == DataType::f16) return {5, 10};
   if (type == DataType::bf16) return {8, 7};
+  if (type == DataType::f8_e4m3) return {4, 3};
+  if (type == DataType::f8_e5m2) return {5, 2};
   return type == DataType::f32 ? Shape{8, 23} : Shape{11, 52};
 }
 
@@ -30,7 +32,8 @@ Number fold(ReduceOp op, const std::vector<Number>& terms) {
   if (op == ReduceOp::min) return *std::ranges::min_element(terms);
   if (op == ReduceOp::max) return *std::ranges::max_element(terms);
   Number total = terms[0];
-  for (std::size_t i = 1; i < terms.size(); ++i) total += terms[i];
+  for (std::size_t i = 1; i < terms.size(); ++i)
+    total = op == ReduceOp::prod ? total * terms[i] : total + terms[i];
   return total;
 }
 
@@ -42,7 +45,8 @@ std::uint64_t reduce_floats(DataType type, ReduceOp op, const std::vector<std::u
   for (char node = 'a'; node <= std::ranges::max(layout); ++node) {
     terms.clear();
     for (std::size_t rank = 0; rank < bits.size(); ++rank) {
-      if (layout[rank] == node) terms.push_back(static_cast<Number>(decode(type, bits[rank])));
+      const auto term = static_cast<Number>(decode(type, bits[rank]));
+      if (layout[rank] == node) terms.push_back(term * static_cast<Number>(options_of(op).scale));
     }
     partials.push_back(fold(op, terms));
   }
@@ -55,9 +59,26 @@ std::uint64_t reduce_integers(ReduceOp op, const std::vector<std::uint64_t>& bit
   const auto value = [](std::uint64_t term) { return static_cast<Integer>(term); };
   if (op == ReduceOp::min) return std::ranges::min(bits, {}, value);
   if (op == ReduceOp::max) return std::ranges::max(bits, {}, value);
-  std::uint64_t total = 0;
-  for (const std::uint64_t term : bits) total += term;
-  return op == ReduceOp::avg ? value(total) / static_cast<Integer>(bits.size()) : total;
+  std::uint64_t total = op == ReduceOp::prod ? 1 : 0;
+  for (const std::uint64_t term : bits)
+    total = op == ReduceOp::prod ? total * term : total + static_cast<std::uint64_t>(value(term));
+  // The sum of an 8-bit average does not wrap around.
+  using Sum = std::conditional_t<sizeof(Integer) == 1, int, Integer>;
+  return op == ReduceOp::avg ? static_cast<Sum>(total) / static_cast<Sum>(bits.size()) : total;
+}
+
+std::uint64_t reduce_element(DataType type, ReduceOp op, const std::vector<std::uint64_t>& terms,
+                             const Layout& layout) {
+  if (type == DataType::i8) return reduce_integers<std::int8_t>(op, terms);
+  if (type == DataType::u8) return reduce_integers<std::uint8_t>(op, terms);
+  if (type == DataType::i32) return reduce_integers<std::int32_t>(op, terms);
+  if (type == DataType::u32) return reduce_integers<std::uint32_t>(op, terms);
+  if (type == DataType::i64) return reduce_integers<std::int64_t>(op, terms);
+  if (type == DataType::u64) return reduce_integers<std::uint64_t>(op, terms);
+  if (type == DataType::f64) return reduce_floats<double>(type, op, terms, layout);
+  if (type != DataType::boolean) return reduce_floats<float>(type, op, terms, layout);
+  const auto trues = static_cast<std::size_t>(std::ranges::count(terms, 1));
+  return (op == ReduceOp::sum || op == ReduceOp::max ? trues != 0 : trues == terms.size()) ? 1 : 0;
 }
 
 std::uint64_t scramble(std::uint64_t value) {
@@ -74,6 +95,8 @@ Bytes one_period(const Message& message, int rank) {
       const auto fraction = static_cast<double>(static_cast<std::int64_t>(bits)) * 0x1p-63;
       bits = encode(message.type, std::ldexp(fraction, static_cast<int>(bits % 24) - 14));
     }
+    // In turn mostly false and mostly true, so that both an OR and an AND of many ranks vary.
+    if (message.type == DataType::boolean) bits = (bits % 8 == 0 ? 1 : 0) ^ i % 2;
     std::memcpy(&data[i * width], &bits, width);
   }
   return data;
@@ -83,19 +106,32 @@ Bytes one_period(const Message& message, int rank) {
 
 std::size_t width_of(DataType type) {
   if (type == DataType::f16 || type == DataType::bf16) return 2;
-  return type == DataType::f64 || type == DataType::i64 ? 8 : 4;
+  if (type == DataType::f32 || type == DataType::i32 || type == DataType::u32) return 4;
+  return type == DataType::f64 || type == DataType::i64 || type == DataType::u64 ? 8 : 1;
 }
 
-bool is_floating(DataType type) { return type != DataType::i32 && type != DataType::i64; }
+bool is_floating(DataType type) {
+  return type == DataType::f16 || type == DataType::bf16 || type == DataType::f32 ||
+         type == DataType::f64 || type == DataType::f8_e4m3 || type == DataType::f8_e5m2;
+}
+
+std::vector<ReduceOp> ops_of(DataType type) {
+  std::vector ops{ReduceOp::sum, ReduceOp::min, ReduceOp::max, ReduceOp::prod};
+  if (type != DataType::boolean) ops.push_back(ReduceOp::avg);
+  if (is_floating(type)) ops.push_back(ReduceOp::premul_sum);
+  return ops;
+}
 
 double decode(DataType type, std::uint64_t bits) {
   const Shape shape = shape_of(type);
   const std::uint64_t magnitude = bits & (shape.sign() - 1);
-  if (magnitude > shape.infinity()) return NAN;
+  // E4M3 has no infinity, and its highest exponent holds numbers but for one NaN.
+  const bool has_infinity = type != DataType::f8_e4m3;
+  if (has_infinity ? magnitude > shape.infinity() : magnitude == 0x7f) return NAN;
   const auto exponent = static_cast<int>(magnitude >> shape.fraction_bits);
   const std::uint64_t one = 1ULL << shape.fraction_bits;
   const double value =
-      magnitude == shape.infinity()
+      has_infinity && magnitude == shape.infinity()
           ? INFINITY
           : std::ldexp(static_cast<double>(magnitude % one + (exponent > 0 ? one : 0)),
                        std::max(exponent, 1) - shape.bias() - shape.fraction_bits);
@@ -106,13 +142,15 @@ std::uint64_t encode(DataType type, double value) {
   const Shape shape = shape_of(type);
   if (std::isnan(value)) return shape.sign() - 1;
   const std::uint64_t sign = std::signbit(value) ? shape.sign() : 0;
-  if (std::isinf(value)) return sign | shape.infinity();
+  std::uint64_t limit = type == DataType::f8_e4m3 ? 0x7e : shape.infinity();
+  if (std::isinf(value)) return sign | limit;
+  if (type == DataType::f8_e5m2) --limit;
   if (value == 0) return sign;
   const int exponent = std::max(std::ilogb(value), 1 - shape.bias());
   const auto steps = static_cast<std::uint64_t>(
       std::nearbyint(std::ldexp(std::abs(value), shape.fraction_bits - exponent)));
   const auto below = static_cast<std::uint64_t>(exponent + shape.bias() - 1) << shape.fraction_bits;
-  return sign | std::min(below + steps, shape.infinity());
+  return sign | std::min(below + steps, limit);
 }
 
 Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs, const Layout& layout) {
@@ -122,16 +160,7 @@ Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs, const
   for (std::size_t i = 0; i * width < output.size(); ++i) {
     std::ranges::transform(inputs, terms.begin(),
                            [&](const Bytes& input) { return element(input, i, width); });
-    std::uint64_t result = 0;
-    if (type == DataType::i32) {
-      result = reduce_integers<std::int32_t>(op, terms);
-    } else if (type == DataType::i64) {
-      result = reduce_integers<std::int64_t>(op, terms);
-    } else if (type == DataType::f64) {
-      result = reduce_floats<double>(type, op, terms, layout);
-    } else {
-      result = reduce_floats<float>(type, op, terms, layout);
-    }
+    const std::uint64_t result = reduce_element(type, op, terms, layout);
     std::memcpy(&output[i * width], &result, width);
   }
   return output;

@@ -17,6 +17,7 @@ std::size_t width_of(DataType type);
 bool is_floating(DataType type);
 
 /// Of a floating-point type. `encode` rounds to nearest even, and gives the one canonical NaN.
+/// Finite values saturate in FP8.
 double decode(DataType type, std::uint64_t bits);
 std::uint64_t encode(DataType type, double value);
 
@@ -30,6 +31,14 @@ inline Layout one_node(int ranks) {
 /// Reduces one buffer of each rank as the contract says: in rank order within each node, then in
 /// the order of the nodes, and rounding once.
 Bytes reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs, const Layout& layout);
+
+/// The tests' scale for `premul_sum`. No type holds it exactly.
+inline constexpr double premul_scale = 1 / 3.0;
+inline CallOptions options_of(ReduceOp op) {
+  return {.op = op, .scale = op == ReduceOp::premul_sum ? premul_scale : 1};
+}
+/// Every op that a type takes.
+std::vector<ReduceOp> ops_of(DataType type);
 
 /// A call whose data follows from a seed. Sums of it depend on their order.
 struct Message {

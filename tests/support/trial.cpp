@@ -31,7 +31,7 @@ void Trial::load(std::uint64_t seed) {
 
 void Trial::enqueue(Communicator& comm, int stream_number) const {
   comm.all_reduce(input(), output(), message_.count, message_.type, rank_->stream(stream_number),
-                  {.op = message_.op});
+                  options_of(message_.op));
 }
 
 testing::AssertionResult Trial::verify() const {

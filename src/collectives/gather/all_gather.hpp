@@ -25,4 +25,12 @@ struct AllGatherRows : Plain<AllGatherRows, GatherCall> {
   using Algorithms = AllGather::Algorithms;
 };
 
+/// The same for parts whose sizes the caller gives.
+struct AllGatherV : Plain<AllGatherV, GatherCall> {
+  static constexpr Traits traits{
+      .name = "all_gather_v", .tuning_key = "", .input = Holds::part, .size = Size::counts};
+
+  using Algorithms = AllGather::Algorithms;
+};
+
 }  // namespace ub::detail::collective

@@ -103,6 +103,6 @@ struct OneShotKernel : Reducing {
 
 template <class V, class Block>
 using ReduceToRootSteps = OneShotSteps<V, 1, false, Block, true>;
-using ReduceToRootKernel = PacketKernel<ReducingByAnyOp, ReduceToRootSteps>;
+using ReduceToRootKernel = PacketKernel<ReducingByAnyOp<>, ReduceToRootSteps>;
 
 }  // namespace ub::detail

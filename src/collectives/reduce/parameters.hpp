@@ -19,6 +19,22 @@ inline void set_own_sizes(ReduceCall& call, const Traits& traits, const Partitio
   call.targets = {rank, call.scatters ? 1 : ranks};
 }
 
+/// For a reduce-scatter whose parts differ.
+struct UnevenReduceCall : Call {
+  std::size_t part_starts[max_node_ranks + 1];  ///< And where the last one ends.
+};
+
+inline void set_own_sizes(UnevenReduceCall& call, const Traits& /*traits*/,
+                          const Partition& partition, int /*rank*/, int ranks) {
+  for (int rank = 0; rank < least(ranks, max_node_ranks); ++rank)
+    call.part_starts[rank + 1] = partition.part_of(rank).end;
+}
+
+/// Formats that are seldom reduced have one variant of each kernel, to keep the build short.
+template <class F>
+inline constexpr bool is_rare =
+    sizeof(typename F::Bits) == 1 || std::is_unsigned_v<typename F::Number>;
+
 /// What the kernels of this family have in common.
 struct Reducing {
   using Parameters = ReduceCall;
@@ -27,25 +43,30 @@ struct Reducing {
   /// for fewer world sizes.
   static auto with_variant(const KernelKey& key, auto visit) {
     return with_format(key.type, [&]<class F>(F /*format*/) {
-      return key.op == ReduceOp::sum ? with_most_ranks<F, 2, true>(key.ranks, visit)
-                                     : with_most_ranks<F, 4>(key.ranks, visit);
+      if constexpr (!is_rare<F>) {
+        if (key.op == ReduceOp::sum) return with_most_ranks<F, 2, true>(key.ranks, visit);
+      }
+      return with_most_ranks<F, (is_rare<F> ? max_node_ranks : 4)>(key.ranks, visit);
     });
   }
 };
 
 /// The same without the fast path, for a kernel that is not worth the longer build.
+template <class P = ReduceCall>
 struct ReducingByAnyOp {
-  using Parameters = ReduceCall;
+  using Parameters = P;
 
   static auto with_variant(const KernelKey& key, auto visit) {
-    return with_format(
-        key.type, [&]<class F>(F /*format*/) { return with_most_ranks<F, 4>(key.ranks, visit); });
+    return with_format(key.type, [&]<class F>(F /*format*/) {
+      return with_most_ranks<F, (is_rare<F> ? max_node_ranks : 4)>(key.ranks, visit);
+    });
   }
 };
 
 template <class V>
 UB_DEVICE Reduction<typename V::Format> reduction_of(const Call& call) {
-  return {{}, V::is_fast_path ? ReduceOp::sum : call.op, call.team.size};
+  if constexpr (V::is_fast_path) return {{}, ReduceOp::sum, call.team.size};
+  return Reduction<typename V::Format>::of(call, call.team.size);
 }
 
 }  // namespace ub::detail

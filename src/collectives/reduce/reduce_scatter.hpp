@@ -16,4 +16,15 @@ struct ReduceScatter : Plain<ReduceScatter, ReduceCall> {
   using Algorithms = List<OneExchange<SlicedPacketKernel>, TwoShotOfParts<TwoShotReduceKernel>>;
 };
 
+/// The same for parts whose sizes the caller gives.
+struct ReduceScatterV : Plain<ReduceScatterV, UnevenReduceCall> {
+  static constexpr Traits traits{.name = "reduce_scatter_v",
+                                 .tuning_key = "",
+                                 .output = Holds::part,
+                                 .size = Size::counts,
+                                 .reduced_types = reducible_types};
+
+  using Algorithms = List<TwoShotOfParts<UnevenReduceKernel>>;
+};
+
 }  // namespace ub::detail::collective

@@ -4,5 +4,6 @@
 namespace ub::detail {
 
 template struct Compiled<TwoShotReduceKernel>;
+template struct Compiled<UnevenReduceKernel>;
 
 }  // namespace ub::detail

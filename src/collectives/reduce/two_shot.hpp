@@ -35,6 +35,34 @@ class ReduceSteps : public ByteSteps<ReduceSteps<V, Block>, Block, ReduceCall> {
   }
 };
 
+/// A reduce-scatter whose parts differ. The blocks divide the largest.
+template <class V, class Block>
+class UnevenReduceSteps : public ByteSteps<UnevenReduceSteps<V, Block>, Block, UnevenReduceCall> {
+  using Base = ByteSteps<UnevenReduceSteps, Block, UnevenReduceCall>;
+  using Base::block_, Base::call_;
+
+ public:
+  using Base::Base;
+  static constexpr bool has_short_calls = false;
+
+  [[nodiscard]] UB_DEVICE Range piece_of(int rank) const { return this->piece_in(part_of(rank)); }
+
+  UB_DEVICE void work(Exchange<Block>& /*exchange*/, Range part) const {
+    if (part.size() != 0) block_.reduce(reduction_of<V>(call_), part, {call_.team.rank, 1});
+  }
+
+  UB_DEVICE void poison() const {
+    poison_range(block_, call_, call_.output(),
+                 this->block_range().below(part_of(call_.team.rank).size()));
+  }
+
+ private:
+  [[nodiscard]] UB_DEVICE Range part_of(int rank) const {
+    return {call_.part_starts[rank], call_.part_starts[rank + 1]};
+  }
+};
+
 using TwoShotReduceKernel = RoundsKernel<Reducing, ReduceSteps>;
+using UnevenReduceKernel = RoundsKernel<ReducingByAnyOp<UnevenReduceCall>, UnevenReduceSteps>;
 
 }  // namespace ub::detail

@@ -169,11 +169,10 @@ Signature AllReduceRmsNorm::bind(CallBuilder& builder, NormCall& call, const Arg
                  epilogue.is_sharded ? Reach::own : Reach::peers);
   builder.attach(slot::quantized, buffers.quantized, Reach::peers);
   builder.attach(slot::scales, buffers.scales, Reach::peers);
-  epilogue.residual = builder.attach_constant(buffers.residual);
-  epilogue.bias = builder.attach_constant(buffers.bias);
-  epilogue.weight = builder.attach_constant(buffers.weight);
-  epilogue.global_scale =
-      reinterpret_cast<const float*>(builder.attach_constant(buffers.global_scale));
+  epilogue.residual = builder.attach_own(buffers.residual);
+  epilogue.bias = builder.attach_own(buffers.bias);
+  epilogue.weight = builder.attach_own(buffers.weight);
+  epilogue.global_scale = reinterpret_cast<const float*>(builder.attach_own(buffers.global_scale));
   call.is_aligned = is_aligned(buffers, epilogue);
 
   // A rank with an empty shard cannot say whether there is a residual.

@@ -14,5 +14,8 @@ cudaError_t launch_word_accesses(WordAccess* words, int count, bool store, cudaS
 
 /// Adds to a word of device memory. The next kernel sees the sum even if it starts early.
 cudaError_t launch_word_addition(std::uint64_t* word, std::uint64_t value, cudaStream_t stream);
+/// The values travel as the kernels' parameters, so `from` is free once this returns.
+cudaError_t launch_word_stores(std::uint64_t* to, const std::byte* from, std::size_t count,
+                               cudaStream_t stream);
 
 }  // namespace ub::detail

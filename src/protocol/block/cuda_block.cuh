@@ -143,10 +143,10 @@ class CudaBlock {
                 ? load_any<Bits>(block.scratch_.buffers[slot::input][rank] + at, sizeof(Bits))
                 : 0;
       }
-      auto total = Format::decode(loaded[0]);
+      auto total = reduction.term(loaded[0]);
       UB_UNROLL
       for (int rank = 1; rank < Batch; ++rank) {
-        if (rank < reduction.ranks) total = reduction.combine(total, Format::decode(loaded[rank]));
+        if (rank < reduction.ranks) total = reduction.combine(total, reduction.term(loaded[rank]));
       }
       const Bits result = reduction.finish(total);
       UB_NO_UNROLL

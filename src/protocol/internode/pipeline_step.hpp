@@ -51,7 +51,7 @@ class PipelineStep {
     return call_.plan.algorithm == Algorithm::packet;
   }
   [[nodiscard]] UB_DEVICE Operands<Format> no_operands() const {
-    return Operands<Format>({{}, call_.op, routes_.ranks});
+    return Operands<Format>(Reduction<Format>::of(call_, routes_.ranks));
   }
   [[nodiscard]] UB_DEVICE std::size_t input_bytes(Range chunk) const {
     return chunk.size() * schedule_.pitches[slot::input];

@@ -54,11 +54,11 @@ class ProxyChannel {
     });
     block_.sync();
     // The barrier orders the block's loads and stores before the fence.
-    block_.spread(0, 1, [&](int /*task*/) {
+    block_.spread(0, routes_.rings.links, [&](int link) {
       fence();
-      if (exchange_.check_error()) store_release(&doorbell().posted, number + 1);
-      exchange_.serve();
+      if (exchange_.check_error()) store_release(&doorbell().posted[link], number + 1);
     });
+    exchange_.serve();
   }
 
   /// After a barrier that follows every thread's last ProxyChannel of the call.

@@ -39,12 +39,18 @@ UB_DEVICE std::uint32_t select_bits(bool condition, std::uint32_t yes, std::uint
 // These round alike wherever they are inlined. A compiler may fuse `a * b + c` here and not there.
 #ifdef __CUDACC__
 UB_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+UB_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
+UB_DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
 template <bool NeedsEveryDigit>
 UB_DEVICE float inverse_root(float value) {
   return NeedsEveryDigit ? __frsqrt_rn(value) : rsqrtf(value);
 }
 #else
 inline float multiply_add(float a, float b, float c) { return a * b + c; }  // Built not to fuse.
+template <class Number>
+Number multiply(Number a, Number b) {
+  return a * b;
+}
 template <bool NeedsEveryDigit>
 float inverse_root(float value) {
   return static_cast<float>(1 / std::sqrt(double{value}));
@@ -77,6 +83,18 @@ using F32 = Native<std::uint32_t, float>;
 using F64 = Native<std::uint64_t, double>;
 using I32 = Native<std::uint32_t, std::int32_t>;
 using I64 = Native<std::uint64_t, std::int64_t>;
+using U32 = Native<std::uint32_t, std::uint32_t>;
+using U64 = Native<std::uint64_t, std::uint64_t>;
+
+/// An 8-bit integer accumulates in 32 bits, so that its average is exact.
+template <class Integer>
+struct Byte : FormatBase<std::uint8_t, std::int32_t> {
+  UB_DEVICE static Number decode(Bits bits) { return static_cast<Integer>(bits); }
+  UB_DEVICE static Bits encode(Number value) { return static_cast<Bits>(value); }
+};
+
+using I8 = Byte<std::int8_t>;
+using U8 = Byte<std::uint8_t>;
 
 struct BF16 : FormatBase<std::uint16_t, float> {
   UB_DEVICE static float decode(Bits bits) { return bits_as<float>(std::uint32_t{bits} << 16); }
@@ -145,8 +163,6 @@ struct F16 : FormatBase<std::uint16_t, float> {
 };
 
 inline constexpr std::array float_types{DataType::f32, DataType::f16, DataType::bf16};
-inline constexpr std::array reducible_types{DataType::f32, DataType::f16, DataType::bf16,
-                                            DataType::f64, DataType::i32, DataType::i64};
 
 /// Calls `visit` with the format of one of the `float_types`, which accumulate in fp32.
 template <class Visit>
@@ -155,15 +171,6 @@ auto with_float_format(DataType type, Visit visit) {
   if (type == DataType::f16) return visit(F16{});
   if (type == DataType::bf16) return visit(BF16{});
   throw Error(ErrorCode::invalid_argument, "no kernel computes with this type");
-}
-
-/// The same for the `reducible_types`.
-template <class Visit>
-auto with_format(DataType type, Visit visit) {
-  if (type == DataType::f64) return visit(F64{});
-  if (type == DataType::i32) return visit(I32{});
-  if (type == DataType::i64) return visit(I64{});
-  return with_float_format(type, visit);
 }
 
 }  // namespace ub::detail

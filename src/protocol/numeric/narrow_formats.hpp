@@ -1,6 +1,6 @@
 #pragma once
 
-// The formats that quantisation writes. Both round to nearest even, and saturate.
+// The formats of 8 and 4 bits. All round to nearest even, and saturate.
 
 #include "protocol/numeric/formats.hpp"
 
@@ -70,6 +70,30 @@ struct E4M3 {
   UB_DEVICE static float decode(std::uint32_t code) {
     return code < 8 ? static_cast<float>(code) * 0x1p-9F
                     : bits_as<float>((code + (120 << 3)) << 20);
+  }
+};
+
+/// These two are for reductions, as the formats of protocol/numeric/formats.hpp are.
+struct F8E4M3 : FormatBase<std::uint8_t, float> {
+  UB_DEVICE static float decode(Bits bits) {
+    const std::uint32_t code = bits & 0x7fU;
+    const auto magnitude = bits_as<std::uint32_t>(E4M3::decode(code));
+    return bits_as<float>((bits & 0x80U) << 24 | select_bits(code == nan, F32::nan, magnitude));
+  }
+  UB_DEVICE static Bits encode(float value) { return static_cast<Bits>(E4M3::encode(value)); }
+};
+
+/// It is the upper half of an f16. Only an infinite value gives its infinity.
+struct F8E5M2 : FormatBase<std::uint8_t, float> {
+  UB_DEVICE static float decode(Bits bits) {
+    return F16::decode(static_cast<F16::Bits>(bits << 8));
+  }
+  UB_DEVICE static Bits encode(float value) {
+    const std::uint32_t magnitude = magnitude_of(value);
+    const std::uint32_t code =
+        select_bits(magnitude == 0x7f800000, 0x7c, narrow_magnitude<2, 15, 0x47600000>(magnitude));
+    const std::uint32_t sign = bits_as<std::uint32_t>(value) >> 31 << 7;
+    return static_cast<Bits>(select_bits(magnitude > 0x7f800000, nan, sign | code));
   }
 };
 

@@ -87,7 +87,7 @@ class Operands {
   using Bits = typename Format::Bits;
   using Number = typename Format::Number;
   static constexpr int lanes = fragment_bytes / sizeof(Bits);
-  static constexpr std::uint32_t widening = sizeof(Number) == sizeof(Bits) ? 1 : 2;
+  static constexpr std::uint32_t widening = sizeof(Number) / sizeof(Bits);
 
   struct Elements {
     Bits of[lanes];
@@ -113,7 +113,7 @@ class Operands {
   /// pass. Returns where it stopped.
   std::size_t store_vectors(std::byte* const* outputs, Targets targets, Range range,
                             int divisor) const {
-    if constexpr (std::is_same_v<Number, float>) {
+    if constexpr (std::is_same_v<Number, float> && sizeof(Bits) > 1) {
       if (reduction_.op != ReduceOp::sum && reduction_.op != ReduceOp::avg) return range.begin;
       const std::byte* inputs[max_world_ranks];
       for (int i = 0; i < count_; ++i) {
@@ -142,11 +142,13 @@ class Operands {
 
   /// Calls `put(i, total)` for `count` elements from `first` on.
   void add_tile(std::size_t first, std::size_t count, auto put) const {
-    const auto is_wide = [](Operand operand) { return widening == 2 && operand.is_partial; };
+    const bool has_factor = reduction_.op == ReduceOp::premul_sum;
+    const auto is_wide = [](Operand operand) { return widening > 1 && operand.is_partial; };
     const auto input = [first](Operand operand, std::size_t i) {
       return Format::decode(element<Bits>(operand, first + i));
     };
-    if (count_ == 2 && !is_wide(operands_[0]) && !is_wide(operands_[1])) {  // In one pass.
+    if (count_ == 2 && !is_wide(operands_[0]) && !is_wide(operands_[1]) &&
+        !has_factor) {  // In one pass.
       return with_op([&, a = operands_[0], b = operands_[1]](auto reduction) {
         for (std::size_t i = 0; i < count; ++i) put(i, reduction.combine(input(a, i), input(b, i)));
       });
@@ -156,6 +158,9 @@ class Operands {
       if (is_wide(operand)) {
         for (std::size_t i = 0; i < count; ++i)
           combine(totals[i], element<Number>(operand, first + i));
+      } else if (has_factor && !operand.is_partial) {
+        for (std::size_t i = 0; i < count; ++i)
+          combine(totals[i], reduction_.term(element<Bits>(operand, first + i)));
       } else {
         for (std::size_t i = 0; i < count; ++i) combine(totals[i], input(operand, i));
       }
@@ -186,8 +191,8 @@ class Operands {
                  fragment_bytes);
   }
 
-  UB_DEVICE static Totals load(Operand operand, std::size_t at, std::uint32_t bytes) {
-    if (operand.is_partial || widening == 1) {
+  [[nodiscard]] UB_DEVICE Totals load(Operand operand, std::size_t at, std::uint32_t bytes) const {
+    if (operand.is_partial) {
       Fragments fragments;
       UB_UNROLL
       for (std::uint32_t i = 0; i < widening; ++i) {
@@ -200,6 +205,10 @@ class Operands {
     Totals totals;
     UB_UNROLL
     for (int i = 0; i < lanes; ++i) totals.of[i] = Format::decode(elements.of[i]);
+    if (reduction_.op == ReduceOp::premul_sum) {
+      UB_UNROLL
+      for (int i = 0; i < lanes; ++i) totals.of[i] = reduction_.term(elements.of[i]);
+    }
     return totals;
   }
 
@@ -208,6 +217,7 @@ class Operands {
   UB_DEVICE void with_op(Visit visit) const {
     if (reduction_.op == ReduceOp::min) return visit(Reduction<Format>{{}, ReduceOp::min, 0});
     if (reduction_.op == ReduceOp::max) return visit(Reduction<Format>{{}, ReduceOp::max, 0});
+    if (reduction_.op == ReduceOp::prod) return visit(Reduction<Format>{{}, ReduceOp::prod, 0});
     visit(Reduction<Format>{{}, ReduceOp::sum, 0});
   }
 

@@ -1,8 +1,30 @@
 #pragma once
 
-#include "protocol/numeric/formats.hpp"
+#include "protocol/call.hpp"
+#include "protocol/numeric/narrow_formats.hpp"
 
 namespace ub::detail {
+
+inline constexpr std::array reducible_types{
+    DataType::f32,     DataType::f16,     DataType::bf16,   DataType::f64, DataType::i32,
+    DataType::i64,     DataType::i8,      DataType::u8,     DataType::u32, DataType::u64,
+    DataType::f8_e4m3, DataType::f8_e5m2, DataType::boolean};
+
+/// Calls `visit` with the format of one of the `reducible_types`. Booleans reduce as bytes, by
+/// `min` and `max`.
+template <class Visit>
+auto with_format(DataType type, Visit visit) {
+  if (type == DataType::f64) return visit(F64{});
+  if (type == DataType::i32) return visit(I32{});
+  if (type == DataType::i64) return visit(I64{});
+  if (type == DataType::i8) return visit(I8{});
+  if (type == DataType::u8 || type == DataType::boolean) return visit(U8{});
+  if (type == DataType::u32) return visit(U32{});
+  if (type == DataType::u64) return visit(U64{});
+  if (type == DataType::f8_e4m3) return visit(F8E4M3{});
+  if (type == DataType::f8_e5m2) return visit(F8E5M2{});
+  return with_float_format(type, visit);
+}
 
 /// The arithmetic of every algorithm: start from rank 0's value, combine the others in rank order,
 /// and finish. Kernels construct it with a constant `op` where speed matters.
@@ -13,6 +35,21 @@ struct Reduction : Format {
 
   ReduceOp op;
   int ranks;
+  Number factor = 1;  ///< Of `premul_sum`.
+
+  /// With the op and the factor of a call.
+  UB_DEVICE static Reduction of(const Call& call, int ranks) {
+    if (!Format::is_floating || call.op != ReduceOp::premul_sum) return {{}, call.op, ranks};
+    return {{}, call.op, ranks, static_cast<Number>(bits_as<double>(call.header[field::extra]))};
+  }
+
+  /// What an element of a rank's input counts as.
+  [[nodiscard]] UB_DEVICE Number term(Bits bits) const {
+    if constexpr (Format::is_floating) {
+      if (op == ReduceOp::premul_sum) return multiply(Format::decode(bits), factor);
+    }
+    return Format::decode(bits);
+  }
 
   [[nodiscard]] UB_DEVICE Number combine(Number total, Number next) const {
     if (op == ReduceOp::min || op == ReduceOp::max) {
@@ -22,9 +59,11 @@ struct Reduction : Format {
       return beats ? next : total;
     }
     if constexpr (Format::is_floating) {
-      return total + next;
+      return op == ReduceOp::prod ? multiply(total, next) : total + next;
     } else {
-      return static_cast<Number>(static_cast<Bits>(total) + static_cast<Bits>(next));
+      const auto a = static_cast<std::make_unsigned_t<Number>>(total);
+      const auto b = static_cast<std::make_unsigned_t<Number>>(next);
+      return static_cast<Number>(op == ReduceOp::prod ? a * b : a + b);
     }
   }
 
@@ -45,7 +84,7 @@ struct Reduction : Format {
   UB_DEVICE void add(Totals& totals, Word word, int rank) const {
     UB_UNROLL
     for (int i = 0; i < lanes; ++i) {
-      const Number next = Format::decode(static_cast<Bits>(word >> (i * lane_bits)));
+      const Number next = term(static_cast<Bits>(word >> (i * lane_bits)));
       totals.lane[i] = rank == 0 ? next : combine(totals.lane[i], next);
     }
   }

@@ -86,10 +86,12 @@ class PeerLinks::Watcher {
     return far;
   }
 
-  void announce(const Notice& notice) {
-    if (const auto links = far_links()) links->announce(notice);
+  /// To one rank, or else to all.
+  void send(std::optional<int> rank, const Notice& notice) {
+    if (const auto links = far_links()) links->send(rank, notice);
     std::unique_lock lock(backlog_mutex_);
     for (std::size_t peer = 0; peer < sockets.size(); ++peer) {
+      if (rank && std::cmp_not_equal(*rank, peer)) continue;
       pollfd room{sockets[peer].get(), POLLOUT, 0};  // It says so while the buffer is mostly empty.
       if (!sockets[peer] || (notice.is_routine != 0 && ::poll(&room, 1, 0) != 1)) continue;
       backlogs_[peer].push_back({Message::Kind::notice, notice});
@@ -189,7 +191,13 @@ void PeerLinks::add_listener(const std::shared_ptr<Listener>& listener) {
 
 PeerLinks::Announcer PeerLinks::announcer() const {
   return [weak = std::weak_ptr(watcher_)](const Notice& notice) {
-    if (const auto watcher = weak.lock()) watcher->announce(notice);
+    if (const auto watcher = weak.lock()) watcher->send(std::nullopt, notice);
+  };
+}
+
+PeerLinks::Sender PeerLinks::sender() const {
+  return [weak = std::weak_ptr(watcher_)](int rank, const Notice& notice) {
+    if (const auto watcher = weak.lock()) watcher->send(rank, notice);
   };
 }
 

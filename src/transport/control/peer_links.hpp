@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -20,7 +21,7 @@ struct Notice {
   std::uint64_t is_routine = 0;
   std::array<std::uint64_t, 72> words{};
   /// Which kind of listener it is for.
-  enum class Subject : std::uint64_t { communicator, set_up } subject{};
+  enum class Subject : std::uint64_t { communicator, set_up, sub_group } subject{};
 };
 
 /// The way to the ranks of other nodes, which have no socket here. Thread-safe, and never waits.
@@ -32,7 +33,8 @@ class FarLinks {
   };
 
   virtual ~FarLinks() = default;
-  virtual void announce(const Notice& notice) = 0;
+  /// To one rank, or else to all.
+  virtual void send(std::optional<int> rank, const Notice& notice) = 0;
   virtual News take_news() = 0;
 };
 
@@ -71,6 +73,9 @@ class PeerLinks {
   /// outlive the links.
   using Announcer = std::function<void(const Notice&)>;
   [[nodiscard]] Announcer announcer() const;
+  /// The same for one peer.
+  using Sender = std::function<void(int rank, const Notice&)>;
+  [[nodiscard]] Sender sender() const;
 
   void send_descriptor(int peer, std::uint64_t topic, const FileDescriptor& descriptor) const;
   FileDescriptor receive_descriptor(int peer, std::uint64_t topic,

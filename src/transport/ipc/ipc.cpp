@@ -76,7 +76,7 @@ SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t b
   const auto map_peer = [&](int peer) {
     if (!is_elsewhere(peer)) return map_offer(site, peer, offers[peer], {});
     return map_offer(site, peer, offers[peer],
-                     links.receive_descriptor(peer, topic, group.timeout()));
+                     links.receive_descriptor(group.world_rank(peer), topic, group.timeout()));
   };
   const auto try_peer = [&](int peer) -> MemoryPointer {
     try {
@@ -93,7 +93,7 @@ SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t b
       for (const int peer : nodes.near()) {
         if (!is_elsewhere(peer)) continue;
         if (!exported) exported = driver.export_shared(*mine);
-        links.send_descriptor(peer, topic, exported);
+        links.send_descriptor(group.world_rank(peer), topic, exported);
       }
     });
     group.agree("mapping its peers' memory", [&] {

@@ -20,7 +20,7 @@ void await_all(const Group& group, UcxNotices& notices,
   const auto limit = std::min<std::chrono::milliseconds>(group.step_timeout(), 30s);
   Stopwatch stopwatch;
   while (const auto rank = awaited()) {
-    if (notices.is_gone(*rank) && awaited() == rank) {
+    if (notices.is_gone(group.world_rank(*rank)) && awaited() == rank) {
       throw Error(ErrorCode::peer_lost, fmt::format("rank {} has died or left", *rank), rank);
     }
     if (stopwatch.elapsed() > limit) {
@@ -68,14 +68,14 @@ class UcxFabric final : public Fabric {
     });
   }
 
-  std::shared_ptr<Port> open_port(Group& group, MemoryDriver& driver, int channels,
-                                  Server server) override {
+  std::shared_ptr<Port> open_port(Group& group, const Nodes& nodes, MemoryDriver& driver,
+                                  const PortShape& shape, Server server) override {
     std::shared_ptr<UcxPort> port;
     const auto addresses = group.gather_bytes("registering its network scratch", [&] {
-      port = std::make_shared<UcxPort>(context_, nodes_, driver, channels, server);
+      port = std::make_shared<UcxPort>(context_, nodes, driver, shape, server);
       return port->address();
     });
-    group.agree("connecting to its counterparts", [&] { port->connect(addresses, nodes_); });
+    group.agree("connecting to its counterparts", [&] { port->connect(addresses); });
     std::shared_ptr<Port> handle;
     group.agree("reaching its counterparts", [&] {
       handle = thread_->adopt(port);
@@ -88,7 +88,9 @@ class UcxFabric final : public Fabric {
     return fmt::format("{}, over {}", describe_ucx(), transports_);
   }
 
-  void announce(const Notice& notice) override { notices_->announce(notice); }
+  void send(std::optional<int> rank, const Notice& notice) override {
+    notices_->send(rank, notice);
+  }
   News take_news() override { return notices_->take_news(); }
 
  private:

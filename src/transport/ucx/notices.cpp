@@ -38,7 +38,7 @@ void UcxNotices::connect(const std::vector<std::string>& addresses,
 
 void UcxNotices::shake_hands() {
   const std::scoped_lock lock(mutex_);
-  send(Kind::handshake);
+  post(Kind::handshake);
 }
 
 std::optional<int> UcxNotices::first_unheard() {
@@ -72,13 +72,14 @@ std::string UcxNotices::transports() {
   return text;
 }
 
-void UcxNotices::announce(const Notice& notice) {
+void UcxNotices::send(std::optional<int> rank, const Notice& notice) {
   const std::scoped_lock lock(mutex_);
-  if (!is_leaving_) send(Kind::notice, notice);
+  if (!is_leaving_) post(Kind::notice, rank, notice);
 }
 
-void UcxNotices::send(Kind kind, const Notice& notice) {
+void UcxNotices::post(Kind kind, std::optional<int> rank, const Notice& notice) {
   for (const int peer : peers_) {
+    if (rank && *rank != peer) continue;
     if (worker_.endpoint(peer) == nullptr || (left_ >> peer & 1) != 0) continue;
     outgoing_.push_back({peer, {kind, rank_, notice}});
   }
@@ -129,7 +130,7 @@ FarLinks::News UcxNotices::take_news() {
 
 bool UcxNotices::leave() {
   const std::scoped_lock lock(mutex_);
-  if (!std::exchange(is_leaving_, true)) send(Kind::goodbye);
+  if (!std::exchange(is_leaving_, true)) post(Kind::goodbye);
   return outgoing_.empty() && worker_.flush_for_good();
 }
 

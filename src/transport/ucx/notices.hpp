@@ -33,7 +33,8 @@ class UcxNotices {
   /// Each transport that is in use, once.
   std::string transports();
 
-  void announce(const Notice& notice);
+  /// To one rank, or else to all.
+  void send(std::optional<int> rank, const Notice& notice);
   /// Whether anything happened. `before_loss` runs before a rank is counted as gone.
   bool tend(const std::function<void()>& before_loss);
   FarLinks::News take_news();
@@ -53,7 +54,7 @@ class UcxNotices {
     std::optional<UcxRequest> request{};  ///< Nothing while it waits for the connection.
   };
 
-  void send(Kind kind, const Notice& notice = {});
+  void post(Kind kind, std::optional<int> rank = {}, const Notice& notice = {});
   void post_waiting();
   void receive(const Message& message);
   /// A bit for each. It looks only now and then.

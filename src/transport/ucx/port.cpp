@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
-#include <numeric>
 #include <thread>
 
 #include "base/cold_copy.hpp"
@@ -14,11 +13,6 @@ namespace ub::detail {
 namespace {
 
 using Word = std::uint64_t;
-
-/// A slot's flag is 1 more than the number of the message in it. Only the slot's own port uses it.
-Word& flag_of(const Rings& rings, Rings::Way way, int channel, int link, Word number) {
-  return *reinterpret_cast<Word*>(rings.end_of(way, channel, link, number));
-}
 
 /// A network card sends from registered memory. Registering it here spares the calls that work, and
 /// its errors. No peer gets a key.
@@ -35,122 +29,162 @@ std::shared_ptr<ucp_mem> register_memory(const UcxContext& context, const Memory
   return {handle, [context](ucp_mem_h mapped) { ucx().unmap(context.get(), mapped); }};
 }
 
-void clear(const Rings& rings) {
-  for (int channel = 0; channel < rings.channels; ++channel) {
-    rings.doorbell(channel) = {};
-    for (int link = 0; link < rings.links; ++link) {
-      for (Word slot = 0; slot < ring_slots; ++slot) {
-        flag_of(rings, Rings::in, channel, link, slot) = 0;
-      }
+int count_of(const std::vector<int>& ranks) { return static_cast<int>(ranks.size()); }
+
+}  // namespace
+
+Word UcxPort::Queue::posted() const {
+  return std::atomic_ref(doorbell().posted[link]).load(std::memory_order_acquire);
+}
+
+Word UcxPort::Queue::consumed() const {
+  return std::atomic_ref(doorbell().consumed[link]).load(std::memory_order_acquire);
+}
+
+UcxPort::UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver,
+                 const PortShape& shape, Server server)
+    : server_(server),
+      rank_(static_cast<std::uint16_t>(nodes.rank())),
+      context_(std::move(context)),
+      rings_{Rings{nullptr, shape.channels, count_of(nodes.counterparts(rank_)), ring_slot_bytes},
+             Rings{nullptr, shape.fifo_channels, count_of(nodes.far()), shape.fifo_slot_bytes}},
+      memory_(driver.create_pinned(rings_[0].size() + rings_[1].size())),
+      registration_(register_memory(context_, *memory_)),
+      worker_(context_, count_of(nodes.far())) {
+  rings_[0].base = memory_->data();
+  rings_[1].base = memory_->data() + rings_[0].size();
+  for (const int rank : nodes.far()) peers_.push_back({rank});
+  add_queues(Purpose::pipeline, nodes.counterparts(rank_));
+  add_queues(Purpose::fifos, nodes.far());
+  worker_.listen([this](std::span<const std::byte> message) { receive(message); });
+  transfers_.reserve(2 * std::size_t{ring_slots} * queues_.size() + peers_.size());
+}
+
+void UcxPort::add_queues(Purpose purpose, const std::vector<int>& ranks) {
+  const Rings& own = rings(purpose);
+  for (int channel = 0; channel < own.channels; ++channel) own.doorbell(channel) = {};
+  for (int link = 0; link < own.links; ++link) {
+    const auto peer = std::ranges::find(peers_, ranks[link], &Peer::rank);
+    peer->first_queues[static_cast<std::size_t>(purpose)] = queues_.size();
+    for (int channel = 0; channel < own.channels; ++channel) {
+      const Label label{Kind::credit, rank_, static_cast<std::uint16_t>(purpose),
+                        static_cast<std::uint16_t>(channel)};
+      queues_.push_back({&own, link, static_cast<std::size_t>(peer - peers_.begin()), {label, 0}});
+      for (Word slot = 0; slot < ring_slots; ++slot) queues_.back().flag_of(Rings::in, slot) = 0;
     }
   }
 }
 
-}  // namespace
-
-UcxPort::UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver, int channels,
-                 Server server)
-    : server_(server),
-      context_(std::move(context)),
-      rings_{nullptr, channels, static_cast<int>(nodes.counterparts(nodes.rank()).size())},
-      memory_(driver.create_pinned(rings_.size())),
-      registration_(register_memory(context_, *memory_)),
-      worker_(context_, rings_.links),
-      sent_(channels) {
-  rings_.base = memory_->data();
-  clear(rings_);
-  worker_.listen([this](std::span<const std::byte> message) { receive(message); });
-  transfers_.reserve((std::size_t{ring_slots} * channels + 1) * rings_.links);
-}
-
-void UcxPort::connect(const std::vector<std::string>& addresses, const Nodes& nodes) {
+void UcxPort::connect(const std::vector<std::string>& addresses) {
   const std::scoped_lock lock(mutex_);
-  for (const int peer : nodes.counterparts(nodes.rank())) {
-    worker_.connect(peer, addresses[peer]);
-    const std::vector<int> theirs = nodes.counterparts(peer);
-    const auto way_back = std::ranges::find(theirs, nodes.rank()) - theirs.begin();
-    links_.push_back({peer, static_cast<std::uint16_t>(way_back)});
-  }
+  for (const Peer& peer : peers_) worker_.connect(peer.rank, addresses[peer.rank]);
 }
 
 std::optional<int> UcxPort::first_unready() {
   const std::scoped_lock lock(mutex_);
   worker_.progress();
-  for (const Link& link : links_) {
-    const ucs_status_t status = worker_.connection(link.rank);
-    if (status == UCS_INPROGRESS) return link.rank;
-    check_ucx(status, fmt::format("reaching rank {}", link.rank));
+  for (const Peer& peer : peers_) {
+    const ucs_status_t status = worker_.connection(peer.rank);
+    if (status == UCS_INPROGRESS) return peer.rank;
+    check_ucx(status, fmt::format("reaching rank {}", peer.rank));
   }
   return std::nullopt;
 }
 
 // The active message is the label, the contents and the flag, which lie in that order in the slot.
-void UcxPort::send(int channel, int link, Word number) {
-  const Link& to = links_[link];
-  if (to.announced) return;  // The peer has closed, and its memory may be gone.
-  const Label label{Kind::data, static_cast<std::uint16_t>(channel), to.way_back};
-  const std::size_t bytes = rings_.doorbell(channel).sizes[number % ring_slots][link];
-  std::byte* end = rings_.end_of(Rings::out, channel, link, number);
-  std::byte* start = end - bytes - sizeof label;
+void UcxPort::send_data(Queue& queue) {
+  const Word number = queue.sent++;
+  Peer& peer = peers_[queue.peer];
+  if (peer.announced) return;  // The peer has closed, and its memory may be gone.
+  Label label = queue.credit.label;
+  label.kind = Kind::data;
+  std::byte* end = queue.end_of(Rings::out, number);
+  std::byte* start = end - queue.doorbell().sizes[number % ring_slots][queue.link] - sizeof label;
   std::memcpy(start, &label, sizeof label);
-  flag_of(rings_, Rings::out, channel, link, number) = number + 1;
-  transfers_.push_back(worker_.send(to.rank, {start, end + sizeof(Word)}));
+  queue.flag_of(Rings::out, number) = number + 1;
+  ++peer.sent;
+  transfers_.push_back(worker_.send(peer.rank, {start, end + sizeof(Word)}));
 }
 
-void UcxPort::send_control(Link& link, Kind kind) {
-  if (link.control || worker_.connection(link.rank) == UCS_INPROGRESS) return;
-  link.control = {{kind, 0, link.way_back}, std::reduce(sent_.begin(), sent_.end())};
-  transfers_.push_back(worker_.send(link.rank, std::as_bytes(std::span(&*link.control, 1))));
+bool UcxPort::send_credit(Queue& queue) {
+  const Word consumed = queue.consumed();
+  if (consumed == queue.credit.number || !queue.credit_request.has_ended()) return false;
+  queue.credit.number = consumed;
+  Peer& peer = peers_[queue.peer];
+  if (peer.announced) return true;
+  ++peer.sent;
+  queue.credit_request = worker_.send(peer.rank, std::as_bytes(std::span(&queue.credit, 1)));
+  return true;
+}
+
+void UcxPort::send_control(Peer& peer, Kind kind) {
+  if (peer.control || worker_.connection(peer.rank) == UCS_INPROGRESS) return;
+  peer.control = {{kind, rank_, 0, 0}, peer.sent};
+  transfers_.push_back(worker_.send(peer.rank, std::as_bytes(std::span(&*peer.control, 1))));
 }
 
 void UcxPort::receive(std::span<const std::byte> message) {
   Label label{};
   Word last = 0;
-  if (message.size() < sizeof label + sizeof last || message.size() > ring_slot_bytes) return;
+  if (message.size() < sizeof label + sizeof last) return;
   std::memcpy(&label, message.data(), sizeof label);
   std::memcpy(&last, message.last(sizeof last).data(), sizeof last);
-  if (std::cmp_greater_equal(label.channel, rings_.channels) || label.link >= links_.size()) return;
-  Link& from = links_[label.link];
+  const auto peer = std::ranges::find(peers_, label.sender, &Peer::rank);
+  if (peer == peers_.end() || label.purpose >= purposes) return;
+  if (label.kind == Kind::closing) peer->announced = last;
+  if (label.kind == Kind::receipt) peer->has_receipt = true;
+  if (label.kind != Kind::data && label.kind != Kind::credit) return;
+
+  const Rings& own = rings_[label.purpose];
+  const auto first = peer->first_queues[label.purpose];
+  if (!first || std::cmp_greater_equal(label.channel, own.channels) ||
+      message.size() > own.slot_bytes)
+    return;
+  const Queue& queue = queues_[*first + label.channel];
+  ++peer->arrived;
   if (label.kind == Kind::data) {
-    deliver(label.channel, label.link, last - 1,
-            message.subspan(sizeof label, message.size() - sizeof label - sizeof last));
-    ++from.arrived;
-  } else if (label.kind == Kind::closing) {
-    from.announced = last;
-  } else {
-    from.has_receipt = true;
+    return deliver(queue, last - 1,
+                   message.subspan(sizeof label, message.size() - sizeof label - sizeof last));
   }
+  // Credits can overtake each other too.
+  const std::atomic_ref credited(queue.doorbell().credited[queue.link]);
+  credited.store(std::max(last, credited.load(std::memory_order_relaxed)),
+                 std::memory_order_release);
 }
 
 // Active messages can overtake each other, so one counts only once those before it have come. This
 // thread has copied every message that it counts, or holds the lock after the thread that did.
-void UcxPort::deliver(int channel, int link, Word number, std::span<const std::byte> contents) {
-  std::byte* end = rings_.end_of(Rings::in, channel, link, number);
-  copy_cold(end - contents.size(), contents.data(), contents.size());
-  flag_of(rings_, Rings::in, channel, link, number) = number + 1;
-  const std::atomic_ref received(rings_.doorbell(channel).received[link]);
+void UcxPort::deliver(const Queue& queue, Word number, std::span<const std::byte> contents) {
+  copy_cold(queue.end_of(Rings::in, number) - contents.size(), contents.data(), contents.size());
+  queue.flag_of(Rings::in, number) = number + 1;
+  const std::atomic_ref received(queue.doorbell().received[queue.link]);
   Word count = received.load(std::memory_order_relaxed);
-  while (flag_of(rings_, Rings::in, channel, link, count) == count + 1) ++count;
+  while (queue.flag_of(Rings::in, count) == count + 1) ++count;
   received.store(count, std::memory_order_release);
 }
 
 bool UcxPort::work() {
   bool is_busy = false;
-  for (int channel = 0; channel < rings_.channels; ++channel) {
-    const Word posted =
-        std::atomic_ref(rings_.doorbell(channel).posted).load(std::memory_order_acquire);
-    for (; sent_[channel] < posted; ++sent_[channel]) {
-      for (int link = 0; link < rings_.links; ++link) send(channel, link, sent_[channel]);
-      is_busy = true;
-    }
+  for (Queue& queue : queues_) {
+    for (const Word posted = queue.posted(); queue.sent < posted; is_busy = true) send_data(queue);
+    is_busy |= send_credit(queue);
   }
   is_busy |= worker_.progress();
-  for (Link& link : links_) {
-    if (link.announced == link.arrived) send_control(link, Kind::receipt);
+  for (Peer& peer : peers_) {
+    if (peer.announced != peer.arrived) continue;
+    send_control(peer, Kind::receipt);
+    closed_ |= 1U << peer.rank;
   }
   // The kernels' waits tell of a message that was lost.
   std::erase_if(transfers_, [](const UcxRequest& transfer) { return transfer.has_ended(); });
   return is_busy;
+}
+
+bool UcxPort::has_unsent() const {
+  return !transfers_.empty() || std::ranges::any_of(queues_, [](const Queue& queue) {
+    return queue.posted() != queue.sent || queue.consumed() != queue.credit.number ||
+           !queue.credit_request.has_ended();
+  });
 }
 
 // NOLINTBEGIN(bugprone-exception-escape): there is room for every transfer, and UCX has been loaded
@@ -163,12 +197,6 @@ bool UcxPort::serve() noexcept {
 void UcxPort::drain() noexcept {
   Stopwatch stopwatch;
   const std::scoped_lock lock(mutex_);
-  const auto has_unsent = [&] {
-    for (int channel = 0; channel < rings_.channels; ++channel) {
-      if (std::atomic_ref(rings_.doorbell(channel).posted).load() != sent_[channel]) return true;
-    }
-    return !transfers_.empty();
-  };
   while (has_unsent() && stopwatch.elapsed() < std::chrono::milliseconds(20)) {
     if (!work()) std::this_thread::yield();
   }
@@ -191,11 +219,14 @@ void UcxPort::catch_up() {
 bool UcxPort::finish() {
   const std::scoped_lock lock(mutex_);
   work();
-  for (Link& link : links_) send_control(link, Kind::closing);
-  const bool is_settled = std::ranges::all_of(links_, [this](const Link& link) {
-    return link.has_receipt || link.announced || worker_.status(link.rank) != UCS_OK;
+  // A closing counts all that this port sends, so it waits for a credit that has yet to leave.
+  const auto is_due = [](const Queue& queue) { return queue.consumed() != queue.credit.number; };
+  if (std::ranges::any_of(queues_, is_due)) return false;
+  for (Peer& peer : peers_) send_control(peer, Kind::closing);
+  const bool is_settled = std::ranges::all_of(peers_, [this](const Peer& peer) {
+    return peer.has_receipt || peer.announced || worker_.status(peer.rank) != UCS_OK;
   });
-  return is_settled && transfers_.empty() && worker_.flush_for_good();
+  return is_settled && !has_unsent() && worker_.flush_for_good();
 }
 
 }  // namespace ub::detail

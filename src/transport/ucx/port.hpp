@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -17,7 +18,7 @@ namespace ub::detail {
 /// It has a worker of its own, so that nothing can reach its memory once it is gone. Thread-safe.
 class UcxPort final : public Port {
  public:
-  UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver, int channels,
+  UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver, const PortShape& shape,
           Server server);
   UcxPort(const UcxPort&) = delete;
   UcxPort& operator=(const UcxPort&) = delete;
@@ -25,12 +26,16 @@ class UcxPort final : public Port {
 
   /// What the peers need of this port, and the same of every rank's.
   [[nodiscard]] std::string address() const { return worker_.address(); }
-  void connect(const std::vector<std::string>& addresses, const Nodes& nodes);
+  void connect(const std::vector<std::string>& addresses);
   /// A rank with which the connection is not yet complete, if there is one. Throws where it never
   /// will be.
   std::optional<int> first_unready();
 
-  [[nodiscard]] const Rings& rings() const override { return rings_; }
+  [[nodiscard]] const Rings& rings(Purpose purpose) const override {
+    return rings_[static_cast<std::size_t>(purpose)];
+  }
+  [[nodiscard]] std::size_t size() const override { return memory_->size(); }
+  [[nodiscard]] bool has_closed(int rank) const override { return (closed_ >> rank & 1) != 0; }
   bool serve() noexcept override;
   void drain() noexcept override;
 
@@ -45,51 +50,85 @@ class UcxPort final : public Port {
   bool finish();
 
  private:
-  enum class Kind : std::uint32_t {
+  enum class Kind : std::uint16_t {
     data,     ///< A message of the rings.
+    credit,   ///< How many of those the sender has consumed.
     closing,  ///< The sender is finishing, and wants a receipt for its messages.
     receipt,
   };
   /// What comes before a message's contents.
   struct Label {
     Kind kind;
+    std::uint16_t sender;
+    std::uint16_t purpose;
     std::uint16_t channel;
-    std::uint16_t link;  ///< The receiver's.
   };
-  /// A closing or a receipt.
+  /// A message that is not data.
   struct Control {
     Label label;
-    std::uint64_t messages;  ///< How many the sender has sent on this link.
+    std::uint64_t number;  ///< In a closing: how many the sender has sent to this rank.
   };
 
-  struct Link {
+  /// A rank of another node.
+  struct Peer {
     int rank = 0;
-    std::uint16_t way_back = 0;                ///< The peer's link to this rank.
-    std::uint64_t arrived = 0;                 ///< Messages, on all channels.
+    // These count data and credits, on all channels.
+    std::uint64_t sent = 0;
+    std::uint64_t arrived = 0;
     std::optional<std::uint64_t> announced{};  ///< By the peer's closing.
     bool has_receipt = false;
     /// This port sends one at the most, since its own closing also frees the peer from waiting.
     std::optional<Control> control{};
+    /// Its first Queue for each purpose, if it has any. The other channels' follow.
+    std::array<std::optional<std::size_t>, purposes> first_queues{};
   };
+
+  /// The two rings of one channel and link.
+  struct Queue {
+    const Rings* rings;
+    int link;
+    std::size_t peer;
+    Control credit;  ///< The latest that was sent. Its label is that of the data too.
+    UcxRequest credit_request{};
+    std::uint64_t sent = 0;
+
+    [[nodiscard]] Doorbell& doorbell() const { return rings->doorbell(credit.label.channel); }
+    [[nodiscard]] std::byte* end_of(Rings::Way way, std::uint64_t number) const {
+      return rings->end_of(way, credit.label.channel, link, number);
+    }
+    /// 1 more than the number of the message in a slot. Only the slot's own port uses it.
+    [[nodiscard]] std::uint64_t& flag_of(Rings::Way way, std::uint64_t number) const {
+      return *reinterpret_cast<std::uint64_t*>(end_of(way, number));
+    }
+    [[nodiscard]] std::uint64_t posted() const;
+    [[nodiscard]] std::uint64_t consumed() const;
+  };
+
+  void add_queues(Purpose purpose, const std::vector<int>& ranks);
 
   // These need the lock.
   bool work();
-  void send(int channel, int link, std::uint64_t number);
-  void send_control(Link& link, Kind kind);
+  [[nodiscard]] bool has_unsent() const;
+  void send_data(Queue& queue);
+  bool send_credit(Queue& queue);
+  void send_control(Peer& peer, Kind kind);
   void receive(std::span<const std::byte> message);
-  void deliver(int channel, int link, std::uint64_t number, std::span<const std::byte> contents);
+  static void deliver(const Queue& queue, std::uint64_t number,
+                      std::span<const std::byte> contents);
 
   Server server_;
+  std::uint16_t rank_;
   UcxContext context_;
-  Rings rings_;
+  std::array<Rings, purposes> rings_;
   MemoryPointer memory_;
   std::shared_ptr<ucp_mem> registration_;
   std::atomic<bool> was_served_ = false;
+  std::atomic<std::uint32_t> closed_ = 0;  ///< A bit for each rank.
 
   std::mutex mutex_;
   UcxWorker worker_;
-  std::vector<Link> links_;
-  std::vector<std::uint64_t> sent_;  ///< By channel.
+  std::vector<Peer> peers_;
+  std::vector<Queue> queues_;
   std::vector<UcxRequest> transfers_;
 };
 

@@ -1,0 +1,84 @@
+#include "bootstrap/roster.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/fail.hpp"
+
+namespace ub::detail {
+namespace {
+
+std::vector<int> all_ranks_of(const Nodes& world) {
+  std::vector<int> ranks(world.world_size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+}  // namespace
+
+Roster::Roster(const Nodes& world) : Roster(world, all_ranks_of(world)) { is_sub_group_ = false; }
+
+Roster::Roster(const Nodes& world, std::vector<int> members) : members_(std::move(members)) {
+  std::vector<int> labels;
+  for (const int member : members_) {
+    if (member < 0 || member >= world.world_size()) {
+      fail(ErrorCode::invalid_argument, "a group's rank {} is not from 0 to {}", member,
+           world.world_size() - 1);
+    }
+    if (std::ranges::count(members_, member) > 1)
+      fail(ErrorCode::invalid_argument, "a group has rank {} more than once", member);
+    labels.push_back(world.node_of(member));
+  }
+  const std::optional<int> rank = group_rank_of(world.rank());
+  if (!rank) {
+    fail(ErrorCode::invalid_argument,
+         "rank {} is not among the group's ranks ({}), and only its members make a group",
+         world.rank(), describe());
+  }
+  nodes_ = Nodes(labels, *rank);
+  for (int index = 0; index < nodes_.world_size(); ++index)
+    by_local_index_.push_back(members_[nodes_.rank_at(index)]);
+  for (int other = 0; other < world.world_size(); ++other) {
+    if (!group_rank_of(other)) by_local_index_.push_back(other);
+  }
+}
+
+std::optional<int> Roster::group_rank_of(int world_rank) const {
+  const auto found = std::ranges::find(members_, world_rank);
+  if (found == members_.end()) return std::nullopt;
+  return static_cast<int>(found - members_.begin());
+}
+
+int Roster::local_index_of(int world_rank) const {
+  return static_cast<int>(std::ranges::find(by_local_index_, world_rank) - by_local_index_.begin());
+}
+
+std::uint32_t Roster::local_mask_of(std::uint32_t world_ranks) const {
+  std::uint32_t local_mask = 0;
+  for (int index = 0; index < ranks_in_world(); ++index)
+    local_mask |= (world_ranks >> world_rank_at(index) & 1) << index;
+  return local_mask;
+}
+
+std::uint32_t Roster::world_ranks_at(std::uint32_t local_mask) const {
+  std::uint32_t world_ranks = 0;
+  for (int index = 0; index < ranks_in_world(); ++index)
+    world_ranks |= (local_mask >> index & 1) << world_rank_at(index);
+  return world_ranks;
+}
+
+std::string Roster::name_of(int world_rank) const {
+  if (!is_sub_group_) return fmt::format("rank {}", world_rank);
+  const std::optional<int> rank = group_rank_of(world_rank);
+  return rank ? fmt::format("rank {} (world rank {})", *rank, world_rank)
+              : fmt::format("world rank {}", world_rank);
+}
+
+std::string Roster::describe() const {
+  std::string text;
+  for (const int member : members_) text += fmt::format("{}{}", text.empty() ? "" : " ", member);
+  return text;
+}
+
+}  // namespace ub::detail

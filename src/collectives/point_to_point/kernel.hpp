@@ -1,0 +1,75 @@
+#pragma once
+
+// Sends and receives. They are no collective, so they send no header and draw no sequence number:
+// each pair's FIFOs put its messages in order, and each chunk carries its message's signature.
+
+#include "protocol/fifo/collective.hpp"
+#include "protocol/fifo/messages.hpp"
+
+namespace ub::detail {
+
+struct SendRecvCall : MessageCall {
+  RunningBlocks* running;
+};
+
+struct SendRecvKernel : OneVariant<SendRecvCall> {
+  static constexpr bool spans_nodes = true;
+  static constexpr int cuda_threads = cuda_wide_threads;
+
+  template <class V, class Block>
+  UB_DEVICE static void run(Block& block, const SendRecvCall& call,
+                            const Internode& /*internode*/) {
+    await_previous_kernel();
+    const Control& own = *call.team.own;
+    // Errors give the number of the next collective.
+    const Fifos fifos(block, call, load_relaxed(&own.entry[entry::counter]) >> sequence_shift);
+    const MessageFlow flow(block, call, fifos);
+    const bool is_ok = begin(block, call, fifos, flow) && fifos.run(flow);
+    if (!is_ok) [[unlikely]] {
+      flow.poison();
+      block.sync();
+    }
+    fifos.store([&](int end) {
+      const FifoEnd::Progress progress = fifos.state().ends[end].progress;
+      const std::uint32_t ended = call.awaited[end];
+      if (is_ok && flow.messages_of(end) == 0) return progress;
+      if (!is_ok || ended == flow.messages_of(end)) return FifoEnd::Progress{};
+      return FifoEnd::Progress{progress.messages - ended, progress.is_staged, progress.chunks,
+                               flow.message(end, ended).id};
+    });
+    block.spread(0, 1, [&](int /*task*/) {
+      if (add_locally(&call.running->ended, 1) + 1 != static_cast<Word>(call.plan.grid)) return;
+      store_relaxed(&call.running->ended, 0);
+      store_relaxed(&call.running->started, 0);
+    });
+  }
+
+ private:
+  /// Whether the block may go on: no earlier call has failed (rule 7), no other kernel of sends and
+  /// receives is running, and no end is in the middle of a message that this kernel does not know.
+  template <class Block>
+  UB_DEVICE static bool begin(Block& block, const SendRecvCall& call, const Fifos<Block>& fifos,
+                              const MessageFlow<Block>& flow) {
+    const Control& own = *call.team.own;
+    bool has_failed = false;
+    block.spread(role::state, 1, [&](int /*task*/) {
+      block.scratch().entry[entry::refusals] = load_relaxed(&own.entry[entry::refusals]);
+      const Word found = add_locally(&call.running->started, call.key);
+      const auto blocks = static_cast<std::uint16_t>(found);
+      has_failed =
+          load_relaxed(&own.error) != 0 || found != blocks * call.key || blocks >= call.plan.grid;
+    });
+    fifos.for_each_end([&](int end) {
+      FifoEnd::Progress& progress = fifos.state().ends[end].progress;
+      if ((progress.messages | progress.chunks) == 0 || flow.messages_of(end) == 0) return;
+      if (progress.first_id == flow.message(end, 0).id) return;
+      progress = {};
+      has_failed = true;
+    });
+    // Where the error word is set, this passes on its fault instead.
+    if (has_failed) give_up(call, fifos.sequence(), overlap, 1U << call.team.rank, Awaited::chunks);
+    return !block.any(has_failed);
+  }
+};
+
+}  // namespace ub::detail

@@ -1,0 +1,59 @@
+#include "communicator/sub_group.hpp"
+
+#include <algorithm>
+
+#include "communicator/choice.hpp"
+
+namespace ub::detail {
+namespace {
+
+/// Runs `steps` with a Group of the members. Set-up numbers ranks within its Group, so this adds
+/// their world ranks to an error.
+template <class Steps>
+auto among_members(ManagerCore& manager, const Roster& roster, Steps steps) {
+  const auto setup = manager.begin_setup();
+  try {
+    Group group = manager.group_of(roster);
+    return steps(group);
+  } catch (const Error& error) {
+    const std::optional<int> rank = error.rank();
+    throw Error(
+        error.code(),
+        fmt::format("in the group of the world ranks {}: {}", roster.describe(), error.what()),
+        rank ? std::optional(roster.members()[*rank]) : std::nullopt, rank);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<CommunicatorCore> make_sub_group(const std::shared_ptr<ManagerCore>& manager,
+                                                 const std::vector<int>& members,
+                                                 const CommunicatorOptions& options,
+                                                 const std::optional<Sizing>& sizing) {
+  const Roster roster(manager->nodes(), members);
+  const Sizing usual = sub_group_sizing(manager->placement().backend, roster.nodes().world_size());
+  return among_members(*manager, roster, [&](Group& group) {
+    return make_fork_safe<CommunicatorCore>(manager, roster, group, options,
+                                            sizing.value_or(usual));
+  });
+}
+
+std::vector<int> members_by_color(const CommunicatorCore& parent, int color, int key) {
+  struct Choice {
+    int color;
+    int key;
+  };
+  const Roster& roster = parent.roster();
+  const auto choices = among_members(*parent.shared_manager(), roster, [&](Group& group) {
+    return group.gather("splitting a communicator", [&] { return Choice{color, key}; });
+  });
+  std::vector<int> ranks;
+  for (int rank = 0; rank < roster.nodes().world_size() && color >= 0; ++rank) {
+    if (choices[rank].color == color) ranks.push_back(rank);
+  }
+  std::ranges::sort(ranks, {}, [&](int rank) { return std::pair(choices[rank].key, rank); });
+  for (int& rank : ranks) rank = roster.members()[rank];
+  return ranks;
+}
+
+}  // namespace ub::detail

@@ -1,0 +1,159 @@
+#include "communicator/transfers.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "collectives/messages.hpp"
+#include "communicator/prepare.hpp"
+#include "protocol/wait_hook.hpp"
+
+namespace ub::detail {
+
+using collective::SendRecv;
+
+std::uint64_t Transfers::capture_of(Stream stream) const {
+  return Timeline{stream, usable_state(*core_.manager().driver().streams, stream)}.capture();
+}
+
+Transfers::Entries Transfers::entries_of(std::span<const Send> sends, std::span<const Recv> recvs,
+                                         Stream stream) const {
+  const Nodes& nodes = core_.nodes();
+  Entries entries;
+  const auto append = [&](const auto& one, std::string_view name, int (*end_of)(int)) {
+    require(judge_no_op(one.options));
+    require(judge_count(one.count, one.type));
+    require(judge_rank("the peer", one.peer, nodes.world_size()));
+    const Buffer buffer{name, one.data, size_in_bytes(one.type, one.count)};
+    check_address(buffer);
+    const int end = end_of(nodes.local_index_of(one.peer));
+    const Signature signature{operation_of<SendRecv>, one.type, one.count, one.options};
+    const Word location = buffer.bytes == 0 ? staged : core_.locate(buffer, stream);
+    entries.push_back(
+        {end, buffer, signature, message_at(end, core_.team(), buffer, location, signature)});
+  };
+  for (const Send& send : sends) append(send, "a send's buffer", end_to);
+  for (const Recv& recv : recvs) append(recv, "a receive's buffer", end_from);
+  return entries;
+}
+
+std::vector<Transfers::Ticket> Transfers::add(std::uint64_t capture, Entries entries) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = open_.find(capture);
+  Entries all = found == open_.end() ? Entries() : found->second;
+  if (all.size() + entries.size() > max_open_transfers) {
+    fail(ErrorCode::invalid_argument, "{} sends and receives would be open, and the limit is {}",
+         all.size() + entries.size(), max_open_transfers);
+  }
+  std::vector<Ticket> tickets;
+  for (Entry& entry : entries) {
+    for (const Entry& other : all) {
+      if (!is_sending(entry.end) || !is_sending(other.end))
+        check_overlap(other.buffer, entry.buffer, std::nullopt);
+    }
+    tickets.push_back({capture, entry.message.id = ++last_id_});
+    all.push_back(std::move(entry));
+  }
+  open_[capture] = std::move(all);
+  return tickets;
+}
+
+void Transfers::run(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream) {
+  if (sends.empty() && recvs.empty()) return core_.check();
+  const std::vector<Ticket> tickets = add(capture_of(stream), entries_of(sends, recvs, stream));
+  try {
+    wait(tickets, stream);
+  } catch (...) {
+    for (const Ticket& ticket : tickets) drop(ticket);
+    throw;
+  }
+}
+
+Transfers::Ticket Transfers::open(std::span<const Send> sends, std::span<const Recv> recvs,
+                                  Stream stream) {
+  core_.check();
+  StreamDriver& streams = *core_.manager().driver().streams;
+  const Timeline timeline{stream, usable_state(streams, stream)};
+  Entries entries = entries_of(sends, recvs, stream);
+  entries.front().stream = stream;
+  entries.front().ready = streams.record(stream, timeline.state);
+  return add(timeline.capture(), std::move(entries)).front();
+}
+
+void Transfers::wait(std::span<const Ticket> tickets, Stream stream) {
+  WaitHook::check_not_inside();
+  const std::uint64_t capture = capture_of(stream);
+  if (std::ranges::any_of(tickets, [&](const Ticket& one) { return one.capture != capture; })) {
+    fail(ErrorCode::invalid_argument,
+         "a request must be waited for in the capture in which it was opened, and an eager one "
+         "outside any capture");
+  }
+  const std::scoped_lock turn(wait_mutex_);
+  std::unique_lock lock(mutex_);
+  Entries entries = open_[capture];
+  lock.unlock();
+
+  std::array<std::uint16_t, max_fifo_ends> listed{};
+  std::array<std::uint16_t, max_fifo_ends> awaited{};
+  for (const Entry& entry : entries) {
+    ++listed[entry.end];
+    if (std::ranges::count(tickets, entry.message.id, &Ticket::id) != 0)
+      awaited[entry.end] = listed[entry.end];
+  }
+  const int to_self = end_to(core_.team().rank);
+  const int from_self = end_from(core_.team().rank);
+  awaited[to_self] = awaited[from_self] = std::max(awaited[to_self], awaited[from_self]);
+  if (awaited[to_self] > std::min(listed[to_self], listed[from_self])) {
+    fail(ErrorCode::invalid_argument,
+         "this rank has {} sends to itself and {} receives from itself, so one could never end",
+         listed[to_self], listed[from_self]);
+  }
+
+  // Where an earlier wait has covered them all, it may have been on another stream.
+  std::ranges::stable_sort(entries, {}, &Entry::end);
+  std::ranges::max(awaited) == 0 ? core_.follow_calls(stream) : launch(entries, awaited, stream);
+  lock.lock();
+  std::erase_if(open_[capture], [&](const Entry& entry) {
+    return awaited[entry.end] != 0 && awaited[entry.end]-- != 0;
+  });
+  if (open_[capture].empty()) open_.erase(capture);
+}
+
+void Transfers::launch(const Entries& entries, std::span<const std::uint16_t> awaited,
+                       Stream stream) {
+  Prepared<SendRecv> call{};
+  CallBuilder builder = core_.builder_of(call, stream);
+  plan_by_fifos(core_, core_.fifos().for_transfers, call);
+  call.running = core_.fifos().running;
+  std::ranges::copy(awaited, call.awaited);
+  std::vector<Message> messages;
+  for (const Entry& entry : entries) {
+    messages.push_back(entry.message);
+    std::fill(call.firsts + entry.end + 1, std::end(call.firsts), messages.size());
+    if (entry.ready && (entry.stream != stream || is_per_thread(stream)))
+      core_.manager().driver().streams->wait(stream, *entry.ready);
+  }
+  call.launch.messages = messages;
+  if (messages.size() > max_fifo_ends) {
+    call.long_list = core_.fifos().long_list;
+  } else {
+    std::ranges::copy(messages, call.listed);
+  }
+  // For errors and the log, the call goes by the first message that it waits for.
+  builder.sign(std::ranges::find_if(entries, [&](const Entry& one) {
+                 return awaited[one.end] != 0;
+               })->signature);
+  core_.launch(call, call.launch, stream);
+}
+
+bool Transfers::drop(const Ticket& ticket) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = open_.find(ticket.capture);
+  if (found == open_.end()) return false;
+  const bool was_open = std::erase_if(found->second, [&](const Entry& one) {
+                          return one.message.id == ticket.id;
+                        }) != 0;
+  if (found->second.empty()) open_.erase(found);
+  return was_open;
+}
+
+}  // namespace ub::detail

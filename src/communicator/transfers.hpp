@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include <userbuffers/point_to_point.hpp>
+
+#include "collectives/buffers.hpp"
+#include "collectives/signature.hpp"
+#include "device/driver.hpp"
+#include "protocol/fifo/messages.hpp"
+
+namespace ub::detail {
+
+class CommunicatorCore;
+
+/// A communicator's open sends and receives. Thread-safe.
+///
+/// Each kernel gets all that are open, and ends once the awaited ones have. How far the others have
+/// come stays on the device. A capture has a list of its own, since its graph replays the kernel.
+class Transfers {
+ public:
+  /// Names an open one.
+  struct Ticket {
+    std::uint64_t capture;  ///< 0 for an eager one.
+    Word id;
+  };
+
+  explicit Transfers(CommunicatorCore& core) : core_(core) {}
+
+  /// Opens and waits for a batch.
+  void run(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream);
+  /// Opens the one send or receive that is given.
+  Ticket open(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream);
+  void wait(std::span<const Ticket> tickets, Stream stream);
+  /// Whether it was still open.
+  bool drop(const Ticket& ticket);
+
+ private:
+  struct Entry {
+    int end;
+    Buffer buffer;
+    Signature signature;
+    Message message;
+    /// A request's buffer is ready once this stream has reached this event.
+    Stream stream{};
+    EventPointer ready{};
+  };
+  using Entries = std::vector<Entry>;
+
+  [[nodiscard]] std::uint64_t capture_of(Stream stream) const;
+  [[nodiscard]] Entries entries_of(std::span<const Send> sends, std::span<const Recv> recvs,
+                                   Stream stream) const;
+  /// Checks them against those that are open, and adds all of them or none.
+  std::vector<Ticket> add(std::uint64_t capture, Entries entries);
+  void launch(const Entries& entries, std::span<const std::uint16_t> awaited, Stream stream);
+
+  CommunicatorCore& core_;
+  /// Held from taking a kernel's list until what it has waited for is closed.
+  std::mutex wait_mutex_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, Entries> open_;  ///< By capture, in the order of their opening.
+  Word last_id_ = 0;
+};
+
+}  // namespace ub::detail

@@ -1,0 +1,170 @@
+#pragma once
+
+// The Flow of plain bytes. Each end has a list of messages, and each block a share of every
+// message. A receiver reads a message in its node's heaps straight from there. Any other goes in
+// chunks.
+
+#include "protocol/fifo/flow.hpp"
+#include "protocol/rounds.hpp"
+#include "protocol/unaligned.hpp"
+
+namespace ub::detail {
+
+struct Message {
+  std::byte* data;
+  std::size_t bytes;
+  Word location;  ///< For a send, as in a call's header. `staged` for a rank of another node.
+  Word id;        ///< Tells it from this rank's other sends and receives.
+  Word poison;
+  // The words of its signature. It has no `extra`.
+  Word count;
+  Word tag;
+  std::uint32_t kind;
+  std::uint32_t digest;
+};
+
+struct MessageCall : FifoCall {
+  /// Where each end's messages start in the list, and the last end's finish.
+  std::uint16_t firsts[max_fifo_ends + 1];
+  /// How many of each end's must have ended before the kernel does. The others only advance.
+  std::uint16_t awaited[max_fifo_ends];
+  /// The list, in device memory. Null where it fits into `listed`.
+  const Message* long_list;
+  Message listed[max_fifo_ends];
+};
+
+/// A chunk's note has the message's location, and the chunk's number within the block's share. An
+/// end starts a message only once its last has been consumed, so all chunks that have come are of
+/// one message.
+template <class Block>
+class MessageFlow {
+ public:
+  UB_DEVICE MessageFlow(Block& block, const MessageCall& call, const Fifos<Block>& fifos)
+      : block_(block), call_(call), fifos_(fifos), state_(fifos.state()) {}
+
+  [[nodiscard]] UB_DEVICE std::uint32_t messages_of(int end) const {
+    return call_.firsts[end + 1] - call_.firsts[end];
+  }
+  [[nodiscard]] UB_DEVICE const Message& message(int end, std::uint32_t index) const {
+    const Message* list = call_.long_list != nullptr ? call_.long_list : call_.listed;
+    return list[call_.firsts[end] + index];
+  }
+
+  [[nodiscard]] UB_DEVICE Intent intend(int end) const {
+    FifoEnd::Progress& progress = state_.ends[end].progress;
+    UB_NO_UNROLL
+    for (; progress.messages < messages_of(end); ++progress.messages, progress.chunks = 0) {
+      const bool is_awaited = progress.messages < call_.awaited[end];
+      if (!is_sending(end)) return {state_.unread(end), is_awaited};
+      // Rule 6 holds only while a kernel runs. So a peer may read only what this one waits for.
+      if (progress.chunks == 0) progress.is_staged = !is_awaited || current(end).location == staged;
+      const Intent sending = state_.send(end, chunks_of(end, progress.is_staged) - progress.chunks);
+      if (sending.is_awaited) return {sending.chunks, is_awaited};
+    }
+    return {};
+  }
+
+  UB_DEVICE void sign(int end, Word (&signature)[field::signature]) const {
+    const Message& message = current(end);
+    signature[field::kind] = message.kind;
+    signature[field::count] = message.count;
+    signature[field::tag] = message.tag;
+    signature[field::extra] = 0;
+    signature[field::digest] = message.digest | block_.scratch().entry[entry::refusals];
+  }
+
+  [[nodiscard]] UB_DEVICE Note note_of(int end, std::uint32_t chunk) const {
+    const FifoEnd::Progress& progress = state_.ends[end].progress;
+    return {progress.is_staged ? staged : current(end).location, progress.chunks + chunk};
+  }
+  [[nodiscard]] UB_DEVICE std::size_t bytes_of(int end, std::uint32_t /*chunk*/, Note note) const {
+    return note.first == staged ? range_of(end, note.second).size() : 0;
+  }
+
+  [[nodiscard]] UB_DEVICE bool accepts(int end, std::uint32_t chunk, Note note) const {
+    if (note.second != state_.ends[end].progress.chunks + chunk) return false;
+    if (note.first == staged || peer_at(end) == call_.team.rank) return true;
+    return peer_at(end) < call_.team.size && is_in_heap(note.first) &&
+           offset_of(note) + current(end).bytes <= segment_of(end, note).high;
+  }
+
+  UB_DEVICE void move() const {
+    CopyDealer dealer(block_);
+    fifos_.for_all_chunks([&](int end, std::uint32_t chunk) {
+      const Note note = state_.notes[end][chunk];
+      const bool is_staged = note.first == staged;
+      if (!is_staged && is_sending(end)) return;
+      const Range range = is_staged ? range_of(end, note.second) : share_of(current(end));
+      if (range.size() == 0) return;
+      std::byte* own = current(end).data + range.begin;
+      std::byte* other =
+          is_staged ? state_.data(end, chunk, range.size()) : source_of(end, note) + range.begin;
+      dealer.copy(is_sending(end) ? other : own, is_sending(end) ? own : other, range.size());
+    });
+  }
+
+  UB_DEVICE void advance(int end) const {
+    FifoEnd::Progress& progress = state_.ends[end].progress;
+    progress.chunks += state_.intents[end].chunks;
+    if (is_sending(end) || progress.chunks < chunks_of(end, state_.notes[end][0].first == staged))
+      return;
+    ++progress.messages;
+    progress.chunks = 0;
+  }
+
+  /// After a failure: marks the block's share of every receive that it has not finished.
+  UB_DEVICE void poison() const {
+    UB_NO_UNROLL
+    for (int peer = 0; peer < call_.fifos.ranks; ++peer) {
+      const int end = end_from(peer);
+      UB_NO_UNROLL
+      for (auto index = state_.ends[end].progress.messages; index < messages_of(end); ++index) {
+        const Message& lost = message(end, index);
+        const Range share = share_of(lost);
+        if (share.size() == 0) continue;
+        fill_with_poison(lost.data + share.begin, share.size(), lost.poison, block_.thread(),
+                         block_.threads());
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] UB_DEVICE const Message& current(int end) const {
+    return message(end, state_.ends[end].progress.messages);
+  }
+
+  /// It may be empty. The block then still sends a chunk, so that all blocks check every message.
+  [[nodiscard]] UB_DEVICE Range share_of(const Message& message) const {
+    const std::size_t strips = divide_up(message.bytes, std::size_t{strip_bytes} * call_.plan.grid);
+    return Range{0, message.bytes}.nth(block_.index(), strips * strip_bytes);
+  }
+  [[nodiscard]] UB_DEVICE std::size_t chunk_bytes(int end) const {
+    return state_.ends[end].slot_bytes - slot_overhead_bytes;
+  }
+  [[nodiscard]] UB_DEVICE Word chunks_of(int end, bool is_staged) const {
+    if (!is_staged) return 1;
+    return most<Word>(divide_up(share_of(current(end)).size(), chunk_bytes(end)), 1);
+  }
+  [[nodiscard]] UB_DEVICE Range range_of(int end, Word number) const {
+    return share_of(current(end)).nth(number, chunk_bytes(end));
+  }
+
+  [[nodiscard]] UB_DEVICE static Word offset_of(Note note) {
+    return note.first & ((Word{1} << offset_bits) - 1);
+  }
+  [[nodiscard]] UB_DEVICE Vector segment_of(int end, Note note) const {
+    return load_segment(call_.team, note.first >> offset_bits, peer_at(end));
+  }
+  /// Of a message that is not staged. A rank reaches its own buffers wherever they are.
+  [[nodiscard]] UB_DEVICE std::byte* source_of(int end, Note note) const {
+    if (peer_at(end) == call_.team.rank) return current(end_to(call_.team.rank)).data;
+    return reinterpret_cast<std::byte*>(segment_of(end, note).low + offset_of(note));
+  }
+
+  Block& block_;
+  const MessageCall& call_;
+  const Fifos<Block>& fifos_;
+  FifoState& state_;
+};
+
+}  // namespace ub::detail
