@@ -6,7 +6,7 @@
 
 #include "base/names.hpp"
 #include "collectives/rms_norm/parameters.hpp"
-#include "protocol/numeric/formats.hpp"
+#include "protocol/numeric/reduction.hpp"
 
 namespace ub::bench {
 namespace {

@@ -1,5 +1,7 @@
 // The choice of backend, GPU and grid, on machines that the test describes.
 
+#include <deque>
+
 #include "device/placement.hpp"
 
 #include "bootstrap/threads.hpp"
@@ -110,6 +112,20 @@ TEST(Placement, ADeviceThatDoesNotExistIsNamed) {
                     ErrorCode::invalid_argument, {"device 1"}));
   EXPECT_TRUE(fails([] { place({seeing({0})}, {{.device = Device::uuid(uuid_of(5))}}); },
                     ErrorCode::invalid_argument, {"aaa5"}));
+}
+
+TEST(BlockBudget, SevenSubGroupsBesideTheWorldHaveEqualBudgetsThatFitTogether) {
+  for (const auto& [sharers, share] : {std::pair{1, 28}, {2, 9}, {4, 4}, {8, 2}}) {
+    detail::Placement placement;
+    placement.gpu.multiprocessors = 132;
+    placement.sharers = sharers;
+    const detail::BlockBudget world(placement, std::nullopt);
+    std::deque<detail::BlockBudget> groups;
+    for (int group = 0; group < 7; ++group)
+      EXPECT_EQ(groups.emplace_back(placement, std::nullopt, true).blocks(), share);
+    const int eighth = groups.emplace_back(placement, std::nullopt, true).blocks();
+    EXPECT_LE((world.blocks() + 7 * share + eighth) * sharers, 264);
+  }
 }
 
 TEST(BlockBudget, AllCommunicatorsOfAllSharersFitOnTheGpuTogether) {

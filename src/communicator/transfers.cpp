@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "collectives/messages.hpp"
 #include "communicator/prepare.hpp"
@@ -133,6 +134,8 @@ void Transfers::launch(const Entries& entries, std::span<const std::uint16_t> aw
       core_.manager().driver().streams->wait(stream, *entry.ready);
   }
   call.launch.messages = messages;
+  call.leaves_some_open =
+      std::reduce(awaited.begin(), awaited.end(), std::size_t{0}) < messages.size();
   if (messages.size() > max_fifo_ends) {
     call.long_list = core_.fifos().long_list;
   } else {

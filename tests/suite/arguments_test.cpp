@@ -35,7 +35,7 @@ TEST_P(Pair, BadArgumentsAreRefusedAndChangeNothing) {
     EXPECT_TRUE(refused(data, data + few - 1, 2, {"output", "past its region"}));
     EXPECT_TRUE(refused(data, data + few, 1, {"output", "no live region"}));
     EXPECT_TRUE(refused(dropped, data, 1, {"input", "no live region"}));
-    EXPECT_TRUE(refused(data, data, 1, {"f8_e4m3", "cannot be reduced"}, DataType::f8_e4m3));
+    EXPECT_TRUE(refused(data, data, 1, {"f4_e2m1", "cannot be reduced"}, DataType::f4_e2m1));
     EXPECT_TRUE(refused(data, data, 1, {"99"}, static_cast<DataType>(99)));
     EXPECT_TRUE(refused(data, data, 1, {"op 7"}, DataType::f32, static_cast<ReduceOp>(7)));
     comm.all_reduce(nullptr, nullptr, 0, DataType::f32, rank.stream());

@@ -1,7 +1,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "protocol/numeric/formats.hpp"
+#include "base/names.hpp"
+#include "protocol/numeric/reduction.hpp"
 #include "support/worlds.hpp"
 
 namespace ub::test {
@@ -15,7 +16,7 @@ Bytes reduced(const Rank& rank, UserBuffersManager& manager, Communicator& comm,
   const Region region = manager.allocate(input.size(), rank.stream());
   rank.upload(region.data(), input);
   comm.all_reduce(region.data(), region.data(), input.size() / width_of(type), type, rank.stream(),
-                  {.op = op});
+                  options_of(op));
   comm.synchronize(rank.stream());
   return rank.download(region.data(), input.size());
 }
@@ -27,7 +28,7 @@ TEST_P(AnyWorld, EveryTypeAndOpMatchesTheReferenceUnderEachAlgorithm) {
     for (const Algorithm algorithm : algorithms) {
       Communicator comm(manager, {.algorithm = algorithm});
       for (const DataType type : detail::reducible_types) {
-        for (const ReduceOp op : all_ops) {
+        for (const ReduceOp op : ops_of(type)) {
           for (const std::size_t count : {3, 4501}) {
             const Message message{count, type, op, ++variety};
             EXPECT_TRUE(Trial(rank, manager, message, Placing::mixed(rank, variety / 3)).run(comm));
@@ -35,6 +36,47 @@ TEST_P(AnyWorld, EveryTypeAndOpMatchesTheReferenceUnderEachAlgorithm) {
         }
       }
     }
+  });
+}
+
+TEST_P(Pair, EveryPairOfEightBitValuesReducesAsTheReferenceDoes) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    std::vector inputs(2, Bytes(1 << 16));
+    for (std::size_t i = 0; i < inputs[0].size(); ++i) {
+      inputs[0][i] = static_cast<std::byte>(i);
+      inputs[1][i] = static_cast<std::byte>(i >> 8);
+    }
+    for (const DataType type : {DataType::f8_e4m3, DataType::f8_e5m2, DataType::i8, DataType::u8}) {
+      for (const ReduceOp op : ops_of(type)) {
+        EXPECT_TRUE(same_bytes(reduced(rank, manager, comm, type, op, inputs[rank.index()]),
+                               reduce(type, op, inputs, rank.layout())))
+            << detail::name_of(type) << ' ' << detail::name_of(op);
+      }
+    }
+  });
+}
+
+TEST_P(Pair, AScaleMustAgreeAndIsOnlyForThePremultipliedSumOfFloats) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const auto sum = [&](DataType type, ReduceOp op, double scale) {
+      return [&comm, &rank, type, op, scale] {
+        comm.all_reduce(nullptr, nullptr, 0, type, rank.stream(), {.op = op, .scale = scale});
+        comm.synchronize(rank.stream());
+      };
+    };
+    constexpr ErrorCode refused = ErrorCode::invalid_argument;
+    EXPECT_TRUE(
+        fails(sum(DataType::f32, ReduceOp::sum, 2), refused, {"only for the op premul_sum"}));
+    EXPECT_TRUE(fails(sum(DataType::i32, ReduceOp::premul_sum, 2), refused, {"floating", "i32"}));
+    EXPECT_TRUE(fails(sum(DataType::f32, ReduceOp::premul_sum, 1e39), refused, {"not finite"}));
+    EXPECT_TRUE(fails(sum(DataType::f64, ReduceOp::premul_sum, NAN), refused, {"not finite"}));
+    EXPECT_TRUE(fails(sum(DataType::boolean, ReduceOp::avg, 1), refused, {"no op avg"}));
+    EXPECT_TRUE(fails(sum(DataType::f32, ReduceOp::premul_sum, 0.5 + rank.index()),
+                      ErrorCode::mismatch, {"the scale", "rank 0 has 0.5", "rank 1 has 1.5"}));
   });
 }
 
@@ -78,7 +120,7 @@ TEST_P(AnyWorld, PacketsInTwoStepsTakeEveryTypeAndOpWithShortAndEmptySlices) {
           Placing placing = Placing::mixed(rank, variety);
           placing.input_shift = rank.index() == 0 ? variety % 4 : 0;
           placing.output_shift = rank.is_last() ? variety % 5 : 0;
-          const Message message{count, type, all_ops[variety % 4], variety};
+          const Message message{count, type, ops_of(type)[variety % ops_of(type).size()], variety};
           EXPECT_TRUE(Trial(rank, manager, message, placing).run(comm));
         }
       }

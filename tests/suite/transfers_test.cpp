@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "protocol/numeric/formats.hpp"
+#include "protocol/numeric/reduction.hpp"
 #include "support/transfer.hpp"
 #include "support/worlds.hpp"
 
@@ -57,10 +57,11 @@ TEST_P(Peers, ReduceScatterAndReduceHaveEveryTypeAndOpOfAllReduce) {
     for (const Algorithm algorithm : algorithms) {
       Communicator comm(manager, {.algorithm = algorithm});
       for (const DataType type : detail::reducible_types) {
-        for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg, ReduceOp::min, ReduceOp::max}) {
+        for (const ReduceOp op : ops_of(type)) {
           const Message message{1504, type, op, ++variety};
           const Placing placing = Placing::mixed(rank, variety / 3);
-          for (const Operation operation : {Operation::reduce_scatter, Operation::reduce}) {
+          for (const Operation operation :
+               {Operation::reduce_scatter, Operation::reduce_scatter_v, Operation::reduce}) {
             EXPECT_TRUE(Transfer(rank, manager, operation, message, placing).run(comm));
           }
         }
@@ -152,8 +153,9 @@ TEST_P(Peers, ARankThatOnlySendsAndRunsAheadDoesNotOverrunASlowPeer) {
 
 TEST_P(Peers, RanksInDifferentCollectivesAllGetBothNames) {
   run([](const Rank& rank) {
-    const std::array names{"reduce_scatter", "all_gather", "broadcast", "all_gather_rows",
-                           "reduce",         "gather",     "scatter"};
+    const std::array names{"reduce_scatter",  "all_gather",   "broadcast",
+                           "all_gather_rows", "reduce",       "gather",
+                           "scatter",         "all_gather_v", "reduce_scatter_v"};
     for (std::size_t i = 0; i < names.size(); ++i) {
       auto manager = rank.manager();
       auto comm =
@@ -205,6 +207,29 @@ TEST_P(Peers, RanksThatNameDifferentRootsGetAnErrorAndNoResult) {
   });
 }
 
+TEST_P(Peers, UnevenPartsMustAgreeEvenWhereTheirTotalsDo) {
+  run([](const Rank& rank) {
+    for (const bool gathers : {true, false}) {
+      auto manager = rank.manager();
+      Communicator comm(manager);
+      std::vector<std::size_t> counts(rank.size(), 4);
+      if (rank.is_last()) counts[0] = 3, counts[1] = 5;
+      const Guarded whole(rank, manager, std::size_t{16} * rank.size());
+      const Guarded part(rank, manager, 4 * counts[rank.index()]);
+      const Guarded& output = gathers ? whole : part;
+      output.clear();
+      const auto call = [&] {
+        gathers ? comm.all_gather_v(part.data(), whole.data(), counts, DataType::f32, rank.stream())
+                : comm.reduce_scatter_v(whole.data(), part.data(), counts, DataType::f32,
+                                        rank.stream());
+        comm.synchronize(rank.stream());
+      };
+      EXPECT_TRUE(fails(call, ErrorCode::mismatch, {"the counts", last_rank(rank) + " has"}));
+      EXPECT_TRUE(output.holds(nans(DataType::f32, output.size())));
+    }
+  });
+}
+
 TEST_P(Pair, BadArgumentsOfTransfersAreRefusedAndChangeNothing) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
@@ -245,7 +270,7 @@ TEST_P(Pair, BadArgumentsOfTransfersAreRefusedAndChangeNothing) {
           refused([&] { comm.broadcast(data, data + 1, 10, f32, 1, stream); }, {"overlap"}));
       EXPECT_TRUE(
           refused([&] { comm.reduce(data, nullptr, 10, f32, 1, stream); }, {"output", "null"}));
-      EXPECT_TRUE(refused([&] { comm.reduce(data, data, 10, DataType::u8, 1, stream); },
+      EXPECT_TRUE(refused([&] { comm.reduce(data, data, 10, DataType::f4_e2m1, 1, stream); },
                           {"cannot be reduced"}));
       EXPECT_TRUE(
           refused([&] { comm.gather(data, data, 10, f32, 1, stream); }, {"overlap", "byte 40"}));

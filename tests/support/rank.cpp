@@ -22,6 +22,7 @@ struct Rank::Resources {
 
 Rank::Rank(const World& world, int index, std::function<Bootstrap()> make_bootstrap)
     : world_(world),
+      layout_(world.spans_nodes() ? Layout(world.nodes) : one_node(world.size)),
       index_(index),
       make_bootstrap_(std::move(make_bootstrap)),
       for_barriers_(bootstrap()) {
@@ -39,6 +40,18 @@ Rank::Rank(const World& world, int index, std::function<Bootstrap()> make_bootst
     resources_->streams[0] = gpu::make_stream();
     if (index < 8) resources_->streams[1] = gpu::make_stream();
   }
+}
+
+Rank Rank::within(const std::vector<int>& members) const {
+  Rank member = *this;
+  member.index_ = static_cast<int>(std::ranges::find(members, index_) - members.begin());
+  member.layout_.clear();
+  std::string nodes;  // A group's come in the order of their first members.
+  for (const int rank : members) {
+    if (nodes.find(layout_[rank]) == std::string::npos) nodes += layout_[rank];
+    member.layout_ += static_cast<char>('a' + nodes.find(layout_[rank]));
+  }
+  return member;
 }
 
 void Rank::barrier() const {

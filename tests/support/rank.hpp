@@ -18,8 +18,11 @@ class Rank {
  public:
   Rank(const World& world, int index, std::function<Bootstrap()> make_bootstrap);
 
+  /// This rank as a member of a sub-group, for the trials of that group's calls.
+  [[nodiscard]] Rank within(const std::vector<int>& members) const;
+
   [[nodiscard]] int index() const { return index_; }
-  [[nodiscard]] int size() const { return world_.size; }
+  [[nodiscard]] int size() const { return static_cast<int>(layout_.size()); }
   [[nodiscard]] bool is_last() const { return index_ == size() - 1; }
   [[nodiscard]] bool on_gpu() const { return world_.backend == Backend::cuda; }
   /// In its node, so that it has no need to stage.
@@ -27,9 +30,7 @@ class Rank {
     return std::ranges::count(layout(), layout()[index_]) == 1;
   }
   [[nodiscard]] const World& world() const { return world_; }
-  [[nodiscard]] Layout layout() const {
-    return world_.spans_nodes() ? Layout(world_.nodes) : one_node(size());
-  }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
 
   /// A new one each time.
   [[nodiscard]] Bootstrap bootstrap() const { return make_bootstrap_(); }
@@ -59,6 +60,7 @@ class Rank {
   void copy(void* to, const void* from, std::size_t bytes) const;
 
   World world_;
+  Layout layout_;
   int index_;
   std::function<Bootstrap()> make_bootstrap_;
   Bootstrap for_barriers_;

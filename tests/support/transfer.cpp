@@ -22,17 +22,24 @@ Transfer::Transfer(const Rank& rank, UserBuffersManager& manager, Operation oper
       root_(static_cast<int>(message.seed % rank.size())),
       rows_(operation == Operation::all_gather_rows ? 1 + message.seed % (2 * rank.size() + 1)
                                                     : rank.size()),
+      unevenness_(message.seed),
       in_place_(placing.in_place && has_output()),
       input_(rank, manager, scatters() ? bytes_before(rank.size()) : part_bytes(rank.index()),
              placing.input_outside, placing.input_shift),
       output_(rank, manager,
-              scatters() || is(Operation::reduce) ? message.bytes() : bytes_before(rank.size()),
+              scatters() || is(Operation::reduce) ? part_bytes(rank.index())
+                                                  : bytes_before(rank.size()),
               placing.output_outside, placing.output_shift) {
   load(message.seed);
 }
 
 std::size_t Transfer::part_bytes(int rank) const {
   if (operation_ == Operation::broadcast) return rank == root_ ? message_.bytes() : 0;
+  if (is(Operation::all_gather_v) || is(Operation::reduce_scatter_v)) {
+    const std::size_t count = message_.count;
+    return std::array<std::size_t, 4>{count, 0, count / 3, count + 1}[(unevenness_ + rank) % 4] *
+           width_of(message_.type);
+  }
   std::size_t rows = 0;
   for (std::size_t row = rank; row < rows_; row += rank_->size()) ++rows;
   return rows * message_.bytes();
@@ -57,8 +64,8 @@ Bytes Transfer::expected() const {
     return slice(input_of(root_), bytes_before(rank_->index()), message_.bytes());
   if (scatters()) {
     Message whole = message_;
-    whole.count *= rank_->size();
-    return slice(whole.expected(rank_->layout()), bytes_before(rank_->index()), message_.bytes());
+    whole.count = input_.size() / width_of(whole.type);
+    return slice(whole.expected(rank_->layout()), bytes_before(rank_->index()), output_.size());
   }
   Bytes all(output_.size());
   for (int rank = 0; rank < rank_->size(); ++rank) {
@@ -84,14 +91,20 @@ void Transfer::enqueue(Communicator& comm, int stream_number) const {
   const auto [count, type, op, seed] = message_;
   // What a rank does not use is null in some calls, and in others a buffer that must stay as it is.
   const bool passes_null = seed % 3 != 0 && rank_->index() != root_;
-  if (is(Operation::reduce)) {
-    comm.reduce(input, passes_null ? nullptr : output, count, type, root_, stream, {.op = op});
+  std::vector<std::size_t> counts(rank_->size());
+  for (int rank = 0; rank < rank_->size(); ++rank) counts[rank] = part_bytes(rank) / width_of(type);
+  if (is(Operation::all_gather_v)) {
+    comm.all_gather_v(input, output, counts, type, stream);
+  } else if (is(Operation::reduce_scatter_v)) {
+    comm.reduce_scatter_v(input, output, counts, type, stream, options_of(op));
+  } else if (is(Operation::reduce)) {
+    comm.reduce(input, passes_null ? nullptr : output, count, type, root_, stream, options_of(op));
   } else if (is(Operation::gather)) {
     comm.gather(input, passes_null ? nullptr : output, count, type, root_, stream);
   } else if (is(Operation::scatter)) {
     comm.scatter(passes_null ? nullptr : input, output, count, type, root_, stream);
   } else if (scatters()) {
-    comm.reduce_scatter(input, output, count, type, stream, {.op = op});
+    comm.reduce_scatter(input, output, count, type, stream, options_of(op));
   } else if (operation_ == Operation::broadcast) {
     comm.broadcast(rank_->index() == root_ ? input : nullptr, output, count, type, root_, stream);
   } else if (operation_ == Operation::all_gather) {

@@ -12,19 +12,21 @@ enum class Operation {
   all_gather_rows,
   reduce,
   gather,
-  scatter
+  scatter,
+  all_gather_v,
+  reduce_scatter_v,
 };
 
 inline constexpr std::array transfer_operations{
-    Operation::reduce_scatter,  Operation::all_gather, Operation::broadcast,
-    Operation::all_gather_rows, Operation::reduce,     Operation::gather,
-    Operation::scatter};
+    Operation::reduce_scatter,  Operation::all_gather,   Operation::broadcast,
+    Operation::all_gather_rows, Operation::reduce,       Operation::gather,
+    Operation::scatter,         Operation::all_gather_v, Operation::reduce_scatter_v};
 
 /// One rank's side of any other plain collective, as Trial is of an all-reduce.
 class Transfer {
  public:
-  /// The message is a rank's part, or one row. The root and the number of rows follow from its
-  /// seed.
+  /// The message is a rank's part, or one row. The root, the number of rows and the sizes of
+  /// uneven parts follow from its seed.
   Transfer(const Rank& rank, UserBuffersManager& manager, Operation operation,
            const Message& message, const Placing& placing = {});
 
@@ -41,7 +43,8 @@ class Transfer {
   [[nodiscard]] Bytes input_of(int rank) const;
   [[nodiscard]] Bytes expected() const;
   [[nodiscard]] bool scatters() const {
-    return is(Operation::reduce_scatter) || is(Operation::scatter);
+    return is(Operation::reduce_scatter) || is(Operation::reduce_scatter_v) ||
+           is(Operation::scatter);
   }
   [[nodiscard]] bool is(Operation operation) const { return operation_ == operation; }
   [[nodiscard]] bool has_output() const {
@@ -53,6 +56,7 @@ class Transfer {
   Message message_;
   int root_;
   std::size_t rows_;
+  std::uint64_t unevenness_;
   bool in_place_;
   Guarded input_;
   Guarded output_;

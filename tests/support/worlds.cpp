@@ -65,6 +65,8 @@ INSTANTIATE_TEST_SUITE_P(, Peers, worlds({2, 3, 4, 8}, of_four()),
 INSTANTIATE_TEST_SUITE_P(, GpuPeers, worlds({2, 3, 4, 8}, {"aabb"}, {Backend::cuda}),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, Pair, worlds({2}, {"ab"}), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Trio, worlds({3}, {"aba"}), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Quartet, worlds({4}, of_four()), testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, SeveralNodes, worlds({}, of_four()), testing::PrintToStringParamName());
 
 // Under mpirun, a fixture that does not want the job's size has no cases.
@@ -72,6 +74,8 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(AnyWorld);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Peers);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(GpuPeers);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Pair);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Trio);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Quartet);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(SeveralNodes);
 
 }  // namespace ub::test

@@ -46,6 +46,8 @@ class AnyWorld : public WorldTest {};  ///< 1 to 8 ranks, and 16.
 class Peers : public WorldTest {};     ///< 2, 3, 4 and 8.
 class GpuPeers : public WorldTest {};  ///< The same, for what only CUDA has.
 class Pair : public WorldTest {};
+class Trio : public WorldTest {};
+class Quartet : public WorldTest {};
 class SeveralNodes : public WorldTest {};
 
 /// As errors name it.

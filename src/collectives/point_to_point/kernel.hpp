@@ -10,6 +10,7 @@ namespace ub::detail {
 
 struct SendRecvCall : MessageCall {
   RunningBlocks* running;
+  bool leaves_some_open;
 };
 
 struct SendRecvKernel : OneVariant<SendRecvCall> {
@@ -24,7 +25,7 @@ struct SendRecvKernel : OneVariant<SendRecvCall> {
     // Errors give the number of the next collective.
     const Fifos fifos(block, call, load_relaxed(&own.entry[entry::counter]) >> sequence_shift);
     const MessageFlow flow(block, call, fifos);
-    const bool is_ok = begin(block, call, fifos, flow) && fifos.run(flow);
+    const bool is_ok = begin(block, call, fifos, flow) && advance(block, call, fifos, flow);
     if (!is_ok) [[unlikely]] {
       flow.poison();
       block.sync();
@@ -40,11 +41,28 @@ struct SendRecvKernel : OneVariant<SendRecvCall> {
     block.spread(0, 1, [&](int /*task*/) {
       if (add_locally(&call.running->ended, 1) + 1 != static_cast<Word>(call.plan.grid)) return;
       store_relaxed(&call.running->ended, 0);
+      store_relaxed(&call.running->satisfied, 0);
       store_relaxed(&call.running->started, 0);
     });
   }
 
  private:
+  /// A block serves the requests that stay open for as long as any block waits. Otherwise a peer's
+  /// block could wait for this one, whose next kernel waits for this one's other blocks, and so on
+  /// in a circle.
+  template <class Block>
+  UB_DEVICE static bool advance(Block& block, const SendRecvCall& call, const Fifos<Block>& fifos,
+                                const MessageFlow<Block>& flow) {
+    if (!fifos.run(flow)) return false;
+    if (!call.leaves_some_open) return true;
+    Word* satisfied = &call.running->satisfied;
+    block.spread(role::state, 1, [&](int /*task*/) { add_locally(satisfied, 1); });
+    return fifos.run_while(flow, [&] {
+      return load_relaxed(satisfied) < static_cast<Word>(call.plan.grid) &&
+             load_relaxed(&call.team.own->error) == 0;
+    });
+  }
+
   /// Whether the block may go on: no earlier call has failed (rule 7), no other kernel of sends and
   /// receives is running, and no end is in the middle of a message that this kernel does not know.
   template <class Block>

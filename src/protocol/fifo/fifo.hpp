@@ -58,7 +58,8 @@ struct FifoEnd {
 
 /// For the sends and receives of one rank, which draw no sequence number.
 struct RunningBlocks {
-  Word started;  ///< 0 between kernels, and during one a small multiple of its key.
+  Word started;    ///< 0 between kernels, and during one a small multiple of its key.
+  Word satisfied;  ///< The blocks that have all that they wait for.
   Word ended;
 };
 

@@ -132,8 +132,15 @@ class Fifos {
   /// Moves chunks until no end is awaited. False if the communicator has failed.
   template <concepts::Flow Flow>
   UB_DEVICE bool run(const Flow& flow) const {
+    return run_while(flow, [] { return false; });
+  }
+
+  /// The same, and also for as long as `goes_on()`, which one thread asks. That has to be for the
+  /// sake of another block, whose wait has a deadline.
+  template <concepts::Flow Flow, class GoesOn>
+  UB_DEVICE bool run_while(const Flow& flow, GoesOn goes_on) const {
     UB_NO_UNROLL
-    for (Outlook outlook{}; await_a_move(flow, outlook);) {
+    for (Outlook outlook{}; await_a_move(flow, goes_on, outlook);) {
       if (!outlook.can_move) return true;
       if (!exchange_headers(flow)) return false;
       flow.move();
@@ -169,13 +176,14 @@ class Fifos {
 
   /// The acquire, and the barrier after it, order the block's accesses to a slot behind those that
   /// the other end has counted.
-  template <class Flow>
-  UB_DEVICE Outlook look(const Flow& flow) const {
+  template <class Flow, class GoesOn>
+  UB_DEVICE Outlook look(const Flow& flow, GoesOn goes_on) const {
     FifoState& fifos = state();
     for_each_end(
         [&](int end) { fifos.other_counts[end] = load_acquire(fifos.ends[end].other_count); });
     block_.sync();
     Outlook own{};
+    block_.spread(role::state, 1, [&](int /*task*/) { own.must_go_on = goes_on(); });
     for_each_end([&](int end) {
       const Intent intent = fifos.intents[end] = flow.intend(end);
       own = {own.can_move || intent.chunks != 0, own.must_go_on || intent.is_awaited};
@@ -184,15 +192,20 @@ class Fifos {
   }
 
   /// The block waits as one, for any of its ends. One thread judges the wait for all.
-  template <class Flow>
-  UB_DEVICE bool await_a_move(const Flow& flow, Outlook& outlook) const {
+  template <class Flow, class GoesOn>
+  UB_DEVICE bool await_a_move(const Flow& flow, GoesOn goes_on, Outlook& outlook) const {
     const auto is_stuck = [&] {
-      outlook = look(flow);
+      outlook = look(flow, goes_on);
       return outlook.must_go_on && !outlook.can_move ? 1U : 0U;
     };
     const auto judge = [&](WaitState wait, unsigned /*is_stuck*/) {
       block_.spread(0, 1, [&](int /*task*/) {
-        wait = reconsider(call_, sequence_, wait, awaited_ranks(), Awaited::chunks);
+        if (const unsigned ranks = awaited_ranks(); ranks != 0) {
+          wait = reconsider(call_, sequence_, wait, ranks, Awaited::chunks);
+        } else {
+          back_off(1'000'000);
+          wait = {spins_per_check};
+        }
         memcpy(state().judgement, &wait, sizeof wait);
       });
       block_.sync();
