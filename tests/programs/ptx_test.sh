@@ -58,7 +58,7 @@ ptx_of() { find "$build" -name "$1*.ptx" | grep . || fail "no PTX of $1"; }
 test_every_kernel_orders_its_accesses_at_system_scope() {
   local name files file
   for name in {reduce_{packet,two_shot},gather,norm{,_one_shot,_residual,_internode},internode}_kernels \
-    local_norm_kernels gpu; do
+    {local_norm,all_to_all,send_recv,moe}_kernels gpu; do
     files=$(ptx_of "$name")
     while read -r file; do exits_with 0 audit "$file"; done <<<"$files"
   done

@@ -134,7 +134,7 @@ TEST_P(Peers, EveryBlockServesOpenRequestsForAsLongAsAnyBlockWaits) {
     auto manager = rank.manager();
     auto comm = sized_communicator(manager, rank.cramped_sizing(), {.timeout = 10s});
     const Post post{rank, manager};
-    const Parcel sent = post.to((rank.index() + 1) % rank.size(), 10 * few, 0, false);
+    const Parcel sent = post.to((rank.index() + 1) % rank.size(), 10 * few);
     const Parcel received = post.from((rank.index() + rank.size() - 1) % rank.size(), 10 * few);
     for (int round = 0; round < 100; ++round) {
       std::array requests{sent.open(comm), received.open(comm)};
