@@ -56,6 +56,7 @@ shared_helpers = static_library(
 
 # Each is compiled for the host and for CUDA. They are apart so that they compile side by side.
 node_kernels = files(
+  'collectives/all_to_all/all_to_all_kernels.cpp',
   'collectives/gather/gather_kernels.cpp',
   'collectives/reduce/reduce_packet_kernels.cpp',
   'collectives/reduce/reduce_two_shot_kernels.cpp',
@@ -64,17 +65,17 @@ node_kernels = files(
   'collectives/rms_norm/norm_one_shot_kernels.cpp',
   'collectives/rms_norm/norm_residual_kernels.cpp',
 )
-internode_kernels = files(
-  'collectives/all_to_all/all_to_all_kernels.cpp',
+other_kernels = files(
   'collectives/internode_kernels.cpp',
   'collectives/moe/moe_kernels.cpp',
   'collectives/point_to_point/send_recv_kernels.cpp',
+  'collectives/rms_norm/further_kernels.cpp',
   'collectives/rms_norm/norm_internode_kernels.cpp',
 )
 # Some tests compile these again, in other ways.
 host_kernel_sources = node_kernels + files('protocol/numeric/host_sums.cpp')
 
-sources = host_kernel_sources + internode_kernels + files(
+sources = host_kernel_sources + other_kernels + files(
   'adapters/allocator.cpp',
   'adapters/c/boundary.cpp',
   'adapters/c/collectives.cpp',
@@ -98,6 +99,7 @@ sources = host_kernel_sources + internode_kernels + files(
   'communicator/communicator_core.cpp',
   'communicator/fault.cpp',
   'communicator/fifo_layout.cpp',
+  'communicator/fused_call.cpp',
   'communicator/health.cpp',
   'communicator/host_launcher.cpp',
   'communicator/internode_links.cpp',
@@ -140,7 +142,7 @@ sources = host_kernel_sources + internode_kernels + files(
   'transport/probe.cpp',
 )
 if with_cuda
-  sources += compile_cuda.process(node_kernels, internode_kernels, 'device/cuda/words.cu')
+  sources += compile_cuda.process(node_kernels, other_kernels, 'device/cuda/words.cu')
   sources += files(
     'communicator/cuda_launcher.cpp',
     'device/cuda/api.cpp',

@@ -37,6 +37,7 @@ suite_objects = static_library(
   'suite/local_norm_test.cpp',
   'suite/nodes_test.cpp',
   'suite/norm_arguments_test.cpp',
+  'suite/norm_epilogues_test.cpp',
   'suite/norm_test.cpp',
   'suite/point_to_point_test.cpp',
   'suite/refusals_test.cpp',

@@ -223,15 +223,16 @@ class USERBUFFERS_API Communicator {
   /// size of them can deadlock. A rank may send to itself.
   void send_recv(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream = {});
 
-  /// These open a send or receive, and launch nothing. It may use its buffer after what `stream`
+  /// These open a send or receive, and wait for nothing. It may use its buffer after what `stream`
   /// holds now. Open requests advance during every `wait`, `send`, `recv` and `send_recv`, and only
   /// then. A request that is opened in a capture must be waited for in that capture.
   [[nodiscard]] Request isend(const Send& send, Stream stream = {});
   [[nodiscard]] Request irecv(const Recv& recv, Stream stream = {});
 
   /// What follows on `stream` starts once these requests have ended, with all earlier ones of the
-  /// same peer and direction. Other open requests advance meanwhile, and hold nothing up. Requests
-  /// that are not open are skipped.
+  /// same peer and direction. Other open requests advance meanwhile, and their peers hold nothing
+  /// up. The call does start after what their streams held when they were opened. Requests that are
+  /// not open are skipped.
   void wait(std::span<Request> requests, Stream stream = {});
   void wait(Request& request, Stream stream = {}) { wait({&request, 1}, stream); }
 

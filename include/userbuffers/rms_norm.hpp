@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include <userbuffers/export.hpp>
 #include <userbuffers/types.hpp>
@@ -21,6 +22,9 @@ enum class Quantization {
   /// `e2m1(y * global_scale / scale)`, with `scale = e4m3(global_scale * amax / 6)` for each 16
   /// elements, and 0 unless that is positive. The even element is the low half of a byte.
   nvfp4 = 4,
+  /// `e4m3(y / scale)`, with `scale = max(amax / 448, 2^-126)`, rounded up to a power of two, for
+  /// each 32 elements. It is stored as an E8M0 byte: its exponent plus 127, or 255 if not finite.
+  mxfp8 = 5,
 };
 
 /// Where the scale of a row's group lies. The values are fixed.
@@ -29,10 +33,32 @@ enum class ScaleLayout {
   row_major = 0,
   /// At `group * scale_stride + row`. For `fp8_per_group`.
   column_major = 1,
-  /// In tiles of 128 rows by 4 groups, as block-scaled GEMMs read them. For `nvfp4`. Tiles are in
+  /// In tiles of 128 rows by 4 groups, as block-scaled GEMMs read them. For `nvfp4` and `mxfp8`.
+  /// Tiles are in
   /// row-major order and padded with zeros, and within one a scale is at
   /// `row % 32 * 16 + row / 32 * 4 + group`.
   swizzled = 2,
+  /// For `fp8_per_group`, as DeepGEMM reads them. Scales are rounded up to powers of two, and
+  /// stored
+  /// as the E8M0 bytes of `mxfp8`. Four groups share a 32-bit word, which is padded with zeros, and
+  /// the words are column-major: a scale is at `(group / 4 * scale_stride + row) * 4 + group % 4`.
+  packed = 3,
+};
+
+/// Makes a rank's partial sums from the rows that its experts have computed, in their own order:
+///
+///     x[row] = round(sum over k of weights[row][k] * expert_rows[row_indices[row][k]] +
+///     input[row])
+///
+/// Each product and sum is rounded to fp32, in the order of k. Ranks need not agree on any of this.
+struct MoeFinalize {
+  int top_k = 0;  ///< Up to 64. 0 where there is no finalize.
+  const void* expert_rows = nullptr;
+  std::size_t expert_row_count = 0;  ///< Below 2^31.
+  /// An index of -1 is skipped. Any other that is not a row's fails the communicator with
+  /// `invalid_argument`.
+  const std::int32_t* row_indices = nullptr;
+  const float* weights = nullptr;  ///< Optional.
 };
 
 /// The arguments of `Communicator::all_reduce_rms_norm`. Later releases add members at the end,
@@ -78,9 +104,18 @@ struct RmsNormArguments {
   const float* global_scale = nullptr;  ///< One value, for `fp8_static` and `nvfp4`.
   void* scales = nullptr;               ///< Written. It has `scales_size_in_bytes`.
   ScaleLayout scale_layout = ScaleLayout::row_major;
-  /// For `column_major`: at least `rows`, which is what 0 means. The gaps are left alone.
+  /// For `column_major` and `packed`: at least `rows`, which is what 0 means. The gaps are left
+  /// alone.
   std::size_t scale_stride = 0;
   bool power_of_two_scales = false;  ///< Rounds the scales of `fp8_per_group` up.
+
+  // Each of these two adds a kernel, which keeps its sums in `output` or a whole `residual_out`. So
+  // one of those must be given, and not be `residual`.
+  /// Optional. One row of `type`, for a first norm, as in Gemma: `a` is normed with it as `r` is
+  /// with `weight`, before the residual is added. Not with `sharded_residual` or `weight_is_f32`.
+  const void* pre_weight = nullptr;
+  /// With a finalize, `input` is optional, and holds the rows of a shared expert.
+  MoeFinalize finalize{};
 };
 
 /// The bytes of `arguments.scales`, padding included. It looks at no pointer, and throws for a

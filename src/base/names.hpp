@@ -32,11 +32,11 @@ constexpr Names<3> names_of(GdsMode /*type*/) { return {"auto", "required", "off
 constexpr Names<6> names_of(ReduceOp /*type*/) {
   return {"sum", "avg", "min", "max", "prod", "premul_sum"};
 }
-constexpr Names<5> names_of(Quantization /*type*/) {
-  return {"none", "fp8-static", "fp8-per-token", "fp8-per-group", "nvfp4"};
+constexpr Names<6> names_of(Quantization /*type*/) {
+  return {"none", "fp8-static", "fp8-per-token", "fp8-per-group", "nvfp4", "mxfp8"};
 }
-constexpr Names<3> names_of(ScaleLayout /*type*/) {
-  return {"row-major", "column-major", "swizzled"};
+constexpr Names<4> names_of(ScaleLayout /*type*/) {
+  return {"row-major", "column-major", "swizzled", "packed"};
 }
 constexpr Names<14> names_of(DataType /*type*/) {
   return {"f32", "f16",     "bf16",    "f64",     "i32",     "i64", "i8",

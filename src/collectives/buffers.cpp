@@ -23,6 +23,12 @@ void check_address(const Buffer& buffer) {
   }
 }
 
+void check_alignment(const Buffer& buffer, std::size_t alignment) {
+  if (reinterpret_cast<std::uintptr_t>(buffer.pointer()) % alignment == 0) return;
+  fail(ErrorCode::invalid_argument, "{} ({}) is not aligned to {} bytes", buffer.name, buffer.data,
+       alignment);
+}
+
 void check_overlap(const Buffer& whole, const Buffer& part,
                    std::optional<std::size_t> allowed_offset) {
   const std::uintptr_t begin = std::max(start_of(whole), start_of(part));

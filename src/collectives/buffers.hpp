@@ -22,6 +22,8 @@ struct Buffer {
 /// Unless it is empty, it is not null and does not wrap around.
 void check_address(const Buffer& buffer);
 
+void check_alignment(const Buffer& buffer, std::size_t alignment);
+
 /// They are disjoint, or `part` starts `allowed_offset` bytes into `whole`.
 void check_overlap(const Buffer& whole, const Buffer& part,
                    std::optional<std::size_t> allowed_offset);

@@ -40,7 +40,8 @@ concept Named = requires(const Signature& signature) {
 template <class C>
 concept ByFifos = std::derived_from<typename C::Kernel::Parameters, FifoCall>;
 
-/// It has algorithms within a node, and goes by the pipeline across nodes.
+/// It has algorithms within a node. Across nodes it goes by the pipeline, unless it has another
+/// Description for that, named `AcrossNodes`.
 template <class C>
 concept ByAlgorithms = requires(const typename C::Arguments& arguments,
                                 typename C::Parameters& call, int rank, int ranks) {

@@ -29,6 +29,10 @@ using Collectives =
 
 template <class C>
 inline constexpr auto operation_of = static_cast<Operation>(Collectives::index_of<C>());
+/// A collective's other description, for use across nodes, names the one that is in the list.
+template <class C>
+  requires requires { typename C::Listed; }
+inline constexpr auto operation_of<C> = operation_of<typename C::Listed>;
 
 /// The dispatch: calls `visit(C{})` with the collective of an operation.
 template <class Visit>

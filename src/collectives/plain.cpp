@@ -105,16 +105,20 @@ Signature bind_plain(const Traits& traits, CallBuilder& builder, Call& call,
   const bool gathers = traits.input == Holds::part;
   check_address(gathers ? output : input);
   check_address(gathers ? input : output);
-  check_overlap(gathers ? output : input, gathers ? input : output, own.begin);
+  // In an all-to-all, what arrives could overwrite what has not yet left.
+  const bool may_be_in_place = traits.input != Holds::per_peer;
+  check_overlap(gathers ? output : input, gathers ? input : output,
+                may_be_in_place ? std::optional(own.begin) : std::nullopt);
 
-  // Peers work on the whole message wherever it is, and never on a rank's own part.
+  // Peers work on the whole message wherever it is, and never on a rank's own part. Parts for
+  // peers are pushed.
   const auto attach = [&](int which, const Buffer& buffer, Holds holds) {
     builder.attach(which, buffer, holds == Holds::part ? Reach::own : Reach::peers);
     if (holds != Holds::whole_at_root || whole == 0) return;
     call.extents[which] = whole;
     call.reached[which] = 1U << builder.nodes().local_index_of(arguments.root);
   };
-  attach(slot::input, input, traits.input);
+  attach(slot::input, input, traits.input == Holds::per_peer ? Holds::part : traits.input);
   attach(slot::output, output, traits.output);
   const bool has_counts = traits.size == Size::counts;
   return {.type = arguments.type,

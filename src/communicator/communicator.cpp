@@ -3,6 +3,7 @@
 #include <userbuffers/communicator.hpp>
 
 #include "bootstrap/threads.hpp"
+#include "communicator/fused_call.hpp"
 #include "communicator/prepare.hpp"
 #include "communicator/sub_group.hpp"
 #include "manager/access.hpp"
@@ -66,7 +67,7 @@ void Communicator::all_reduce(const void* input, void* output, std::size_t count
 
 void Communicator::all_reduce_rms_norm(const RmsNormArguments& arguments, Stream stream,
                                        const CallOptions& options) {
-  make_call<collective::AllReduceRmsNorm>(*Access::core(*this), {arguments, options}, stream);
+  detail::make_fused_call(*Access::core(*this), arguments, options, stream);
 }
 
 RowRange Communicator::owned_rows(std::size_t rows, int rank) const {

@@ -54,6 +54,7 @@ void CommunicatorCore::mark_buffers(const Launch& launch, const Timeline& timeli
     if (*pointer == nullptr || std::find(pointers.begin(), pointer, *pointer) != pointer) continue;
     mark_buffer(*pointer, timeline, event);
   }
+  for (const void* pointer : launch.further_buffers) mark_buffer(pointer, timeline, event);
   for (const Message& message : launch.messages) {
     if (message.data != nullptr) mark_buffer(message.data, timeline, event);
   }
@@ -146,17 +147,34 @@ void CommunicatorCore::follow_calls(Stream stream) {
       [this] { return shared_from_this(); });
 }
 
+void CommunicatorCore::add_in_order(Word* word, Word value, Stream stream) {
+  const std::scoped_lock lock(call_mutex_);
+  order_.enqueue(
+      stream, usable_state(*manager_->driver().streams, stream),
+      [&] { launcher_->add(word, value, stream); }, [this] { return shared_from_this(); });
+}
+
 void CommunicatorCore::launch_kernels(const Call& call, const Launch& launch, Stream stream) {
   if (launch.messages.size() > max_fifo_ends)
     launcher_->store(fifos_.long_list, std::as_bytes(launch.messages), stream);
+  const auto launch_local = [&](const std::optional<LocalLaunch>& local) {
+    if (local)
+      launcher_->launch(*local->call, {.kernel = local->kernel, .key = local->key}, nullptr,
+                        stream);
+  };
+  launch_local(launch.before);
   const auto& sum = launch.leading_sum;
   if (sum)
     launcher_->launch(sum->call, {.kernel = sum->kernel, .key = launch.key}, nullptr, stream);
+  bool has_begun = sum.has_value();
   try {
     launcher_->launch(call, launch, links_ ? links_->port_to_serve() : nullptr, stream);
+    has_begun = true;
+    launch_local(launch.after);
   } catch (const std::exception& error) {
     // The peers get half of the call, so it cannot count as refused.
-    if (sum) abort(fmt::format("it could not launch a call's second kernel: {}", error.what()));
+    if (has_begun)
+      abort(fmt::format("it could not launch a call's second kernel: {}", error.what()));
     throw;
   }
 }

@@ -39,6 +39,8 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void launch(const Call& call, const Launch& launch, Stream stream);
   /// Orders `stream` after this communicator's calls so far, and launches nothing.
   void follow_calls(Stream stream);
+  /// Adds to a word of this rank's workspace, in the order of the calls.
+  void add_in_order(Word* word, Word value, Stream stream);
   void refuse(std::string_view reason, Stream stream);
 
   /// A buffer's word in the header. Throws for one that a kernel must not touch.

@@ -49,6 +49,8 @@ std::set<const void*> kernels_for(const Nodes& nodes) {
     }
   };
   Collectives::for_each([&]<class C>(C /*collective*/) {
+    if constexpr (requires { typename C::LocalKernels; })
+      C::LocalKernels::for_each([&](auto kernel) { add(C::traits, kernel); });
     if constexpr (ByFifos<C>) {
       add(C::traits, typename C::Kernel{});
     } else if (nodes.are_several()) {

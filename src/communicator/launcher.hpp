@@ -40,6 +40,13 @@ struct LeadingSum {
   ReduceCall call;
 };
 
+/// A kernel that reaches no peer, and runs before or after a call's own.
+struct LocalLaunch {
+  Kernel kernel;
+  KernelKey key;
+  const Call* call;
+};
+
 /// What the host needs to launch a call, beside the kernel's parameters.
 struct Launch {
   Operation operation{};
@@ -49,7 +56,10 @@ struct Launch {
   std::optional<Internode> internode{};       ///< Where there are several nodes.
   KnownAllocationPointer registered_input{};  ///< Peers keep their mappings while it is held.
   std::optional<LeadingSum> leading_sum{};
-  std::span<const Message> messages{};  ///< Of a call of sends and receives.
+  std::optional<LocalLaunch> before{};
+  std::optional<LocalLaunch> after{};
+  std::span<const void* const> further_buffers{};  ///< Those that only these two use.
+  std::span<const Message> messages{};             ///< Of a call of sends and receives.
 };
 
 /// Runs the kernels on one backend.

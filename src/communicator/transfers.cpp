@@ -39,6 +39,12 @@ Transfers::Entries Transfers::entries_of(std::span<const Send> sends, std::span<
 
 std::vector<Transfers::Ticket> Transfers::add(std::uint64_t capture, Entries entries) {
   const std::scoped_lock lock(mutex_);
+  if (const auto eager = open_.find(0); capture != 0 && eager != open_.end() &&
+                                        !std::ranges::all_of(eager->second, &Entry::is_counted)) {
+    fail(ErrorCode::invalid_argument,
+         "wait for the open requests before the first capture of a send or receive");
+  }
+  if (capture != 0) has_been_captured_ = true;
   const auto found = open_.find(capture);
   Entries all = found == open_.end() ? Entries() : found->second;
   if (all.size() + entries.size() > max_open_transfers) {
@@ -60,9 +66,11 @@ std::vector<Transfers::Ticket> Transfers::add(std::uint64_t capture, Entries ent
 
 void Transfers::run(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream) {
   if (sends.empty() && recvs.empty()) return core_.check();
+  WaitHook::check_not_inside();
+  const std::scoped_lock turn(wait_mutex_);
   const std::vector<Ticket> tickets = add(capture_of(stream), entries_of(sends, recvs, stream));
   try {
-    wait(tickets, stream);
+    wait_in_turn(tickets, stream);
   } catch (...) {
     for (const Ticket& ticket : tickets) drop(ticket);
     throw;
@@ -75,23 +83,41 @@ Transfers::Ticket Transfers::open(std::span<const Send> sends, std::span<const R
   StreamDriver& streams = *core_.manager().driver().streams;
   const Timeline timeline{stream, usable_state(streams, stream)};
   Entries entries = entries_of(sends, recvs, stream);
-  entries.front().stream = stream;
-  entries.front().ready = streams.record(stream, timeline.state);
-  return add(timeline.capture(), std::move(entries)).front();
+  Entry& entry = entries.front();
+  entry.stream = stream;
+  entry.ready = streams.record(stream, timeline.state);
+  entry.is_counted = timeline.is_eager() && has_been_captured_;
+  const Ticket ticket = add(timeline.capture(), entries).front();
+  if (entry.is_counted) count_request(entry.end, 1, stream);
+  return ticket;
+}
+
+void Transfers::count_request(int end, int change, Stream stream) {
+  try {
+    core_.add_in_order(&core_.fifos().running->eager_requests[end], change, stream);
+  } catch (const Error& error) {
+    core_.abort(fmt::format("it could not count a request: {}", error.what()));
+  }
 }
 
 void Transfers::wait(std::span<const Ticket> tickets, Stream stream) {
   WaitHook::check_not_inside();
+  const std::scoped_lock turn(wait_mutex_);
+  wait_in_turn(tickets, stream);
+}
+
+void Transfers::wait_in_turn(std::span<const Ticket> tickets, Stream stream) {
   const std::uint64_t capture = capture_of(stream);
   if (std::ranges::any_of(tickets, [&](const Ticket& one) { return one.capture != capture; })) {
     fail(ErrorCode::invalid_argument,
          "a request must be waited for in the capture in which it was opened, and an eager one "
          "outside any capture");
   }
-  const std::scoped_lock turn(wait_mutex_);
-  std::unique_lock lock(mutex_);
-  Entries entries = open_[capture];
-  lock.unlock();
+  Entries entries = [&] {
+    const std::scoped_lock lock(mutex_);
+    const auto found = open_.find(capture);
+    return found == open_.end() ? Entries() : found->second;
+  }();
 
   std::array<std::uint16_t, max_fifo_ends> listed{};
   std::array<std::uint16_t, max_fifo_ends> awaited{};
@@ -112,11 +138,12 @@ void Transfers::wait(std::span<const Ticket> tickets, Stream stream) {
   // Where an earlier wait has covered them all, it may have been on another stream.
   std::ranges::stable_sort(entries, {}, &Entry::end);
   std::ranges::max(awaited) == 0 ? core_.follow_calls(stream) : launch(entries, awaited, stream);
-  lock.lock();
-  std::erase_if(open_[capture], [&](const Entry& entry) {
-    return awaited[entry.end] != 0 && awaited[entry.end]-- != 0;
-  });
-  if (open_[capture].empty()) open_.erase(capture);
+  for (const Entry& entry : entries) {
+    if (awaited[entry.end] == 0) continue;
+    --awaited[entry.end];
+    drop({capture, entry.message.id});
+    if (entry.is_counted) count_request(entry.end, -1, stream);
+  }
 }
 
 void Transfers::launch(const Entries& entries, std::span<const std::uint16_t> awaited,
@@ -125,6 +152,7 @@ void Transfers::launch(const Entries& entries, std::span<const std::uint16_t> aw
   CallBuilder builder = core_.builder_of(call, stream);
   plan_by_fifos(core_, core_.fifos().for_transfers, call);
   call.running = core_.fifos().running;
+  call.is_captured = capture_of(stream) != 0;
   std::ranges::copy(awaited, call.awaited);
   std::vector<Message> messages;
   for (const Entry& entry : entries) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <span>
@@ -20,6 +21,9 @@ class CommunicatorCore;
 ///
 /// Each kernel gets all that are open, and ends once the awaited ones have. How far the others have
 /// come stays on the device. A capture has a list of its own, since its graph replays the kernel.
+///
+/// A replay knows nothing of the eager requests, and must not take their turn. So once there has
+/// been a capture, the device counts the eager requests of each end, in their streams' order.
 class Transfers {
  public:
   /// Names an open one.
@@ -47,6 +51,7 @@ class Transfers {
     /// A request's buffer is ready once this stream has reached this event.
     Stream stream{};
     EventPointer ready{};
+    bool is_counted = false;  ///< Among the device's `eager_requests`.
   };
   using Entries = std::vector<Entry>;
 
@@ -55,14 +60,19 @@ class Transfers {
                                    Stream stream) const;
   /// Checks them against those that are open, and adds all of them or none.
   std::vector<Ticket> add(std::uint64_t capture, Entries entries);
+  /// It needs the `wait_mutex_`.
+  void wait_in_turn(std::span<const Ticket> tickets, Stream stream);
+  void count_request(int end, int change, Stream stream);
   void launch(const Entries& entries, std::span<const std::uint16_t> awaited, Stream stream);
 
   CommunicatorCore& core_;
-  /// Held from taking a kernel's list until what it has waited for is closed.
+  /// Held from opening a batch, or taking a kernel's list, until what it has waited for is closed.
+  /// So no other thread's kernel, which may be on another stream, ever lists a batch's messages.
   std::mutex wait_mutex_;
   std::mutex mutex_;
   std::map<std::uint64_t, Entries> open_;  ///< By capture, in the order of their opening.
   Word last_id_ = 0;
+  std::atomic<bool> has_been_captured_ = false;
 };
 
 }  // namespace ub::detail

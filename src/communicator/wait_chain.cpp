@@ -34,7 +34,8 @@ int WaitChain::trace(int reporter, int suspect, Clock::time_point now) const {
   std::uint32_t seen = 1U << reporter;
   for (std::uint32_t level = 1U << suspect; level != 0;) {
     seen |= level;
-    std::uint32_t next = 0;
+    // The suspect may wait only for the reporter, which waits for others too.
+    std::uint32_t next = now - waits_[reporter].noted > expiry ? 0 : waits_[reporter].awaited;
     for (; level != 0; level &= level - 1) {
       const int rank = std::countr_zero(level);
       if (waits_[rank].awaited == 0 || now - waits_[rank].noted > expiry) return rank;

@@ -89,7 +89,11 @@ void MemberGather::exchange(const Roster& roster, const Piece& mine, std::span<P
     if (changed_.wait_for(lock, std::chrono::milliseconds(1)) != std::cv_status::timeout) continue;
     lock.unlock();
     links_.hurry();
-    if (while_waiting) while_waiting();
+    try {
+      if (while_waiting) while_waiting();
+    } catch (const Error& error) {
+      throw Error(error.code(), error.what());  // Its rank is not one of this group.
+    }
     lock.lock();
   }
 }

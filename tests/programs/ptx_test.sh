@@ -12,12 +12,12 @@ audit() {
     function complain(what) { print FILENAME ": " name ": " what; bad = 1 }
     function need(what) { if (!(what in has)) complain("it has no " what) }
     function end_function() {
-      is_local = name ~ /LocalNormKernel/ # It has no peer.
+      is_local = name ~ /LocalNormKernel|FinalizeKernel|TwoNormsKernel/ # They have no peer.
       is_collective = is_kernel && name ~ /within_node|across_nodes/
       is_ring = is_kernel && name ~ /4ring/ # A kernel with Peers::barrier, in tests/support/gpu.cu.
       if (is_collective || is_ring) {
         ++kernels
-        need("load of system scope")
+        if (name !~ /FinalizeKernel|TwoNormsKernel/) need("load of system scope")
         if (!is_local) need("store of system scope")
       }
       # With dependent launch, a kernel starts before its input has been written.
@@ -58,7 +58,7 @@ ptx_of() { find "$build" -name "$1*.ptx" | grep . || fail "no PTX of $1"; }
 test_every_kernel_orders_its_accesses_at_system_scope() {
   local name files file
   for name in {reduce_{packet,two_shot},gather,norm{,_one_shot,_residual,_internode},internode}_kernels \
-    {local_norm,all_to_all,send_recv,moe}_kernels gpu; do
+    {local_norm,all_to_all,send_recv,moe,further}_kernels gpu; do
     files=$(ptx_of "$name")
     while read -r file; do exits_with 0 audit "$file"; done <<<"$files"
   done

@@ -10,7 +10,7 @@ TEST_P(AnyWorld, AnAllToAllOfAnyCountWorksAtAnyAlignmentFromAnyMemory) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
     auto comm = sized_communicator(manager, rank.cramped_sizing());
-    std::size_t variety = 0;
+    std::size_t variety = 0;  // On one node, the last of the equal parts go in two shots.
     for (const std::size_t count : {0, 1, 7, 129, 769, 3584, 16385}) {
       for (const DataType type : {DataType::u8, DataType::bf16}) {
         Placing placing = Placing::mixed(rank, ++variety);
@@ -30,10 +30,14 @@ TEST_P(Peers, AnAllToAllLargerThanTheScratchIsRightAndInTheHeapIsNotStaged) {
     auto manager = rank.manager(80 << 20);
     Communicator comm(manager);
     const Message message{(rank.on_gpu() ? 24U << 20 : 3U << 20) / rank.size() / 4 + 1};
-    EXPECT_TRUE(AllToAll(rank, manager, message, {.output_outside = true}).run(comm));
+    const auto equal = [&](int /*from*/, int /*to*/) { return message.count; };
+    EXPECT_TRUE(AllToAll(rank, manager, message).run(comm));
+    EXPECT_TRUE(AllToAll(rank, manager, message, {}, equal).run(comm));
     EXPECT_EQ(manager.usage().staged_calls, 0U);
-    EXPECT_TRUE(AllToAll(rank, manager, message, {.input_outside = true}).run(comm));
-    EXPECT_EQ(manager.usage().staged_calls, rank.is_alone() ? 0U : 1U);
+    const Placing outside{.input_outside = true, .output_outside = true};
+    EXPECT_TRUE(AllToAll(rank, manager, message, outside).run(comm));
+    EXPECT_TRUE(AllToAll(rank, manager, message, outside, equal).run(comm));
+    EXPECT_EQ(manager.usage().staged_calls, rank.is_alone() ? 0U : 2U);
   });
 }
 
@@ -43,17 +47,23 @@ TEST_P(Peers, AllToAllsShareTheStagingAreaWithOtherCallsWhileARankLags) {
     auto comm =
         sized_communicator(manager, rank.cramped_sizing(), {.algorithm = Algorithm::two_shot});
     const Placing outside{.input_outside = true, .output_outside = true};
-    AllToAll exchange(rank, manager, {5000}, outside);
+    AllToAll even(rank, manager, {5000}, outside);
+    AllToAll exchange(rank, manager, {}, outside,
+                      [](int from, int to) { return 5000 + from - to; });
     Trial sum(rank, manager, {5000}, outside);
     Transfer gathered(rank, manager, Operation::all_gather, {3000}, outside);
     for (int round = 0; round < 3 * rank.size(); ++round) {
+      even.load(round);
       exchange.load(round);
       sum.load(round);
       gathered.load(round);
       gathered.enqueue(comm);
       if (round % rank.size() == rank.index()) rank.delay(2ms);
       exchange.enqueue(comm);
+      even.enqueue(comm);
+      exchange.enqueue(comm);
       EXPECT_TRUE(sum.run(comm));
+      EXPECT_TRUE(even.verify());
       EXPECT_TRUE(exchange.verify());
       EXPECT_TRUE(gathered.verify());
     }
@@ -155,7 +165,9 @@ TEST_P(Peers, ARankThatIsAbsentFromAnAllToAllOrInAnotherCallIsNamed) {
       auto manager = rank.manager();
       std::optional comm =
           Communicator(manager, {.timeout = code == ErrorCode::timeout ? 500ms : 30s});
-      const AllToAll call(rank, manager, {few});
+      const auto uneven = [](int from, int to) { return few + from * to; };
+      const AllToAll call(rank, manager, {few}, {},
+                          code == ErrorCode::mismatch ? AllToAll::Counts() : uneven);
       const Trial sum(rank, manager, {many});
       rank.barrier();
       if (!rank.is_last()) {

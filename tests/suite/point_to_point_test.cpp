@@ -333,5 +333,26 @@ TEST_P(GpuPeers, SendsAndRequestsReplayFromAGraphBetweenEagerOnes) {
   });
 }
 
+TEST_P(GpuPeers, AReplayNeverTakesTheTurnOfAnEagerRequest) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Post post{rank, manager};
+    const Parcel eager = rank.index() == 0 ? post.to(1, few, 1) : post.from(0, few, 1);
+    const Parcel captured = rank.index() == 0 ? post.to(1, few, 2) : post.from(0, few, 2);
+    if (rank.index() > 1) return rank.barrier();
+    const gpu::Graph graph = gpu::capture(rank.stream(), [&] { captured.enqueue(comm); });
+    const auto calls = [&] {
+      Request request = eager.open(comm);
+      if (rank.index() == 0) comm.wait(request, rank.stream());
+      graph(rank.stream());
+      comm.synchronize(rank.stream());
+    };
+    EXPECT_TRUE(fails(calls, ErrorCode::invalid_state, {"rank 1", "open requests"}));
+    EXPECT_TRUE(rank.index() == 0 || captured.is_nan());
+    rank.barrier();
+  });
+}
+
 }  // namespace
 }  // namespace ub::test

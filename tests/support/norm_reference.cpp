@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <span>
 
 namespace ub::test {
@@ -70,11 +71,11 @@ float largest_magnitude(std::span<const float> values) {
 }
 
 float fp8_scale(const RmsNormArguments& form, float amax) {
-  const float floor =
-      form.quantization == Quantization::fp8_per_token ? 1 / (512.0F * 448) : 1e-10F;
+  float floor = form.quantization == Quantization::fp8_per_token ? 1 / (512.0F * 448) : 1e-10F;
+  if (form.quantization == Quantization::mxfp8) floor = std::numeric_limits<float>::min();
   if (!std::isfinite(amax)) return amax;
   const float scale = std::max(amax / 448, floor);
-  if (!form.power_of_two_scales) return scale;
+  if (!form.power_of_two_scales && !has_e8m0_scales(form)) return scale;
   return static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
 }
 
@@ -128,13 +129,22 @@ testing::AssertionResult is_norm_of(const RmsNormArguments& form, const NormData
   return testing::AssertionSuccess();
 }
 
+std::size_t group_of(const RmsNormArguments& form) {
+  if (form.quantization == Quantization::fp8_per_group) return 128;
+  if (form.quantization == Quantization::mxfp8) return 32;
+  return form.quantization == Quantization::nvfp4 ? 16 : form.hidden;
+}
+
+bool has_e8m0_scales(const RmsNormArguments& form) {
+  return form.quantization == Quantization::mxfp8 || form.scale_layout == ScaleLayout::packed;
+}
+
 Quantized quantize(const RmsNormArguments& form, float global_scale, const Bytes& normed) {
   Quantized result;
   if (form.quantization == Quantization::none) return result;
   const std::vector<double> wide = values_of(form.type, normed);
   const std::vector<float> values(wide.begin(), wide.end());
-  std::size_t group_size = form.quantization == Quantization::nvfp4 ? 16 : form.hidden;
-  if (form.quantization == Quantization::fp8_per_group) group_size = 128;
+  const std::size_t group_size = group_of(form);
   for (std::size_t first = 0; first < values.size(); first += group_size) {
     const std::span group = std::span(values).subspan(first, group_size);
     if (form.quantization == Quantization::nvfp4) {
@@ -144,7 +154,11 @@ Quantized quantize(const RmsNormArguments& form, float global_scale, const Bytes
         result.codes.push_back(std::byte{to_e4m3(y * (1 / global_scale))});
     } else {
       const float scale = fp8_scale(form, largest_magnitude(group));
-      std::ranges::copy(encoded(DataType::f32, {scale}), std::back_inserter(result.scales));
+      const Bytes stored =
+          has_e8m0_scales(form)
+              ? Bytes{static_cast<std::byte>(std::isfinite(scale) ? std::ilogb(scale) + 127 : 255)}
+              : encoded(DataType::f32, {scale});
+      std::ranges::copy(stored, std::back_inserter(result.scales));
       for (const float y : group) result.codes.push_back(std::byte{to_e4m3(y / scale)});
     }
   }
@@ -154,18 +168,20 @@ Quantized quantize(const RmsNormArguments& form, float global_scale, const Bytes
 Bytes lay_out(const RmsNormArguments& form, const Bytes& scales, std::byte gap) {
   if (form.scale_layout == ScaleLayout::row_major || scales.empty()) return scales;
   Bytes result;
-  if (form.scale_layout == ScaleLayout::column_major) {
-    const std::size_t groups = form.hidden / 128;
-    for (std::size_t group = 0; group < groups; ++group) {
-      if (form.scale_stride != 0) result.resize(group * form.scale_stride * 4, gap);
+  if (form.scale_layout != ScaleLayout::swizzled) {
+    // A column has 4 bytes of each row: one float, or the bytes of four groups.
+    const std::size_t pitch = scales.size() / form.rows;
+    for (std::size_t left = 0; left < pitch; left += 4) {
+      if (form.scale_stride != 0) result.resize(left * form.scale_stride, gap);
       for (std::size_t row = 0; row < form.rows; ++row) {
-        std::copy_n(&scales[(row * groups + group) * 4], 4, std::back_inserter(result));
+        for (std::size_t at = left; at < left + 4; ++at)
+          result.push_back(at < pitch ? scales[row * pitch + at] : std::byte{});
       }
     }
     return result;
   }
   // A tile is an array of 32 by 4 by 4.
-  const std::size_t groups = form.hidden / 16;
+  const std::size_t groups = form.hidden / group_of(form);
   for (std::size_t top = 0; top < form.rows; top += 128) {
     for (std::size_t left = 0; left < groups; left += 4) {
       for (std::size_t at = 0; at < 512; ++at) {

@@ -32,6 +32,10 @@ Bytes new_residual(const RmsNormArguments& form, const NormData& data);
 testing::AssertionResult is_norm_of(const RmsNormArguments& form, const NormData& data,
                                     const Bytes& normed);
 
+/// The elements that share a scale.
+std::size_t group_of(const RmsNormArguments& form);
+bool has_e8m0_scales(const RmsNormArguments& form);
+
 struct Quantized {
   Bytes codes;
   Bytes scales;  ///< In row-major order.

@@ -41,7 +41,8 @@ std::vector<NormCase> NormCase::in_every_quantization() const {
     added.quantization = quantization;
     added.scale_layout = layout;
     added.power_of_two_scales = power_of_two;
-    if (layout == ScaleLayout::column_major && form.rows % 2 != 0)
+    if ((layout == ScaleLayout::column_major || layout == ScaleLayout::packed) &&
+        form.rows % 2 != 0)
       added.scale_stride = form.rows + 3;
   };
   add(Quantization::none, 1);
@@ -51,6 +52,9 @@ std::vector<NormCase> NormCase::in_every_quantization() const {
   add(Quantization::fp8_per_group, 128, ScaleLayout::column_major, true);
   add(Quantization::nvfp4, 16);
   add(Quantization::nvfp4, 16, ScaleLayout::swizzled);
+  add(Quantization::mxfp8, 32);
+  add(Quantization::mxfp8, 32, ScaleLayout::swizzled);
+  add(Quantization::fp8_per_group, 128, ScaleLayout::packed);
   return cases;
 }
 
@@ -251,12 +255,15 @@ testing::AssertionResult NormTrial::run(Communicator& comm) {
 testing::AssertionResult NormTrial::outputs_are_nan() const {
   const RmsNormArguments& form = case_.form;
   constexpr std::byte narrow_nan{0x7f};
+  const bool is_fp4 = form.quantization == Quantization::nvfp4;
+  const bool has_bytes = is_fp4 || has_e8m0_scales(form);
+  const Bytes byte_scales(form.rows * form.hidden / group_of(form),
+                          is_fp4 ? narrow_nan : std::byte{0xff});
   return holds({nans(form.type, buffers_[output].size()),
                 nans(form.type, buffers_[residual_out].size()),
                 Bytes(buffers_[quantized].size(), narrow_nan),
-                form.quantization == Quantization::nvfp4
-                    ? lay_out(form, Bytes(form.rows * form.hidden / 16, narrow_nan), {})
-                    : nans(DataType::f32, buffers_[scales].size())});
+                has_bytes ? lay_out(form, byte_scales, Guarded::filler)
+                          : nans(DataType::f32, buffers_[scales].size())});
 }
 
 }  // namespace ub::test

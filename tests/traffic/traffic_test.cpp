@@ -186,6 +186,13 @@ TEST_P(Traffic, OfAScatter) {
   expect(model<collective::Scatter>(m), enqueue, {{2 * (n - 1) * m / n, 1}, {(n - 1) * m / n, 4}});
 }
 
+TEST_P(Traffic, OfAnAllToAll) {
+  const auto enqueue = [&](Communicator& comm, const Buffers& buffers) {
+    comm.all_to_all(buffers.input, buffers.output, count() / n, DataType::bf16);
+  };
+  expect(model<collective::AllToAll>(m), enqueue, {{2 * (n - 1) * m / n, 1}, {(n - 1) * m / n, 4}});
+}
+
 TEST_P(Traffic, OfABarrier) {
   const auto enqueue = [](Communicator& comm, const Buffers& /*buffers*/) { comm.barrier(); };
   expect(model<collective::Barrier>(0), enqueue, {{0, 1}});

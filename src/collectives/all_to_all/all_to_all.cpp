@@ -1,6 +1,7 @@
 #include "collectives/all_to_all/all_to_all.hpp"
 
 #include <array>
+#include <bit>
 #include <numeric>
 
 #include "collectives/checks.hpp"
@@ -56,7 +57,8 @@ Signature AllToAllV::bind(CallBuilder& builder, MessageCall& call, const Argumen
   return bind_parts(operation_of<AllToAllV>, builder, call, arguments);
 }
 
-Signature AllToAll::bind(CallBuilder& builder, MessageCall& call, const Arguments& arguments) {
+Signature AllToAll::AcrossNodes::bind(CallBuilder& builder, MessageCall& call,
+                                      const Arguments& arguments) {
   std::array<std::size_t, max_world_ranks> all{};
   all.fill(arguments.count);
   const auto counts = std::span(all).first(call.fifos.ranks);
@@ -64,6 +66,7 @@ Signature AllToAll::bind(CallBuilder& builder, MessageCall& call, const Argument
       operation_of<AllToAll>, builder, call,
       {arguments.input, counts, arguments.output, counts, arguments.type, arguments.options});
   signature.count = arguments.count;
+  signature.extra = std::bit_cast<Word>(arguments.options.scale);
   return signature;
 }
 

@@ -4,5 +4,7 @@
 namespace ub::detail {
 
 template struct Compiled<AllToAllKernel>;
+template struct Compiled<AllToAllPacketKernel>;
+template struct Compiled<TwoShotAllToAllKernel>;
 
 }  // namespace ub::detail

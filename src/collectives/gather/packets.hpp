@@ -8,9 +8,27 @@
 
 namespace ub::detail {
 
-/// `ToRoot` makes it a gather, in which only the root gets the parts.
-template <class V, class Block, bool ToRoot>
+/// Where a rank's input goes: whole to every rank, whole to the root, or a part of it to each rank.
+enum class Spread { to_all, to_root, part_to_each };
+
+/// Pushes a thread's word `index` of each peer's part of the input to that peer.
+template <class Batches, class Block>
+UB_DEVICE void send_parts(const GatherCall& call, const Exchange<Block>& exchange,
+                          std::uint32_t index) {
+  const Team& team = call.team;
+  Batches::for_batches(team, [&](int step) {
+    Word words[Batches::batch]{};  // All loads come first, so that they are in flight together.
+    Batches::for_peers(team, step, [&](int i) {
+      words[i] =
+          read_word(call.input() + team.peer_of_step(step + i) * call.bytes, call.bytes, index);
+    });
+    Batches::for_peers(team, step, [&](int i) { exchange.send(step + i, index, words[i]); });
+  });
+}
+
+template <class V, class Block, Spread How>
 class PartsByPackets : public WordSteps<Block, GatherCall> {
+  static constexpr bool to_root = How == Spread::to_root;
   using Base = WordSteps<Block, GatherCall>;
   using Base::block_, Base::call_, Base::exchange_, Base::first_, Base::end_;
   using Batches = BatchingFor<V::most_ranks>;
@@ -30,14 +48,18 @@ class PartsByPackets : public WordSteps<Block, GatherCall> {
   }
 
   UB_DEVICE void send() {
-    if (ToRoot && receives()) return;
+    if (to_root && receives()) return;
     Word word = first_word_;
     UB_NO_UNROLL
     for (std::uint32_t index = first_; index < own_end_; index += block_.threads()) {
-      const Word own = word;
-      word = read(index + block_.threads());
-      ToRoot ? exchange_.send_to(call_.root, index, own)
-             : send_to_all<Batches>(exchange_, index, own);
+      if constexpr (How == Spread::part_to_each) {
+        send_parts<Batches>(call_, exchange_, index);
+      } else {
+        const Word own = word;
+        word = read(index + block_.threads());
+        to_root ? exchange_.send_to(call_.root, index, own)
+                : send_to_all<Batches>(exchange_, index, own);
+      }
     }
   }
 
@@ -59,13 +81,17 @@ class PartsByPackets : public WordSteps<Block, GatherCall> {
   UB_DEVICE void poison() const { poison_parts(block_, call_); }
 
  private:
-  [[nodiscard]] UB_DEVICE bool receives() const { return !ToRoot || call_.team.rank == call_.root; }
+  [[nodiscard]] UB_DEVICE bool receives() const {
+    return !to_root || call_.team.rank == call_.root;
+  }
   [[nodiscard]] UB_DEVICE std::uint32_t start_of(int rank) const { return call_.part_starts[rank]; }
   [[nodiscard]] UB_DEVICE std::uint32_t bytes_from(int rank) const {
     return start_of(rank + 1) - start_of(rank);
   }
   [[nodiscard]] UB_DEVICE Word read(std::uint32_t index) const {
-    return index < own_end_ ? read_word(call_.input(), bytes_from(call_.team.rank), index) : 0;
+    const int rank = call_.team.rank;
+    const std::byte* own = call_.input() + (How == Spread::part_to_each ? start_of(rank) : 0);
+    return index < own_end_ ? read_word(own, bytes_from(rank), index) : 0;
   }
   UB_DEVICE void write(int rank, std::uint32_t index, Word word) const {
     write_word(call_.output() + start_of(rank), bytes_from(rank), index, word);
@@ -97,9 +123,9 @@ class PartsByPackets : public WordSteps<Block, GatherCall> {
 };
 
 template <class V, class Block>
-using GatherPacketSteps = PartsByPackets<V, Block, false>;
+using GatherPacketSteps = PartsByPackets<V, Block, Spread::to_all>;
 template <class V, class Block>
-using GatherToRootSteps = PartsByPackets<V, Block, true>;
+using GatherToRootSteps = PartsByPackets<V, Block, Spread::to_root>;
 
 using GatherPacketKernel = PacketKernel<Moving<2>, GatherPacketSteps>;
 using GatherToRootKernel = PacketKernel<Moving<>, GatherToRootSteps>;

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "collectives/gather/parameters.hpp"
+#include "collectives/gather/packets.hpp"
 #include "collectives/plain.hpp"
-#include "protocol/packet_steps.hpp"
 
 namespace ub::detail {
 
@@ -34,16 +33,9 @@ class ScatterPacketSteps : public WordSteps<Block, GatherCall> {
   UB_DEVICE void load() const {}
 
   UB_DEVICE void send() const {
-    const Team& team = call_.team;
     UB_NO_UNROLL
-    for (std::uint32_t index = first_; index < end_ && is_root(); index += block_.threads()) {
-      Batches::for_batches(team, [&](int step) {
-        Word words[Batches::batch]{};  // All loads come first, so that they are in flight together.
-        Batches::for_peers(team, step,
-                           [&](int i) { words[i] = read(team.peer_of_step(step + i), index); });
-        Batches::for_peers(team, step, [&](int i) { exchange_.send(step + i, index, words[i]); });
-      });
-    }
+    for (std::uint32_t index = first_; index < end_ && is_root(); index += block_.threads())
+      send_parts<Batches>(call_, exchange_, index);
   }
 
   UB_DEVICE void receive() {

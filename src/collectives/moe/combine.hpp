@@ -5,7 +5,7 @@
 
 #include "collectives/moe/tiles.hpp"
 #include "protocol/fifo/collective.hpp"
-#include "protocol/numeric/operands.hpp"
+#include "protocol/numeric/fragments.hpp"
 
 namespace ub::detail {
 
@@ -88,33 +88,54 @@ class CombineFlow : public TileFlow<Block, ExpertCall> {
     return least(call_.routing->tokens_of[this->rank_of(end)], call_.capacity);
   }
 
+  /// A worker takes a strip of one token at a time.
   UB_DEVICE void add(std::uint32_t chunk) const {
     const auto where = this->chunk_at(end_from(0), chunk);
-    const std::size_t pitch = Base::pitch_of(where);
+    const auto width = static_cast<std::uint32_t>(where.piece.size());
+    const std::uint32_t strips = divide_up(width, strip_bytes);
+    const std::uint32_t tokens =
+        least(call_.tokens - least(where.first_token, call_.tokens), call_.tile_tokens);
     UB_NO_UNROLL
-    for (std::uint32_t i = 0; i < call_.tile_tokens && where.first_token + i < call_.tokens; ++i) {
-      Operands<typename V::Format> rows({{}, ReduceOp::sum, 1});
-      bool has_rows = false;
-      UB_NO_UNROLL
-      for (int rank = 0; rank < call_.fifos.ranks; ++rank) {
-        const int end = end_from(call_.fifos.local_index_of[rank]);
-        const Word mask = state_.notes[end][chunk].first;
-        if ((mask >> i & 1) == 0) continue;
-        const std::byte* records = state_.data(end, chunk, count_bits(mask) * pitch);
-        rows.append({records + count_bits(mask & ((Word{1} << i) - 1)) * pitch, false});
-        has_rows = true;
-      }
-      std::byte* to = call_.output() + std::size_t{where.first_token + i} * call_.record_bytes +
-                      where.piece.begin;
-      has_rows ? rows.store_result(block_, to, where.piece.size()) : clear(to, where.piece.size());
+    for (std::uint32_t task = own_worker(block_); task < tokens * strips;
+         task += block_.threads() / worker_lanes) {
+      const std::uint32_t token = task / strips;
+      const std::uint32_t offset = task % strips * strip_bytes + own_lane() * fragment_bytes;
+      const std::uint32_t bytes = least(width - least(offset, width), fragment_bytes);
+      const std::size_t row = std::size_t{where.first_token + token} * call_.record_bytes;
+      store_raw<false>(call_.output(), row + where.piece.begin + offset, bytes,
+                       sum_of(chunk, token, Base::pitch_of(where), offset, bytes));
     }
   }
 
-  UB_DEVICE void clear(std::byte* to, std::size_t bytes) const {
-    const std::size_t stride = block_.threads() * sizeof(Word);
+  /// Of a fragment of a tile's `token`. In a slot, every fragment is aligned and whole.
+  [[nodiscard]] UB_DEVICE Fragment sum_of(std::uint32_t chunk, std::uint32_t token,
+                                          std::size_t pitch, std::uint32_t offset,
+                                          std::uint32_t bytes) const {
+    using Format = typename V::Format;
+    constexpr int batch = is_cuda ? 8 : 1;  // The ranks whose loads are in flight together.
+    Values<Format> totals = decode_fragment<Format>(negative_zeros<Format>());
+    bool has_rows = false;
     UB_NO_UNROLL
-    for (std::size_t at = block_.thread() * sizeof(Word); at < bytes; at += stride)
-      store_any(to + at, bytes - at, Word{0});
+    for (int first = 0; first < call_.fifos.ranks; first += batch) {
+      Fragment fragments[batch];
+      bool are_there[batch];
+      UB_UNROLL
+      for (int i = 0; i < batch; ++i) {
+        const int end = end_from(call_.fifos.local_index_of[first + i]);
+        const Word mask = first + i < call_.fifos.ranks ? state_.notes[end][chunk].first : 0;
+        are_there[i] = (mask >> token & 1) != 0;
+        if (!are_there[i]) continue;
+        fragments[i] = load_fragment<true>(
+            state_.data(end, chunk, count_bits(mask) * pitch),
+            count_bits(mask & ((Word{1} << token) - 1)) * pitch + offset, bytes);
+      }
+      UB_UNROLL
+      for (int i = 0; i < batch; ++i) {
+        if (are_there[i]) accumulate(totals, fragments[i]);
+        has_rows |= are_there[i];
+      }
+    }
+    return has_rows ? encode_fragment(totals) : Fragment{};
   }
 };
 

@@ -75,8 +75,8 @@ class DispatchFlow : public TileFlow<Block, DispatchCall> {
           call_.routing->is_filled(call_.capacity)[row] = 1;
         UB_NO_UNROLL
         for (const DispatchCall::Column& column : call_.columns) {
-          const std::size_t begin = most<std::size_t>(piece.begin, column.start);
-          const std::size_t stop = least<std::size_t>(piece.end, column.start + column.bytes);
+          const auto begin = most<std::size_t>(piece.begin, column.start);
+          const auto stop = least<std::size_t>(piece.end, column.start + column.bytes);
           if (begin >= stop) continue;
           std::byte* in_slot = record + (begin - piece.begin);
           const std::size_t at = row * column.bytes + (begin - column.start);

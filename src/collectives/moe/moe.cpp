@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/fail.hpp"
 #include "base/hash.hpp"
 #include "collectives/checks.hpp"
 
@@ -38,12 +37,6 @@ Support judge_tokens(const ExpertLayout& layout, std::size_t tokens, const CallO
   if (Support support = judge_layout(layout); !support) return support;
   if (tokens <= layout.capacity) return {};
   return refuse("{} tokens are more than the capacity of {}", tokens, layout.capacity);
-}
-
-void check_alignment(const Buffer& buffer, std::size_t alignment) {
-  if (reinterpret_cast<std::uintptr_t>(buffer.pointer()) % alignment == 0) return;
-  fail(ErrorCode::invalid_argument, "{} ({}) is not aligned to {} bytes", buffer.name, buffer.data,
-       alignment);
 }
 
 /// The first `outputs` overlap no other.

@@ -11,6 +11,7 @@ namespace ub::detail {
 struct SendRecvCall : MessageCall {
   RunningBlocks* running;
   bool leaves_some_open;
+  bool is_captured;
 };
 
 struct SendRecvKernel : OneVariant<SendRecvCall> {
@@ -64,7 +65,7 @@ struct SendRecvKernel : OneVariant<SendRecvCall> {
   }
 
   /// Whether the block may go on: no earlier call has failed (rule 7), no other kernel of sends and
-  /// receives is running, and no end is in the middle of a message that this kernel does not know.
+  /// receives is running, and no end has an earlier message that this kernel does not know.
   template <class Block>
   UB_DEVICE static bool begin(Block& block, const SendRecvCall& call, const Fifos<Block>& fifos,
                               const MessageFlow<Block>& flow) {
@@ -73,14 +74,18 @@ struct SendRecvKernel : OneVariant<SendRecvCall> {
     block.spread(role::state, 1, [&](int /*task*/) {
       block.scratch().entry[entry::refusals] = load_relaxed(&own.entry[entry::refusals]);
       const Word found = add_locally(&call.running->started, call.key);
-      const auto blocks = static_cast<std::uint16_t>(found);
-      has_failed =
-          load_relaxed(&own.error) != 0 || found != blocks * call.key || blocks >= call.plan.grid;
+      const Word blocks = found & 0xffff;
+      has_failed = load_relaxed(&own.error) != 0 || found != blocks * call.key ||
+                   blocks >= static_cast<Word>(call.plan.grid);
     });
     fifos.for_each_end([&](int end) {
       FifoEnd::Progress& progress = fifos.state().ends[end].progress;
-      if ((progress.messages | progress.chunks) == 0 || flow.messages_of(end) == 0) return;
-      if (progress.first_id == flow.message(end, 0).id) return;
+      if (flow.messages_of(end) == 0) return;
+      const bool is_in_another = (progress.messages | progress.chunks) != 0 &&
+                                 progress.first_id != flow.message(end, 0).id;
+      if (!is_in_another &&
+          (!call.is_captured || load_relaxed(&call.running->eager_requests[end]) == 0))
+        return;
       progress = {};
       has_failed = true;
     });

@@ -46,7 +46,8 @@ Epilogue epilogue_of(const RmsNormArguments& arguments, Range owned) {
   epilogue.groups = epilogue.group == 0 ? 0 : hidden / epilogue.group;
   std::ranges::fill_n(epilogue.pitches, slot::quantized, pitch);
   epilogue.pitches[slot::quantized] = is_fp4 ? hidden / 2 : hidden;
-  epilogue.pitches[slot::scales] = epilogue.groups * (is_fp4 ? 1 : sizeof(float));
+  epilogue.has_byte_scales = has_byte_scales(arguments);
+  epilogue.pitches[slot::scales] = epilogue.groups * (epilogue.has_byte_scales ? 1 : sizeof(float));
   epilogue.epsilon = arguments.epsilon;
   epilogue.inverse_hidden = 1 / static_cast<float>(hidden);
   epilogue.weight_offset = arguments.one_plus_weight ? 1 : -0.0F;  // It keeps a zero's sign.
@@ -56,7 +57,8 @@ Epilogue epilogue_of(const RmsNormArguments& arguments, Range owned) {
   epilogue.scale_layout = arguments.scale_layout;
   epilogue.weight_is_f32 = arguments.weight_is_f32 && arguments.type != DataType::f32;
   epilogue.is_sharded = arguments.sharded_residual;
-  epilogue.has_power_of_two_scales = arguments.power_of_two_scales;
+  epilogue.has_power_of_two_scales =
+      arguments.power_of_two_scales || arguments.scale_layout == ScaleLayout::packed;
   return epilogue;
 }
 
@@ -128,19 +130,24 @@ bool is_aligned(const NormBuffers& buffers, const Epilogue& epilogue) {
          reinterpret_cast<std::uintptr_t>(buffers.scales.data) % sizeof(float) == 0;
 }
 
-/// A signature's `form` has the quantization and the scale layout in 4 bits each, and then these.
+/// A signature's `form` has the quantization and the scale layout in 4 and 3 bits, and then these.
 /// The residual's come last: a rank with an empty shard may differ in them without blame.
-constexpr std::array<std::string_view, 8> switches{
-    "sharded_residual",    "bias",     "output",      "weight_is_f32", "one_plus_weight",
-    "power_of_two_scales", "residual", "residual_out"};
-constexpr int first_switch = 8;
-constexpr Word residual_switches = Word{3} << (first_switch + 6);
+constexpr std::array<std::string_view, 9> switches{
+    "pre_weight",      "sharded_residual",    "bias",     "output",      "weight_is_f32",
+    "one_plus_weight", "power_of_two_scales", "residual", "residual_out"};
+constexpr int first_switch = 7;
+constexpr Word residual_switches = Word{3} << (first_switch + 7);
 
-std::uint16_t form_of(const NormBuffers& buffers, const Epilogue& epilogue) {
-  const std::array<bool, switches.size()> values{
-      epilogue.is_sharded,         buffers.bias.bytes != 0,        buffers.output.bytes != 0,
-      epilogue.weight_is_f32,      epilogue.weight_offset != 0,    epilogue.has_power_of_two_scales,
-      buffers.residual.bytes != 0, buffers.residual_out.bytes != 0};
+std::uint16_t form_of(const NormBuffers& buffers, const Epilogue& epilogue, bool has_pre_weight) {
+  const std::array<bool, switches.size()> values{has_pre_weight,
+                                                 epilogue.is_sharded,
+                                                 buffers.bias.bytes != 0,
+                                                 buffers.output.bytes != 0,
+                                                 epilogue.weight_is_f32,
+                                                 epilogue.weight_offset != 0,
+                                                 epilogue.has_power_of_two_scales,
+                                                 buffers.residual.bytes != 0,
+                                                 buffers.residual_out.bytes != 0};
   auto form = static_cast<unsigned>(epilogue.quantization) |
               static_cast<unsigned>(epilogue.scale_layout) << 4;
   for (int bit = first_switch; const bool value : values) form |= (value ? 1U : 0U) << bit++;
@@ -185,7 +192,8 @@ Signature AllReduceRmsNorm::bind(CallBuilder& builder, NormCall& call, const Arg
           .count = epilogue.rows | Word{epilogue.scale_stride} << 32,
           .options = arguments.options,
           .extra = epilogue.hidden | Word{std::bit_cast<std::uint32_t>(epilogue.epsilon)} << 32,
-          .form = form_of(buffers, epilogue)};
+          .form = form_of(buffers, epilogue,
+                          arguments.norm.pre_weight != nullptr && epilogue.rows != 0)};
 }
 
 Signature::Fields AllReduceRmsNorm::fields_of(const Signature& signature) {
@@ -194,13 +202,19 @@ Signature::Fields AllReduceRmsNorm::fields_of(const Signature& signature) {
       {"rows", std::to_string(signature.count & 0xffffffff)},
       {"hidden size", std::to_string(signature.extra & 0xffffffff)},
       {"quantization", name_of(static_cast<Quantization>(signature.form & 0xf))},
-      {"scale_layout", name_of(static_cast<ScaleLayout>(signature.form >> 4 & 0xf))},
+      {"scale_layout", name_of(static_cast<ScaleLayout>(signature.form >> 4 & 7))},
       {"scale_stride", std::to_string(signature.count >> 32)},
       {"epsilon", fmt::format("{}", epsilon)}};
   for (int bit = first_switch; const std::string_view name : switches) {
     fields.emplace_back(name, (signature.form >> bit++ & 1) != 0 ? "it" : "none");
   }
   return fields;
+}
+
+std::string AllReduceRmsNorm::explain(const Signature& /*signature*/,
+                                      std::span<const Word, field::signature> details) {
+  return fmt::format("the finalize of its row {} has the index {}, and there are {} expert rows",
+                     details[0], static_cast<std::int64_t>(details[1]), details[2]);
 }
 
 }  // namespace ub::detail::collective

@@ -2,10 +2,12 @@
 
 #include "collectives/description.hpp"
 #include "collectives/reduce/all_reduce.hpp"
+#include "collectives/rms_norm/finalize.hpp"
 #include "collectives/rms_norm/internode.hpp"
 #include "collectives/rms_norm/local_norm.hpp"
 #include "collectives/rms_norm/one_shot_packets.hpp"
 #include "collectives/rms_norm/packets.hpp"
+#include "collectives/rms_norm/two_norms.hpp"
 #include "collectives/rms_norm/two_shot.hpp"
 #include "collectives/rms_norm/two_shot_residual.hpp"
 
@@ -27,6 +29,12 @@ struct AllReduceRmsNorm {
   static Partition set_sizes(NormCall& call, const Arguments& arguments, int rank, int ranks);
   static Signature bind(CallBuilder& builder, NormCall& call, const Arguments& arguments);
   static Signature::Fields fields_of(const Signature& signature);
+  /// The words for the `details` of a bad index that the finalize has found.
+  static std::string explain(const Signature& signature,
+                             std::span<const Word, field::signature> details);
+
+  /// communicator/fused_call.cpp launches these around the call's own kernels, where it needs them.
+  using LocalKernels = List<FinalizeKernel, TwoNormsKernel>;
 
   /// For few rows: the all-reduce's algorithm `S`, and then a second kernel.
   template <class S>
@@ -75,5 +83,6 @@ struct AllReduceRmsNorm {
 
 /// The elements that share a scale, or 0 where no scales are written.
 std::size_t group_size(const RmsNormArguments& arguments);
+bool has_byte_scales(const RmsNormArguments& arguments);
 
 }  // namespace ub::detail::collective

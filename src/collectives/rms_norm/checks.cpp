@@ -18,14 +18,16 @@ Support judge_quantization(const RmsNormArguments& arguments) {
     return refuse("the hidden size {} is not a multiple of {}, the group of {}", arguments.hidden,
                   group, name_of(quantization));
   }
-  const Quantization layouts_own =
-      layout == ScaleLayout::swizzled ? Quantization::nvfp4 : Quantization::fp8_per_group;
-  if (layout != ScaleLayout::row_major && quantization != layouts_own) {
+  const bool has_columns = layout == ScaleLayout::column_major || layout == ScaleLayout::packed;
+  const bool may_have_tiles =
+      quantization == Quantization::nvfp4 || quantization == Quantization::mxfp8;
+  if (has_columns ? quantization != Quantization::fp8_per_group
+                  : layout == ScaleLayout::swizzled && !may_have_tiles) {
     return refuse("the scale_layout {} is for {}, and the quantization is {}", name_of(layout),
-                  name_of(layouts_own), name_of(quantization));
+                  has_columns ? "fp8-per-group" : "nvfp4 and mxfp8", name_of(quantization));
   }
-  if (arguments.scale_stride != 0 && layout != ScaleLayout::column_major) {
-    return refuse("a scale_stride is for column-major, and the scale_layout is {}",
+  if (arguments.scale_stride != 0 && !has_columns) {
+    return refuse("a scale_stride is for column-major and packed, and the scale_layout is {}",
                   name_of(layout));
   }
   if (arguments.scale_stride != 0 &&
@@ -59,13 +61,27 @@ Support AllReduceRmsNorm::check(const Arguments& call, int /*ranks*/) {
   if (!std::isnormal(arguments.epsilon) || arguments.epsilon < 0) {
     return refuse("the epsilon {} is not a positive normal number", arguments.epsilon);
   }
+  const MoeFinalize& finalize = arguments.finalize;
+  if (finalize.top_k < 0 || finalize.top_k > 64)
+    return refuse("the finalize's top_k of {} is not from 1 to 64", finalize.top_k);
+  if (finalize.top_k == 0 && (finalize.expert_rows != nullptr || finalize.row_indices != nullptr))
+    return refuse("a finalize is given, and its top_k is 0");
+  if (finalize.expert_row_count >= max_rows)
+    return refuse("an expert_row_count of {} is not below 2^31", finalize.expert_row_count);
   return judge_no_op(options);
 }
 
 std::size_t group_size(const RmsNormArguments& arguments) {
   if (arguments.quantization == Quantization::fp8_per_token) return arguments.hidden;
   if (arguments.quantization == Quantization::fp8_per_group) return fp8_group;
+  if (arguments.quantization == Quantization::mxfp8) return mxfp8_group;
   return arguments.quantization == Quantization::nvfp4 ? nvfp4_group : 0;
+}
+
+bool has_byte_scales(const RmsNormArguments& arguments) {
+  return arguments.quantization == Quantization::nvfp4 ||
+         arguments.quantization == Quantization::mxfp8 ||
+         arguments.scale_layout == ScaleLayout::packed;
 }
 
 }  // namespace detail::collective
@@ -80,11 +96,12 @@ std::size_t scales_size_in_bytes(const RmsNormArguments& arguments) {
     return round_up<std::size_t>(arguments.rows, tile_rows) *
            round_up<std::size_t>(groups, tile_groups);
   }
-  if (arguments.scale_stride != 0 && arguments.rows != 0) {
-    return ((groups - 1) * arguments.scale_stride + arguments.rows) * sizeof(float);
-  }
-  return arguments.rows * groups *
-         (arguments.quantization == Quantization::nvfp4 ? 1 : sizeof(float));
+  if (arguments.scale_layout == ScaleLayout::row_major || arguments.rows == 0)
+    return arguments.rows * groups * (has_byte_scales(arguments) ? 1 : sizeof(float));
+  const std::size_t columns =
+      has_byte_scales(arguments) ? divide_up<std::size_t>(groups, tile_groups) : groups;
+  return ((columns - 1) * std::max(arguments.scale_stride, arguments.rows) + arguments.rows) *
+         sizeof(float);
 }
 
 }  // namespace ub

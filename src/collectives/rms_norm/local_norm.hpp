@@ -136,7 +136,7 @@ struct LocalNormKernel {
   static constexpr int cuda_threads = cuda_many_threads;
   static constexpr std::uint32_t cuda_workers = cuda_threads / warp_threads;
   /// Two depths for each quantisation, of which this is the last.
-  static constexpr int forms = 2 * (static_cast<int>(Quantization::nvfp4) + 1);
+  static constexpr int forms = 2 * (static_cast<int>(Quantization::mxfp8) + 1);
 
   /// Whether it has code for a call. Ranks answer alike.
   static bool takes(const NormCall& call) {
@@ -163,7 +163,8 @@ struct LocalNormKernel {
   template <class V, class Block>
   UB_DEVICE static void run(Block& block, const NormCall& call) {
     if constexpr (V::is_fast_path) {
-      if constexpr (V::quantization == Quantization::nvfp4) clear_scale_padding(block, call);
+      if constexpr (V::quantization >= Quantization::fp8_per_group)
+        clear_scale_padding(block, call);
       const NormCall known = with_constants<V>(call);
       if (LocalNorm<V, Block>(block, known).norm_in_registers()) [[likely]]
         return;

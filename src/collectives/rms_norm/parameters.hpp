@@ -87,7 +87,8 @@ struct PullPlan {
 
 inline constexpr std::uint32_t fp8_group = 128;
 inline constexpr std::uint32_t nvfp4_group = 16;
-/// Of swizzled scales.
+inline constexpr std::uint32_t mxfp8_group = 32;
+/// Of swizzled scales. A word of packed scales has as many groups.
 inline constexpr std::uint32_t tile_rows = 128;
 inline constexpr std::uint32_t tile_groups = 4;
 
@@ -116,6 +117,7 @@ struct Epilogue {
   bool weight_is_f32;
   bool is_sharded;
   bool has_power_of_two_scales;
+  bool has_byte_scales;  ///< Otherwise they are floats.
 
   [[nodiscard]] UB_HOST_DEVICE bool holds_residual(std::uint32_t row) const {
     return row - first_held < held_rows;
@@ -135,6 +137,14 @@ struct NormCall : Call {
         early < shards.extra ? early : row_plan.shorter_shard.quotient(row - shards.extra));
   }
 };
+
+/// For kernels that reach no peer: one variant for aligned buffers on a GPU, and one for any.
+auto with_local_variant(const KernelKey& key, auto visit) {
+  return with_float_format(key.type, [&]<class F>(F /*format*/) {
+    return key.is_aligned ? with_most_ranks<F, max_node_ranks, true>(1, visit)
+                          : visit(Variant<F>{});
+  });
+}
 
 /// For kernels whose fast path needs only this rank's buffers to be aligned.
 struct NormByAlignment {

@@ -28,6 +28,7 @@ UB_DEVICE_OUT_OF_LINE void poison_strip(const NormCall& call, std::uint32_t row,
                      which == slot::quantized ? narrow_nan : call.poison, lane, worker_lanes);
   }
   const Range groups = groups_in(epilogue, begin, end);
+  // Either way, a NaN: the low byte of a float's is that of E8M0.
   const bool is_narrow = epilogue.quantization == Quantization::nvfp4;
   UB_NO_UNROLL
   for (std::size_t group = groups.begin + lane; group < groups.end; group += worker_lanes) {

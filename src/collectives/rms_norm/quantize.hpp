@@ -44,8 +44,8 @@ UB_DEVICE float fp8_scale(float amax, float floor) {
 
 UB_DEVICE float token_scale(float amax) { return fp8_scale(amax, 1 / (512 * E4M3::largest)); }
 
-UB_DEVICE float group_scale(float amax, bool as_power_of_two) {
-  const float scale = fp8_scale(amax, 1e-10F);
+UB_DEVICE float group_scale(float amax, float floor, bool as_power_of_two) {
+  const float scale = fp8_scale(amax, floor);
   const auto bits = bits_as<std::uint32_t>(scale);
   return as_power_of_two && bits != F32::nan ? bits_as<float>((bits + 0x7fffff) & 0x7f800000)
                                              : scale;
@@ -102,6 +102,7 @@ UB_DEVICE void with_quantization(const Epilogue& epilogue, Visit visit) {
   if (epilogue.quantization == fp8_per_token) return visit(Quantizing<fp8_per_token>{});
   if (epilogue.quantization == fp8_static) return visit(Quantizing<fp8_static>{});
   if (epilogue.quantization == fp8_per_group) return visit(Quantizing<fp8_per_group>{});
+  if (epilogue.quantization == mxfp8) return visit(Quantizing<mxfp8>{});
   visit(Quantizing<nvfp4>{});
 }
 
@@ -135,14 +136,21 @@ UB_DEVICE void quantize(const Epilogue& epilogue, Values<Format> values, std::ui
     const float reciprocal = 1 / row_scale;
     UB_UNROLL
     for (float& value : values.at) value *= reciprocal;
-  } else if constexpr (Kind == Quantization::fp8_per_group) {
-    for_each_group<fp8_group>(values, [&](int first, float amax, std::uint32_t lanes) {
-      const float scale = group_scale(amax, epilogue.has_power_of_two_scales);
-      if (exists(first))
-        put_scale((column + first) / fp8_group, bits_as<std::uint32_t>(scale), lanes);
+  } else if constexpr (Kind == Quantization::fp8_per_group || Kind == Quantization::mxfp8) {
+    constexpr bool is_mx = Kind == Quantization::mxfp8;
+    constexpr std::uint32_t group = is_mx ? mxfp8_group : fp8_group;
+    for_each_group<group>(values, [&](int first, float amax, std::uint32_t lanes) {
+      const float scale =
+          group_scale(amax, is_mx ? 0x1p-126F : 1e-10F, is_mx || epilogue.has_power_of_two_scales);
+      const auto bits = bits_as<std::uint32_t>(scale);
+      if (exists(first) && (is_mx || epilogue.has_byte_scales)) {
+        put_scale((column + first) / group, static_cast<std::uint8_t>(bits >> 23), lanes);
+      } else if (exists(first)) {
+        put_scale((column + first) / group, bits, lanes);
+      }
       const Divisor by_scale(scale);
       UB_UNROLL
-      for (int i = first; i < first + least<int>(fp8_group, values.count); ++i) {
+      for (int i = first; i < first + least<int>(group, values.count); ++i) {
         values.at[i] = by_scale.divide(values.at[i]);
       }
     });

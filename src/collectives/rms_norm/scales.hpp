@@ -12,6 +12,10 @@ UB_DEVICE std::size_t scale_index(const Epilogue& epilogue, std::size_t row, std
   if (epilogue.scale_layout == ScaleLayout::row_major) return row * epilogue.groups + group;
   if (epilogue.scale_layout == ScaleLayout::column_major)
     return std::size_t{group} * epilogue.scale_stride + row;
+  if (epilogue.scale_layout == ScaleLayout::packed) {
+    return (std::size_t{group / tile_groups} * epilogue.scale_stride + row) * tile_groups +
+           group % tile_groups;
+  }
   const std::size_t tile =
       row / tile_rows * divide_up(epilogue.groups, tile_groups) + group / tile_groups;
   return tile * tile_rows * tile_groups + row % 32 * 16 + row % tile_rows / 32 * tile_groups +
@@ -36,20 +40,21 @@ UB_DEVICE void store_scale(std::byte* scales, std::size_t index, Bits bits) {
 /// Stores this rank's own scale, of which `bits` may hold more than it needs.
 UB_DEVICE void store_own_scale(const NormCall& call, std::size_t row, std::uint32_t group,
                                std::uint32_t bits) {
-  const std::size_t bytes = call.epilogue.quantization == Quantization::nvfp4 ? 1 : sizeof(float);
+  const std::size_t bytes = call.epilogue.has_byte_scales ? 1 : sizeof(float);
   store_any(call.buffers[slot::scales] + scale_index(call.epilogue, row, group) * bytes, bytes,
             bits);
 }
 
-/// A GEMM reads whole tiles, and would multiply by whatever their padding holds. No peer writes
-/// there, and it is no result, so this may come before the headers are checked.
+/// A GEMM reads whole tiles or words, and would multiply by whatever their padding holds. No peer
+/// writes there, and it is no result, so this may come before the headers are checked.
 UB_DEVICE_OUT_OF_LINE void clear_tile_padding(const NormCall& call, std::uint32_t first,
                                               std::uint32_t threads) {
   const Epilogue& epilogue = call.epilogue;
   std::byte* scales = call.buffers[slot::scales];
   const std::uint32_t padded_groups = round_up(epilogue.groups, tile_groups);
 
-  if (const std::uint32_t last_rows = epilogue.rows % tile_rows; last_rows != 0) {
+  if (const std::uint32_t last_rows = epilogue.rows % tile_rows;
+      last_rows != 0 && epilogue.scale_layout == ScaleLayout::swizzled) {
     std::byte* last_tiles = scales + std::size_t{epilogue.rows - last_rows} * padded_groups;
     UB_NO_UNROLL
     for (std::uint32_t i = first; i < padded_groups / tile_groups * tile_rows; i += threads) {
@@ -68,7 +73,7 @@ UB_DEVICE_OUT_OF_LINE void clear_tile_padding(const NormCall& call, std::uint32_
 
 template <class Block>
 UB_DEVICE void clear_scale_padding(const Block& block, const NormCall& call) {
-  if (call.epilogue.scale_layout != ScaleLayout::swizzled) return;
+  if (call.epilogue.scale_layout < ScaleLayout::swizzled) return;
   clear_tile_padding(call, block.index() * block.threads() + block.thread(),
                      call.plan.grid * block.threads());
 }

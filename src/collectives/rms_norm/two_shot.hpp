@@ -82,8 +82,7 @@ class RowSteps {
       for (int which = 0; which < slots; ++which) {
         const auto address =
             reinterpret_cast<std::uintptr_t>(block_.scratch().buffers[which][rank]);
-        const bool has_bytes =
-            which == slot::scales && call_.epilogue.quantization == Quantization::nvfp4;
+        const bool has_bytes = which == slot::scales && call_.epilogue.has_byte_scales;
         misplaced |= has_bytes ? 0 : address % units[which];
       }
     }

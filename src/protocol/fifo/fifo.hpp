@@ -61,6 +61,7 @@ struct RunningBlocks {
   Word started;    ///< 0 between kernels, and during one a small multiple of its key.
   Word satisfied;  ///< The blocks that have all that they wait for.
   Word ended;
+  Word eager_requests[max_fifo_ends];  ///< Those that are open, for a graph's kernel to look at.
 };
 
 /// A communicator's FIFOs for one purpose. Collectives have their own, so that they never queue

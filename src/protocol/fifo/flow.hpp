@@ -4,7 +4,7 @@
 // another can move, so peers and directions advance on their own, even in a grid of one block.
 
 #include "protocol/block/block.hpp"
-#include "protocol/block/workers.hpp"
+#include "protocol/block/copy_dealer.hpp"
 #include "protocol/faults.hpp"
 #include "protocol/fifo/fifo.hpp"
 
@@ -71,30 +71,6 @@ concept Flow = requires(const F& flow, int end, std::uint32_t chunk, Note note,
 };
 
 }  // namespace concepts
-
-/// Deals copies out among a block's workers, in pieces. Every thread makes the same calls.
-template <class Block>
-class CopyDealer {
- public:
-  UB_DEVICE explicit CopyDealer(const Block& block)
-      : workers_(block.threads() / worker_lanes), turn_(own_worker(block)) {}
-
-  UB_DEVICE void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
-    constexpr std::size_t piece_bytes = is_cuda ? 8 << 10 : 256 << 10;
-    const std::size_t pieces = divide_up(bytes, piece_bytes);
-    UB_NO_UNROLL
-    for (; turn_ < pieces; turn_ += workers_) {
-      const Range piece = Range{0, bytes}.nth(turn_, piece_bytes);
-      copy_as_worker<Block>(to + piece.begin, from + piece.begin,
-                            static_cast<std::uint32_t>(piece.size()));
-    }
-    turn_ -= pieces;
-  }
-
- private:
-  std::size_t workers_;
-  std::size_t turn_;  ///< Other workers take so many pieces before this one's next.
-};
 
 /// One thread's part in a block's use of its FIFOs. Every thread must call every method.
 template <concepts::Block Block>
@@ -223,7 +199,9 @@ class Fifos {
     UB_NO_UNROLL
     for (int end = 0; end < 2 * call_.fifos.ranks; ++end)
       ranks |= (state().intents[end].is_awaited ? 1U : 0U) << peer_at(end);
-    return ranks;
+    // A rank waits for itself only because it waits for another.
+    const unsigned others = ranks & ~(1U << call_.team.rank);
+    return others != 0 ? others : ranks;
   }
 
   /// Writes the header of each chunk that leaves, and checks that of each that has come. No data is
