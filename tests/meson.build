@@ -71,6 +71,10 @@ with_resource = with_cuda and cuda_version.version_compare('>=12.6')
 thread_tests = executable(
   'ub-tests',
   'adapters/allocator_test.cpp',
+  'adapters/c_exchange_test.cpp',
+  'adapters/c_experts_test.cpp',
+  'adapters/c_groups_test.cpp',
+  'adapters/c_point_to_point_test.cpp',
   'adapters/c_reader_test.cpp',
   'adapters/c_registration_test.cpp',
   'adapters/c_test.cpp',

@@ -33,6 +33,7 @@ typedef struct ub_region ub_region;
 typedef struct ub_graph_pool ub_graph_pool;
 typedef struct ub_shared_region ub_shared_region;
 typedef struct ub_registration ub_registration;
+typedef struct ub_request ub_request;
 typedef struct ub_reader ub_reader;
 typedef struct CUstream_st* ub_stream;
 
@@ -66,11 +67,13 @@ enum {
   UB_F8_E4M3 = 8,
   UB_F8_E5M2 = 9,
   UB_F4_E2M1 = 10,
-  UB_BOOLEAN = 11
+  UB_BOOLEAN = 11,
+  UB_U32 = 12,
+  UB_U64 = 13
 };
 
 typedef int32_t ub_reduce_op;
-enum { UB_SUM = 0, UB_AVG = 1, UB_MIN = 2, UB_MAX = 3 };
+enum { UB_SUM = 0, UB_AVG = 1, UB_MIN = 2, UB_MAX = 3, UB_PROD = 4, UB_PREMUL_SUM = 5 };
 
 typedef int32_t ub_when_full;
 enum { UB_WHEN_FULL_FAIL = 0, UB_WHEN_FULL_EMPTY = 1, UB_WHEN_FULL_ORDINARY = 2 };
@@ -84,7 +87,8 @@ enum {
   UB_BARRIER = 4,
   UB_REDUCE = 5,
   UB_GATHER = 6,
-  UB_SCATTER = 7
+  UB_SCATTER = 7,
+  UB_ALL_TO_ALL = 8
 };
 
 typedef int32_t ub_quantization;
@@ -115,8 +119,10 @@ enum { UB_LOG_OFF = 1, UB_LOG_WARNINGS = 2, UB_LOG_INFO = 3, UB_LOG_CALLS = 4 };
 UB_API const char* ub_version(void);
 /* The message of this thread's latest failure, or "". It lasts until this thread's next failure. */
 UB_API const char* ub_last_error(void);
-/* The rank that it blames, or -1. */
+/* The rank that it blames, numbered as in the manager, or -1. */
 UB_API int ub_last_error_rank(void);
+/* The same rank, numbered as in the sub-group that failed. -1 if it is no member of that. */
+UB_API int ub_last_error_group_rank(void);
 
 UB_API ub_status ub_size_in_bytes(ub_data_type type, size_t count, size_t* bytes);
 
@@ -271,18 +277,26 @@ typedef struct ub_communicator_options {
   ub_algorithm algorithm;
   int32_t max_blocks;
   /* Called once, on a thread of its own, soon after the communicator fails. `rank` is the one
-   * to blame, or -1. */
+   * to blame, numbered as in the manager, or -1. */
   void (*on_error)(void* context, ub_status status, int rank, const char* message);
   void* context;
   int32_t trap_on_failure; /* True unless 0. */
   int32_t reserved;
 } ub_communicator_options;
 
+/* Of the communicator's own group. */
+typedef struct ub_communicator_info {
+  size_t struct_size;
+  int32_t rank;
+  int32_t world_size;
+} ub_communicator_info;
+
 typedef struct ub_call_options {
   size_t struct_size;
   uint64_t tag;
   ub_reduce_op op;
   uint32_t shape_digest;
+  double scale; /* For UB_PREMUL_SUM alone. It has no default, so 0 multiplies by 0. */
 } ub_call_options;
 
 /* userbuffers/rms_norm.hpp has the formulas and the rules. The last four are true unless 0. */
@@ -316,7 +330,21 @@ UB_API ub_status ub_communicator_create(ub_manager* manager, const ub_communicat
 UB_API ub_status ub_communicator_create_all(ub_manager* const* managers, int world_size,
                                             const ub_communicator_options* options,
                                             ub_communicator** communicators);
+/* A sub-group of `count` of the manager's ranks. Only those ranks call it. */
+UB_API ub_status ub_communicator_of_ranks(ub_manager* manager, const int* ranks, int count,
+                                          const ub_communicator_options* options,
+                                          ub_communicator** communicator);
+/* A set-up call, and collective. A rank whose color is negative gets NULL. */
+UB_API ub_status ub_communicator_split(const ub_communicator* communicator, int color, int key,
+                                       const ub_communicator_options* options,
+                                       ub_communicator** group);
 UB_API void ub_communicator_destroy(ub_communicator* communicator);
+
+UB_API ub_status ub_communicator_get_info(const ub_communicator* communicator,
+                                          ub_communicator_info* info);
+/* The manager's number for each rank of the group. `ranks` has room for `capacity` of them. */
+UB_API ub_status ub_communicator_world_ranks(const ub_communicator* communicator, int* ranks,
+                                             int capacity);
 
 /* Collective. */
 UB_API ub_status ub_all_reduce(ub_communicator* communicator, const void* input, void* output,
@@ -348,6 +376,22 @@ UB_API ub_status ub_scatter(ub_communicator* communicator, const void* input, vo
                             const ub_call_options* options);
 UB_API ub_status ub_barrier(ub_communicator* communicator, ub_stream stream,
                             const ub_call_options* options);
+UB_API ub_status ub_all_to_all(ub_communicator* communicator, const void* input, void* output,
+                               size_t count, ub_data_type type, ub_stream stream,
+                               const ub_call_options* options);
+
+/* Collective. An array of counts has an entry for each rank of the communicator, and is not read
+ * after the call has returned. */
+UB_API ub_status ub_all_gather_v(ub_communicator* communicator, const void* input, void* output,
+                                 const size_t* counts, ub_data_type type, ub_stream stream,
+                                 const ub_call_options* options);
+UB_API ub_status ub_reduce_scatter_v(ub_communicator* communicator, const void* input, void* output,
+                                     const size_t* counts, ub_data_type type, ub_stream stream,
+                                     const ub_call_options* options);
+UB_API ub_status ub_all_to_all_v(ub_communicator* communicator, const void* input,
+                                 const size_t* send_counts, void* output, const size_t* recv_counts,
+                                 ub_data_type type, ub_stream stream,
+                                 const ub_call_options* options);
 
 /* UB_SUCCESS means yes. Otherwise ub_last_error says why not. */
 UB_API ub_status ub_supports(const ub_communicator* communicator, ub_collective collective,
@@ -366,6 +410,102 @@ UB_API ub_status ub_communicator_check(const ub_communicator* communicator);
 UB_API ub_status ub_communicator_refuse(ub_communicator* communicator, const char* reason,
                                         ub_stream stream);
 UB_API ub_status ub_communicator_abort(ub_communicator* communicator, const char* reason);
+
+/* Send and receive. Only a message's two ranks take part. */
+
+#define UB_MAX_OPEN_TRANSFERS 1024
+
+typedef struct ub_send_arguments {
+  size_t struct_size;
+  const void* data;
+  size_t count;
+  ub_data_type type;
+  int32_t peer;
+  const ub_call_options* options;
+} ub_send_arguments;
+
+typedef struct ub_recv_arguments {
+  size_t struct_size;
+  void* data;
+  size_t count;
+  ub_data_type type;
+  int32_t peer;
+  const ub_call_options* options;
+} ub_recv_arguments;
+
+UB_API ub_status ub_send(ub_communicator* communicator, const void* data, size_t count,
+                         ub_data_type type, int peer, ub_stream stream,
+                         const ub_call_options* options);
+UB_API ub_status ub_recv(ub_communicator* communicator, void* data, size_t count, ub_data_type type,
+                         int peer, ub_stream stream, const ub_call_options* options);
+/* Every entry of an array sets its struct_size. An empty array may be NULL. */
+UB_API ub_status ub_send_recv(ub_communicator* communicator, const ub_send_arguments* sends,
+                              size_t send_count, const ub_recv_arguments* recvs, size_t recv_count,
+                              ub_stream stream);
+
+UB_API ub_status ub_isend(ub_communicator* communicator, const ub_send_arguments* arguments,
+                          ub_stream stream, ub_request** request);
+UB_API ub_status ub_irecv(ub_communicator* communicator, const ub_recv_arguments* arguments,
+                          ub_stream stream, ub_request** request);
+/* Entries that are NULL or no longer open are skipped. The handles stay until you destroy them. */
+UB_API ub_status ub_wait(ub_communicator* communicator, ub_request* const* requests, size_t count,
+                         ub_stream stream);
+/* 0 for NULL. */
+UB_API int ub_request_is_open(const ub_request* request);
+/* Destroying a request that is still open aborts its communicator. */
+UB_API void ub_request_destroy(ub_request* request);
+
+/* Mixtures of experts. userbuffers/experts.hpp has the shapes and the rules. */
+
+#define UB_MAX_PAYLOADS 4
+
+/* No member has a default. */
+typedef struct ub_expert_layout {
+  size_t struct_size;
+  size_t capacity;
+  int32_t experts;
+  int32_t top_k;
+} ub_expert_layout;
+
+/* It lies inside ub_dispatch_arguments, so it never grows and has no struct_size. */
+typedef struct ub_payload {
+  const void* input;
+  void* output;
+  size_t row_bytes; /* 0 for an unused payload. */
+} ub_payload;
+
+typedef struct ub_dispatch_arguments {
+  size_t struct_size;
+  const ub_expert_layout* layout;
+  size_t tokens;
+  const void* expert_ids;
+  void* received_ids;
+  ub_payload payloads[UB_MAX_PAYLOADS];
+  void* routing;
+  ub_data_type id_type; /* UB_I32, which is the default, or UB_I64. */
+  int32_t reserved;
+} ub_dispatch_arguments;
+
+typedef struct ub_combine_arguments {
+  size_t struct_size;
+  const ub_expert_layout* layout;
+  size_t tokens;
+  const void* routing;
+  const void* input;
+  void* output;
+  size_t hidden;
+  ub_data_type type;
+  int32_t reserved;
+} ub_combine_arguments;
+
+/* Collective. */
+UB_API ub_status ub_dispatch(ub_communicator* communicator, const ub_dispatch_arguments* arguments,
+                             ub_stream stream, const ub_call_options* options);
+UB_API ub_status ub_combine(ub_communicator* communicator, const ub_combine_arguments* arguments,
+                            ub_stream stream, const ub_call_options* options);
+
+UB_API ub_status ub_routing_bytes(const ub_communicator* communicator,
+                                  const ub_expert_layout* layout, size_t* bytes);
 
 /* Readers */
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <thread>
 
+#include "adapters/c_support.hpp"
 #include "adapters/conformance.hpp"
 #include "bootstrap/threads.hpp"
 #include "support/norm_trial.hpp"
@@ -20,22 +21,6 @@ static_assert(UB_ERROR_ABORTED == static_cast<int>(ErrorCode::aborted) &&
               UB_WHEN_FULL_ORDINARY == static_cast<int>(WhenFull::ordinary) &&
               UB_BACKEND_HOST == static_cast<int>(Backend::host) + 1 &&
               UB_ALGORITHM_TWO_SHOT == static_cast<int>(Algorithm::two_shot) + 1);
-
-void ok(ub_status status) {
-  if (status != UB_SUCCESS) throw Error(static_cast<ErrorCode>(status), ub_last_error());
-}
-
-testing::AssertionResult refused(ub_status status, ub_status code,
-                                 std::initializer_list<std::string> words) {
-  return fails([&] { ok(status); }, static_cast<ErrorCode>(code), words);
-}
-
-template <class Struct>
-Struct sized() {
-  Struct value{};
-  value.struct_size = sizeof value;
-  return value;
-}
 
 ub_manager_options options_for(Backend backend) {
   auto options = sized<ub_manager_options>();
@@ -139,7 +124,7 @@ TEST_P(Pair, TheCInterfaceReducesAndSharesAndReportsFailures) {
     ok(ub_unshare(manager, shared, stream));
     ub_shared_region_destroy(shared);
 
-    const ub_call_options call{sizeof call, 7, UB_MAX, 0};
+    const ub_call_options call{sizeof call, 7, UB_MAX, 0, 0};
     ok(ub_all_reduce(comm, data, data, few, UB_BF16, stream, &call));
     ok(ub_communicator_synchronize(comm, stream));
     EXPECT_EQ(rank.download(data, message.bytes()), message.expected(rank.layout()));
@@ -220,9 +205,6 @@ TEST_P(Pair, TheCInterfaceHasEveryOtherCollective) {
     const Guarded buffer(rank, manager, 16);
     std::byte* data = buffer.data();
     std::byte* own = data + std::ptrdiff_t{8} * rank.index();
-    const auto floats = [](const std::vector<double>& values) {
-      return encoded(DataType::f32, values);
-    };
 
     buffer.load(rank.index() == 0 ? floats({1, 2, 3, 4}) : floats({10, 20, 30, 40}));
     ok(ub_reduce_scatter(comm, data, own, 2, UB_F32, stream, nullptr));
@@ -245,11 +227,11 @@ TEST_P(Pair, TheCInterfaceHasEveryOtherCollective) {
     EXPECT_TRUE(buffer.holds(floats({11, 22, 33, 44})));
 
     ok(ub_supports(comm, UB_SCATTER, 8, UB_U8, nullptr));
-    EXPECT_TRUE(refused(ub_supports(comm, UB_REDUCE, 8, UB_U8, nullptr), UB_ERROR_INVALID_ARGUMENT,
-                        {"u8 cannot be reduced"}));
+    EXPECT_TRUE(refused(ub_supports(comm, UB_REDUCE, 8, UB_F4_E2M1, nullptr),
+                        UB_ERROR_INVALID_ARGUMENT, {"f4_e2m1 cannot be reduced"}));
     ok(ub_supports(comm, UB_ALL_GATHER, 8, UB_U8, nullptr));
-    EXPECT_TRUE(refused(ub_supports(comm, UB_REDUCE_SCATTER, 8, UB_U8, nullptr),
-                        UB_ERROR_INVALID_ARGUMENT, {"u8 cannot be reduced"}));
+    EXPECT_TRUE(refused(ub_supports(comm, UB_REDUCE_SCATTER, 8, UB_F4_E2M1, nullptr),
+                        UB_ERROR_INVALID_ARGUMENT, {"f4_e2m1 cannot be reduced"}));
   });
 }
 

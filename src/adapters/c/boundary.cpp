@@ -12,10 +12,13 @@ namespace {
 // Fixed in size, so that recording an error cannot fail.
 thread_local std::array<char, 2048> last_error{};
 thread_local int last_error_rank = -1;
+thread_local int last_error_group_rank = -1;
 
-ub_status record(ErrorCode code, std::string_view message, std::optional<int> rank = {}) noexcept {
+ub_status record(ErrorCode code, std::string_view message, std::optional<int> rank = {},
+                 std::optional<int> group_rank = {}) noexcept {
   last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
   last_error_rank = rank.value_or(-1);
+  last_error_group_rank = group_rank.value_or(-1);
   return static_cast<ub_status>(code);
 }
 
@@ -25,7 +28,7 @@ ub_status record_exception() noexcept {
   try {
     throw;
   } catch (const Error& error) {
-    return record(error.code(), error.what(), error.rank());
+    return record(error.code(), error.what(), error.rank(), error.group_rank());
   } catch (const std::bad_alloc&) {
     return record(ErrorCode::out_of_memory, "the host is out of memory");
   } catch (const std::exception& error) {
@@ -63,3 +66,4 @@ ManagerViews::~ManagerViews() {
 
 const char* ub_last_error() { return ub::detail::c::last_error.data(); }
 int ub_last_error_rank() { return ub::detail::c::last_error_rank; }
+int ub_last_error_group_rank() { return ub::detail::c::last_error_group_rank; }

@@ -54,6 +54,7 @@ UB_HANDLE(ub_communicator, Communicator, "communicator")
 UB_HANDLE(ub_region, Region, "region")
 UB_HANDLE(ub_graph_pool, GraphPool, "pool")
 UB_HANDLE(ub_registration, Registration, "registration")
+UB_HANDLE(ub_request, Request, "request")
 UB_HANDLE(ub_reader, StreamReader, "reader")
 UB_HANDLE(ub_shared_region, SharedRegion, "shared")
 // NOLINTEND(bugprone-macro-parentheses)
@@ -92,8 +93,14 @@ UB_FIRST_ENDED_WITH(ub_usage, staged_calls);
 UB_FIRST_ENDED_WITH(ub_allocate_options, reserved);
 UB_FIRST_ENDED_WITH(ub_descriptor, segment);
 UB_FIRST_ENDED_WITH(ub_communicator_options, context);
+UB_FIRST_ENDED_WITH(ub_communicator_info, world_size);
 UB_FIRST_ENDED_WITH(ub_call_options, shape_digest);
 UB_FIRST_ENDED_WITH(ub_rms_norm_arguments, power_of_two_scales);
+UB_FIRST_ENDED_WITH(ub_send_arguments, options);
+UB_FIRST_ENDED_WITH(ub_recv_arguments, options);
+UB_FIRST_ENDED_WITH(ub_expert_layout, top_k);
+UB_FIRST_ENDED_WITH(ub_dispatch_arguments, reserved);
+UB_FIRST_ENDED_WITH(ub_combine_arguments, reserved);
 UB_FIRST_ENDED_WITH(ub_reader_options, reserved);
 UB_FIRST_ENDED_WITH(ub_reader_info, reserved);
 // NOLINTEND(bugprone-macro-parentheses,bugprone-sizeof-expression)

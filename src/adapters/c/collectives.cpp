@@ -1,35 +1,13 @@
 #include <tuple>
 #include <utility>
 
-#include "adapters/c/boundary.hpp"
+#include "adapters/c/call.hpp"
 #include "collectives/checks.hpp"
 
 using namespace ub;
 using namespace ub::detail::c;
 
 namespace {
-
-CommunicatorOptions convert(const ub_communicator_options* given) {
-  const ub_communicator_options options = read_struct(given, "the communicator's options");
-  CommunicatorOptions result{.timeout = if_set<std::chrono::milliseconds>(options.timeout_ms),
-                             .algorithm = choice<Algorithm>(options.algorithm),
-                             .max_blocks = if_set<int>(options.max_blocks),
-                             .trap_on_failure = options.trap_on_failure != 0};
-  if (options.on_error != nullptr) {
-    result.on_error = [options](const Error& error) {
-      options.on_error(options.context, static_cast<ub_status>(error.code()),
-                       error.rank().value_or(-1), error.what());
-    };
-  }
-  return result;
-}
-
-CallOptions convert(const ub_call_options* given) {
-  const ub_call_options options = read_struct(given, "the call's options");
-  return {.op = static_cast<ReduceOp>(options.op),
-          .tag = options.tag,
-          .shape_digest = options.shape_digest};
-}
 
 RmsNormArguments convert(const ub_rms_norm_arguments* given) {
   const auto arguments = read_struct(&required(given, "arguments"), "the fused call's arguments");
@@ -55,49 +33,14 @@ RmsNormArguments convert(const ub_rms_norm_arguments* given) {
           .power_of_two_scales = arguments.power_of_two_scales != 0};
 }
 
-/// Runs `call(comm, options)`.
-template <class Call>
-ub_status collective(ub_communicator* communicator, Stream stream, const ub_call_options* given,
-                     Call call) {
-  return guarded([&] {
-    call(unwrap(communicator), or_refuse(communicator, stream, [&] { return convert(given); }));
-  });
-}
-
-/// For a method that takes `arguments`, and then the stream and the options.
-template <auto Method>
-ub_status plain(ub_communicator* communicator, Stream stream, const ub_call_options* given,
-                auto... arguments) {
-  return collective(communicator, stream, given,
-                    [&](Communicator& comm, const CallOptions& options) {
-                      (comm.*Method)(arguments..., stream, options);
-                    });
+/// The caller's count for each rank.
+std::span<const std::size_t> per_rank(ub_communicator* communicator, Stream stream,
+                                      const size_t* counts, std::string_view name) {
+  const size_t* first = or_refuse(communicator, stream, [&] { return &required(counts, name); });
+  return {first, static_cast<std::size_t>(unwrap(communicator).world_size())};
 }
 
 }  // namespace
-
-ub_status ub_communicator_create(ub_manager* manager, const ub_communicator_options* options,
-                                 ub_communicator** communicator) {
-  return guarded([&] {
-    ub_communicator*& result = required(communicator, "communicator");
-    result = wrap(Communicator(unwrap(manager), convert(options)));
-  });
-}
-
-ub_status ub_communicator_create_all(ub_manager* const* managers, int world_size,
-                                     const ub_communicator_options* options,
-                                     ub_communicator** communicators) {
-  return guarded([&] {
-    ManagerViews views(managers, world_size);
-    required(communicators, "communicators");
-    for (int rank = 0;
-         Communicator& comm : Communicator::create_all(views.all(), convert(options))) {
-      communicators[rank++] = wrap(std::move(comm));
-    }
-  });
-}
-
-void ub_communicator_destroy(ub_communicator* communicator) { delete object_of(communicator); }
 
 ub_status ub_all_reduce(ub_communicator* communicator, const void* input, void* output,
                         size_t count, ub_data_type type, ub_stream stream,
@@ -168,12 +111,51 @@ ub_status ub_barrier(ub_communicator* communicator, ub_stream stream,
   return plain<&Communicator::barrier>(communicator, stream, options);
 }
 
+ub_status ub_all_to_all(ub_communicator* communicator, const void* input, void* output,
+                        size_t count, ub_data_type type, ub_stream stream,
+                        const ub_call_options* options) {
+  return plain<&Communicator::all_to_all>(communicator, stream, options, input, output, count,
+                                          static_cast<DataType>(type));
+}
+
+ub_status ub_all_gather_v(ub_communicator* communicator, const void* input, void* output,
+                          const size_t* counts, ub_data_type type, ub_stream stream,
+                          const ub_call_options* options) {
+  return collective(
+      communicator, stream, options, [&](Communicator& comm, const CallOptions& given) {
+        comm.all_gather_v(input, output, per_rank(communicator, stream, counts, "counts"),
+                          static_cast<DataType>(type), stream, given);
+      });
+}
+
+ub_status ub_reduce_scatter_v(ub_communicator* communicator, const void* input, void* output,
+                              const size_t* counts, ub_data_type type, ub_stream stream,
+                              const ub_call_options* options) {
+  return collective(
+      communicator, stream, options, [&](Communicator& comm, const CallOptions& given) {
+        comm.reduce_scatter_v(input, output, per_rank(communicator, stream, counts, "counts"),
+                              static_cast<DataType>(type), stream, given);
+      });
+}
+
+ub_status ub_all_to_all_v(ub_communicator* communicator, const void* input,
+                          const size_t* send_counts, void* output, const size_t* recv_counts,
+                          ub_data_type type, ub_stream stream, const ub_call_options* options) {
+  return collective(
+      communicator, stream, options, [&](Communicator& comm, const CallOptions& given) {
+        const auto sent = per_rank(communicator, stream, send_counts, "send_counts");
+        const auto received = per_rank(communicator, stream, recv_counts, "recv_counts");
+        comm.all_to_all_v(input, sent, output, received, static_cast<DataType>(type), stream,
+                          given);
+      });
+}
+
 ub_status ub_supports(const ub_communicator* communicator, ub_collective collective, size_t count,
                       ub_data_type type, const ub_call_options* options) {
   return guarded([&] {
     detail::require(unwrap(communicator)
                         .supports(static_cast<Collective>(collective), count,
-                                  static_cast<DataType>(type), convert(options)));
+                                  static_cast<DataType>(type), call_options(options)));
   });
 }
 
@@ -181,7 +163,7 @@ ub_status ub_supports_rms_norm(const ub_communicator* communicator,
                                const ub_rms_norm_arguments* arguments,
                                const ub_call_options* options) {
   return guarded([&] {
-    detail::require(unwrap(communicator).supports(convert(arguments), convert(options)));
+    detail::require(unwrap(communicator).supports(convert(arguments), call_options(options)));
   });
 }
 
@@ -195,27 +177,4 @@ ub_status ub_owned_rows(const ub_communicator* communicator, size_t rows, int ra
 
 ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments, size_t* bytes) {
   return guarded([&] { required(bytes, "bytes") = scales_size_in_bytes(convert(arguments)); });
-}
-
-ub_status ub_communicator_synchronize(ub_communicator* communicator, ub_stream stream) {
-  return guarded([&] { unwrap(communicator).synchronize(stream); });
-}
-
-ub_status ub_communicator_set_timeout(ub_communicator* communicator, int64_t timeout_ms) {
-  return guarded([&] { unwrap(communicator).set_timeout(std::chrono::milliseconds(timeout_ms)); });
-}
-
-ub_status ub_communicator_check(const ub_communicator* communicator) {
-  return guarded([&] { unwrap(communicator).check(); });
-}
-
-ub_status ub_communicator_refuse(ub_communicator* communicator, const char* reason,
-                                 ub_stream stream) {
-  return guarded(
-      [&] { unwrap(communicator).refuse(reason != nullptr ? reason : "no reason given", stream); });
-}
-
-ub_status ub_communicator_abort(ub_communicator* communicator, const char* reason) {
-  return guarded(
-      [&] { unwrap(communicator).abort(reason != nullptr ? reason : "no reason given"); });
 }
