@@ -1,7 +1,6 @@
 #include <userbuffers/region.hpp>
 
 #include "base/fail.hpp"
-#include "by_collective.hpp"
 #include "config.hpp"
 #include "implementation.hpp"
 
@@ -12,35 +11,6 @@
 
 namespace ub::bench {
 namespace {
-
-void call(Communicator& comm, const Buffers& buffers, const Workload& work, Stream stream) {
-  const void* input = buffers.input;
-  void* output = buffers.output;
-  const std::size_t count = work.count;
-  const DataType type = work.type;
-  by_collective(
-      work.operation,
-      [&](collective::AllReduce) {
-        comm.all_reduce(input, output, count, type, stream, {.op = work.op});
-      },
-      [&](collective::ReduceScatter) {
-        comm.reduce_scatter(input, output, count, type, stream, {.op = work.op});
-      },
-      [&](collective::AllGather) { comm.all_gather(input, output, count, type, stream); },
-      [&](collective::Broadcast) { comm.broadcast(input, output, count, type, work.root, stream); },
-      [&](collective::Reduce) {
-        comm.reduce(input, output, count, type, work.root, stream, {.op = work.op});
-      },
-      [&](collective::Gather) { comm.gather(input, output, count, type, work.root, stream); },
-      [&](collective::Scatter) { comm.scatter(input, output, count, type, work.root, stream); },
-      [&](collective::Barrier) { comm.barrier(stream); },
-      [&](collective::AllGatherRows) {
-        comm.all_gather_rows(input, output, work.rows(), work.norm.hidden, type, stream);
-      },
-      [&](collective::AllReduceRmsNorm) {
-        comm.all_reduce_rms_norm(norm_arguments(buffers, work), stream);
-      });
-}
 
 void choose_before_call(Baselines& baselines, Platform& platform, const Flags& flags) {
   if (flags.before == Before::kernel) {
@@ -54,6 +24,13 @@ void choose_before_call(Baselines& baselines, Platform& platform, const Flags& f
   }
 }
 
+void add_routing(Buffers& buffers, const Communicator& comm, Platform& platform,
+                 const Flags& flags) {
+  const ExpertLayout largest{flags.most_rows(), flags.moe.experts, flags.moe.top_k};
+  buffers.owners.push_back(platform.allocate(comm.routing_bytes(largest)));
+  buffers.routing = static_cast<std::byte*>(buffers.owners.back().get());
+}
+
 void add_copy(Baselines& baselines, Platform& platform, const Flags& flags) {
   baselines.implementations.push_back(
       {.name = "copy",
@@ -65,7 +42,7 @@ void add_copy(Baselines& baselines, Platform& platform, const Flags& flags) {
            },
        .works_in_place = false});
   baselines.notes.push_back(fmt::format("copy: every rank copies {}, within its own memory",
-                                        Workload{flags.operation}.has_parts()
+                                        has_parts(flags.operation) && !is_pairwise(flags.operation)
                                             ? "the mean of its input's and its output's size"
                                             : "the message once"));
 }
@@ -116,24 +93,16 @@ Buffers allocate_in_heap(UserBuffersManager& manager, Stream stream, const Flags
   });
 }
 
-Implementation ours(Communicator& comm, const Buffers& buffers, Stream stream) {
-  return {.name = "userbuffers",
-          .role = Implementation::Role::ours,
-          .buffers = buffers,
-          .enqueue = [&comm, stream](const Buffers& pair,
-                                     const Workload& work) { call(comm, pair, work, stream); },
-          .fuses_norm = true};
-}
-
 Baselines make_baselines(UserBuffersManager& manager, Communicator& comm, Platform& platform,
                          const Flags& flags) {
   const Stream stream = platform.stream();
   Baselines baselines;
-  const Buffers buffers = [&] {
+  Buffers buffers = [&] {
     if (flags.memory == Memory::heap) return allocate_in_heap(manager, stream, flags);
     if (flags.memory == Memory::ordinary) return allocate_buffers(flags, ordinary_memory(platform));
     return allocate_registered(baselines, manager, platform, flags);
   }();
+  if (is_moe(flags.operation)) add_routing(buffers, comm, platform, flags);
   baselines.implementations.push_back(ours(comm, buffers, stream));
   choose_before_call(baselines, platform, flags);
   if (!flags.compare) return baselines;
@@ -152,7 +121,7 @@ Baselines make_baselines(UserBuffersManager& manager, Communicator& comm, Platfo
   } else if (!flags.leaves_out("mpi")) {
     add_mpi(baselines, platform, flags);
   }
-  if (!flags.is_norm() && !is_barrier(flags.operation)) add_copy(baselines, platform, flags);
+  if (flags.has_one_pair_of_buffers()) add_copy(baselines, platform, flags);
   return baselines;
 }
 

@@ -28,7 +28,7 @@ Allocate ordinary_memory(Platform& platform) {
 }
 
 Buffers allocate_buffers(const Flags& flags, const Allocate& for_message,
-                         const Allocate& for_norm) {
+                         const Allocate& for_rest) {
   Buffers buffers;
   const auto take = [&](const Allocate& allocate, std::size_t bytes) {
     // Room for the element that stands in for a barrier, and an address for an empty message.
@@ -39,10 +39,17 @@ Buffers allocate_buffers(const Flags& flags, const Allocate& for_message,
   buffers.capacity = (flags.rotation - 1) * stride_of(bytes) + bytes;
   buffers.input = take(for_message, buffers.capacity);
   buffers.output = take(for_message, buffers.capacity);
+  const Allocate& allocate = for_rest ? for_rest : for_message;
+  const std::size_t most_rows = flags.most_rows();
+  if (is_moe(flags.operation)) {
+    const std::size_t id_bytes = size_in_bytes(DataType::i32, most_rows * flags.moe.top_k);
+    buffers.received = take(for_message, flags.world_size * bytes);
+    buffers.expert_rows = take(for_message, flags.world_size * bytes);
+    buffers.received_ids = take(allocate, flags.world_size * id_bytes);
+    buffers.expert_ids = take(allocate, id_bytes);
+  }
   if (!flags.is_norm()) return buffers;
 
-  const Allocate& allocate = for_norm ? for_norm : for_message;
-  const std::size_t most_rows = bytes / size_in_bytes(DataType::f16, flags.norm.hidden);
   buffers.residual = take(allocate, bytes);
   buffers.residual_out = take(allocate, bytes);
   buffers.weight = take(allocate, size_in_bytes(DataType::f32, flags.norm.hidden));

@@ -28,6 +28,13 @@ struct Buffers {
   std::byte* scales = nullptr;
   std::byte* global_scale = nullptr;
 
+  // Only for `moe`. The first three have a row for each token of each rank.
+  std::byte* received = nullptr;
+  std::byte* expert_rows = nullptr;
+  std::byte* received_ids = nullptr;
+  std::byte* expert_ids = nullptr;
+  std::byte* routing = nullptr;  ///< Only this library's implementation has it.
+
   std::vector<std::shared_ptr<void>> owners;
 
   /// Pair number `pair` of a rotation of messages of `bytes`.
@@ -40,10 +47,10 @@ using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes)>;
 
 Allocate ordinary_memory(Platform& platform);
 
-/// Out-of-place buffers that suit the whole run. `input` and `output` come from `for_message`, and
-/// so do the rest unless there is a `for_norm`.
+/// Out-of-place buffers that suit the whole run. Those that a peer's collective reads or writes
+/// come from `for_message`, and so do the rest unless there is a `for_rest`.
 Buffers allocate_buffers(const Flags& flags, const Allocate& for_message,
-                         const Allocate& for_norm = {});
+                         const Allocate& for_rest = {});
 
 /// For the fused call.
 RmsNormArguments norm_arguments(const Buffers& buffers, const Workload& work);

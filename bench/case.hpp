@@ -23,8 +23,9 @@ class Case {
                                     const Buffers& buffers) = 0;
 };
 
-/// For every operation but the norm.
+/// For every operation but the norm and `moe`.
 std::unique_ptr<Case> plain_case(const Workload& work, Platform& platform);
 std::unique_ptr<Case> norm_case(const Workload& work, Platform& platform);
+std::unique_ptr<Case> moe_case(const Workload& work, Platform& platform);
 
 }  // namespace ub::bench

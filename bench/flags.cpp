@@ -8,6 +8,7 @@
 
 #include <userbuffers/version.hpp>
 
+#include "base/format.hpp"
 #include "base/limits.hpp"
 #include "base/names.hpp"
 #include "base/quantities.hpp"
@@ -16,6 +17,11 @@
 
 namespace ub::bench {
 namespace {
+
+// The limits of an ExpertLayout.
+constexpr std::size_t most_tokens = 1 << 20;
+constexpr int most_experts = 1 << 20;
+constexpr int most_ids_of_a_token = 64;
 
 std::size_t size_from(const std::string& flag, const std::string& text) {
   const auto size = detail::parse_size(text);
@@ -123,12 +129,19 @@ void check_rows(const Flags& flags) {
   }
 }
 
+void check_moe(const Flags& flags) {
+  require(flags.moe.top_k <= flags.moe.experts, "--top-k",
+          fmt::format("{} is more than the {} experts", flags.moe.top_k, flags.moe.experts));
+  require(flags.most_rows() <= most_tokens, "-e",
+          fmt::format("the last size holds more than {} tokens", most_tokens));
+  require(flags.memory != Memory::registered, "--registered", "does not apply to moe");
+}
+
 void check_combination(const CLI::App& app, const Flags& flags) {
   const std::string stray = "does not apply to " + flags.collective();
   require(takes_op(flags.operation) || flags.ops == std::vector{ReduceOp::sum}, "-o", stray);
   require(has_root(flags.operation) || app.count("-r") == 0, "-r", stray);
-  require(flags.rotation == 1 || (!flags.is_norm() && !is_barrier(flags.operation)), "--rotate",
-          stray);
+  require(flags.rotation == 1 || flags.has_one_pair_of_buffers(), "--rotate", stray);
   require(flags.rotation <= flags.iterations, "--rotate", "a batch of -n calls would not use all");
   const bool has_rows = takes_rows(flags.operation) || flags.before == Before::gemm ||
                         (flags.compare && flags.concerns_engines());
@@ -136,16 +149,27 @@ void check_combination(const CLI::App& app, const Flags& flags) {
   for (const char* flag : {"--quantize", "--scale-layout", "--sharded-residual"}) {
     require(flags.is_norm() || app.count(flag) == 0, flag, stray);
   }
+  for (const char* flag : {"--experts", "--top-k"}) {
+    require(is_moe(flags.operation) || app.count(flag) == 0, flag, stray);
+  }
   if (flags.is_norm()) check_norm(flags);
+  if (is_moe(flags.operation)) check_moe(flags);
   if (takes_rows(flags.operation)) check_rows(flags);
 }
 
 CLI::Range positive() { return {1, 1'000'000'000}; }
 CLI::Range non_negative() { return {0, 1'000'000'000}; }
 
-void add_hidden(CLI::App& app, std::size_t& hidden) {
-  app.add_option("--hidden", hidden, "The elements of a row (4096)")
+void add_hidden(CLI::App& app, std::size_t& hidden, const std::string& defaults) {
+  app.add_option("--hidden", hidden, "The elements of a row (" + defaults + ")")
       ->check(CLI::Range(std::uint32_t{1}, detail::max_hidden));
+}
+
+/// Each once.
+std::vector<std::string> offered_names() {
+  std::vector<std::string> names = operation_names();
+  names.erase(std::ranges::unique(names).begin(), names.end());
+  return names;
 }
 
 int exit_status(const CLI::App& app, const CLI::ParseError& error, bool is_speaker) {
@@ -166,7 +190,7 @@ Command parse_tune_flags(int argc, char** argv, bool is_speaker) {
       ->check(CLI::IsMember(std::vector(types.begin(), types.end())));
   app.add_option("-n,--iters", flags.iterations, "Calls in a timed batch (50)")->check(positive());
   app.add_option("--batches", flags.batches, "Timed batches at each size (9)")->check(positive());
-  add_hidden(app, flags.hidden);
+  add_hidden(app, flags.hidden, "4096");
   try {
     app.parse(argc, argv);
     require(!flags.path.empty() && detail::normalized(flags.path) != "none", "table",
@@ -184,11 +208,19 @@ bool Flags::concerns_engines() const {
   return is_norm() || operation == detail::operation_of<detail::collective::AllReduce>;
 }
 
+std::size_t Flags::most_rows() const {
+  std::size_t most = 0;
+  for (const DataType type : types)
+    most = std::max(most, sizes.back() / size_in_bytes(type, norm.hidden));
+  return most;
+}
+
 Command parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
   if (argc > 1 && argv[1] == std::string_view("tune")) {
     return parse_tune_flags(argc - 1, argv + 1, is_speaker);
   }
   Flags flags;
+  flags.world_size = world_size;
   Sweep sweep;
   BeforeFlags before;
   std::string collective;
@@ -204,7 +236,7 @@ Command parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
   app.set_version_flag("--version", version());
   app.add_option("collective", collective, "What to time")
       ->required()
-      ->check(CLI::IsMember(operation_names()));
+      ->check(CLI::IsMember(offered_names()));
   app.add_option("-b,--minbytes", sweep.first, "The first size (32M). K, M and G are binary");
   app.add_option("-e,--maxbytes", sweep.last, "The last size (32M)");
   app.add_option("-i,--stepbytes", sweep.step, "What is added to each size (1M)");
@@ -251,21 +283,28 @@ Command parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
          "--registered", [&] { flags.memory = Memory::registered; },
          "Use ordinary memory, and register the inputs")
       ->excludes("--outside-heap");
-  add_hidden(app, flags.norm.hidden);
+  add_hidden(app, flags.norm.hidden, "4096; for moe, 7168");
   add_choice(app, "--quantize", flags.norm.quantization,
              "How the norm's output is narrowed (none)");
   add_choice(app, "--scale-layout", flags.norm.scale_layout, "Where its scales lie (row-major)");
   app.add_flag("--sharded-residual", flags.norm.sharded_residual,
                "Each rank holds only its own rows of the norm's residual");
+  app.add_option("--experts", flags.moe.experts, "The experts of all ranks together, for moe (256)")
+      ->check(CLI::Range(1, most_experts));
+  app.add_option("--top-k", flags.moe.top_k, "The experts of a token, for moe (8)")
+      ->check(CLI::Range(1, most_ids_of_a_token));
 
   try {
     app.parse(argc, argv);
     flags.operation = chosen<Operation>("collective", collective, operation_names()).front();
+    if (is_moe(flags.operation) && app.count("--hidden") == 0)
+      flags.norm.hidden = ExpertOptions::default_hidden;
     flags.sizes = sweep.sizes();
     flags.before = before.choice(flags.compare);
+    const bool computes_in_f32 = flags.is_norm() || is_moe(flags.operation);
     flags.types = chosen<DataType>(
-        "-d", type, std::span(type_names()).first(flags.is_norm() ? 3 : type_names().size()));
-    flags.ops = chosen<ReduceOp>("-o", op, detail::names_of(ReduceOp{}));
+        "-d", type, std::span(type_names()).first(computes_in_f32 ? 3 : type_names().size()));
+    flags.ops = chosen<ReduceOp>("-o", op, std::array{"sum", "avg", "min", "max"});
     check_combination(app, flags);
     flags.roots = has_root(flags.operation) ? roots_from(root, world_size) : std::vector{-1};
     if (is_barrier(flags.operation)) {

@@ -24,6 +24,8 @@ struct Flags {
   std::vector<ReduceOp> ops;
   std::vector<int> roots;  ///< Only -1, but for a broadcast.
   NormOptions norm;
+  ExpertOptions moe{};
+  int world_size = 1;
   int iterations = 20;
   int warm_up = 5;
   int batches = 5;
@@ -36,8 +38,14 @@ struct Flags {
   Memory memory = Memory::heap;
   std::string json_path;
 
-  [[nodiscard]] std::string collective() const { return traits_of(operation).name; }
+  [[nodiscard]] std::string collective() const { return operation_name(operation); }
   [[nodiscard]] bool is_norm() const { return bench::is_norm(operation); }
+  /// Whether a call has an input and an output, and nothing else.
+  [[nodiscard]] bool has_one_pair_of_buffers() const {
+    return !is_norm() && !is_moe(operation) && !is_barrier(operation);
+  }
+  /// Of any size and type of the run.
+  [[nodiscard]] std::size_t most_rows() const;
   [[nodiscard]] bool leaves_out(const std::string& peer) const {
     return std::ranges::count(left_out, peer) > 0;
   }

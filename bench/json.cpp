@@ -90,6 +90,10 @@ void write_json(const Report& report, std::ostream& out) {
                 {"fixed_memory_bytes", report.fixed_memory},
                 {"wrong", flags.check ? Json(report.wrong()) : Json()}};
   if (takes_rows(flags.operation)) document["hidden"] = flags.norm.hidden;
+  if (is_moe(flags.operation)) {
+    document["experts"] = flags.moe.experts;
+    document["top_k"] = flags.moe.top_k;
+  }
   if (flags.is_norm()) {
     document["quantize"] = detail::name_of(flags.norm.quantization);
     document["scale_layout"] = detail::name_of(flags.norm.scale_layout);

@@ -19,7 +19,8 @@ std::vector<Workload> workloads(const Flags& flags, int rank, int world_size) {
   for (const DataType type : flags.types) {
     for (const ReduceOp op : flags.ops) {
       for (const int root : flags.roots) {
-        const Workload empty{flags.operation, type, op, root, rank, world_size, flags.norm};
+        const Workload empty{flags.operation, type,       op,       root, rank,
+                             world_size,      flags.norm, flags.moe};
         for (const std::size_t size : flags.sizes) list.push_back(empty.with_size(size));
       }
     }

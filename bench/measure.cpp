@@ -130,6 +130,11 @@ class Measurement {
   const Flags& flags_;
 };
 
+std::unique_ptr<Case> case_for(const Workload& work, Platform& platform) {
+  if (is_moe(work.operation)) return moe_case(work, platform);
+  return work.is_norm() ? norm_case(work, platform) : plain_case(work, platform);
+}
+
 }  // namespace
 
 double on_slowest_rank(double time) {
@@ -139,8 +144,7 @@ double on_slowest_rank(double time) {
 
 Row measure(const Workload& work, const Baselines& baselines, Platform& platform,
             const Flags& flags) {
-  const std::unique_ptr<Case> bench_case =
-      work.is_norm() ? norm_case(work, platform) : plain_case(work, platform);
+  const std::unique_ptr<Case> bench_case = case_for(work, platform);
   Row row{work, {}};
   for (const Implementation& implementation : baselines.implementations) {
     Result& result = row.results.emplace_back();
@@ -150,7 +154,7 @@ Row measure(const Workload& work, const Baselines& baselines, Platform& platform
           .run();
     };
     result.out_of_place = run(false);
-    if (implementation.works_in_place && !is_barrier(work.operation)) {
+    if (implementation.works_in_place && has_in_place_form(work.operation)) {
       result.in_place = run(true);
     }
   }

@@ -1,5 +1,6 @@
 #include <mpi.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstring>
@@ -8,12 +9,15 @@
 #include "base/limits.hpp"
 #include "by_collective.hpp"
 #include "implementation.hpp"
+#include "parts.hpp"
 
 namespace ub::bench {
 namespace {
 
+bool reduces(Operation operation) { return takes_op(operation) || is_moe(operation); }
+
 MPI_Datatype type_of(const Workload& work) {
-  MPI_Datatype short_type = takes_op(work.operation) ? MPI_DATATYPE_NULL : MPI_UINT16_T;
+  MPI_Datatype short_type = reduces(work.operation) ? MPI_DATATYPE_NULL : MPI_UINT16_T;
   const std::array<MPI_Datatype, 6> types{MPI_FLOAT,  short_type,  short_type,
                                           MPI_DOUBLE, MPI_INT32_T, MPI_INT64_T};
   return types[static_cast<int>(work.type)];
@@ -25,20 +29,34 @@ MPI_Op op_of(const Workload& work) {
 }
 
 bool supports(const Workload& work) {
+  const std::size_t messages = is_moe(work.operation) ? work.world_size : 1;
   return type_of(work) != MPI_DATATYPE_NULL && op_of(work) != MPI_OP_NULL &&
-         work.bytes() / size_in_bytes(work.type) <= INT_MAX;
+         messages * work.bytes() / size_in_bytes(work.type) <= INT_MAX;
 }
 
-void gather_rows(const void* input, void* output, const Workload& work) {
+/// As MPI takes them.
+struct IntegerParts {
+  explicit IntegerParts(const Parts& parts) {
+    const auto narrow = [](std::size_t value) { return static_cast<int>(value); };
+    std::ranges::transform(parts.counts(), counts.begin(), narrow);
+    std::ranges::transform(parts.offsets(), offsets.begin(), narrow);
+  }
+
   std::array<int, detail::max_world_ranks> counts{};
   std::array<int, detail::max_world_ranks> offsets{};
-  for (int rank = 0; rank < work.world_size; ++rank) {
-    const Workload::Part part = work.part(rank);
-    counts[rank] = static_cast<int>(part.bytes / size_in_bytes(work.type));
-    offsets[rank] = static_cast<int>(part.offset / size_in_bytes(work.type));
-  }
-  MPI_Allgatherv(input, counts[work.rank], type_of(work), output, counts.data(), offsets.data(),
-                 type_of(work), MPI_COMM_WORLD);
+};
+
+void gather_uneven(const void* input, void* output, const Workload& work) {
+  const IntegerParts parts(Parts::owned(work));
+  MPI_Allgatherv(input, parts.counts[work.rank], type_of(work), output, parts.counts.data(),
+                 parts.offsets.data(), type_of(work), MPI_COMM_WORLD);
+}
+
+void exchange_uneven(const void* input, void* output, const Workload& work) {
+  const IntegerParts sent(Parts::sent(work, work.rank));
+  const IntegerParts received(Parts::received(work));
+  MPI_Alltoallv(input, sent.counts.data(), sent.offsets.data(), type_of(work), output,
+                received.counts.data(), received.offsets.data(), type_of(work), MPI_COMM_WORLD);
 }
 
 void broadcast(const Buffers& buffers, const Workload& work) {
@@ -89,9 +107,36 @@ void with_mpi_call(const Buffers& buffers, const Workload& work, auto run) {
       },
       [&](collective::Barrier) { run("MPI_Barrier", [&] { MPI_Barrier(world); }); },
       [&](collective::AllGatherRows) {
-        run("MPI_Allgatherv", [&] { gather_rows(input, output, work); });
+        run("MPI_Allgatherv", [&] { gather_uneven(input, output, work); });
       },
-      [&](collective::AllReduceRmsNorm) { run("MPI_Allreduce", all_reduce); });
+      [&](collective::AllReduceRmsNorm) { run("MPI_Allreduce", all_reduce); },
+      [&](collective::AllToAll) {
+        run("MPI_Alltoall", [&] { MPI_Alltoall(input, count, type, output, count, type, world); });
+      },
+      [&](collective::AllToAllV) {
+        run("MPI_Alltoallv", [&] { exchange_uneven(input, output, work); });
+      },
+      [&](collective::SendRecv) {
+        run("MPI_Sendrecv", [&] {
+          MPI_Sendrecv(input, count, type, work.next_rank(), 0, output, count, type,
+                       work.previous_rank(), 0, world, MPI_STATUS_IGNORE);
+        });
+      },
+      [&](HalfOfMoe auto) {
+        run("MPI_Allgather and MPI_Reduce_scatter_block", [&] {
+          MPI_Allgather(input, count, type, buffers.received, count, type, world);
+          MPI_Reduce_scatter_block(buffers.expert_rows, output, count, type, MPI_SUM, world);
+        });
+      },
+      [&](collective::AllGatherV) {
+        run("MPI_Allgatherv", [&] { gather_uneven(input, output, work); });
+      },
+      [&](collective::ReduceScatterV) {
+        run("MPI_Reduce_scatter", [&] {
+          const IntegerParts parts(Parts::owned(work));
+          MPI_Reduce_scatter(input, output, parts.counts.data(), type, op_of(work), world);
+        });
+      });
 }
 
 void call(const Buffers& buffers, const Workload& work) {
@@ -118,7 +163,7 @@ void add_mpi(Baselines& baselines, Platform& platform, const Flags& flags) {
   with_mpi_call({}, {flags.operation}, [&](const char* name, auto /*call*/) { function = name; });
   baselines.notes.push_back(
       "mpi: " + function + " of " + std::string(text.substr(0, text.find_first_of(",\n"))) +
-      (takes_op(flags.operation) ? ", which has no 16-bit types and no avg" : ""));
+      (reduces(flags.operation) ? ", which has no 16-bit types and no avg" : ""));
 }
 
 }  // namespace ub::bench

@@ -9,6 +9,7 @@
 #include "base/fail.hpp"
 #include "by_collective.hpp"
 #include "implementation.hpp"
+#include "parts.hpp"
 #include "together.hpp"
 #include "transport/nccl/api.hpp"
 #include "watchdog.hpp"
@@ -120,10 +121,19 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
         [&](collective::Barrier) {
           check(all_reduce_(input, output, 1, type, op, comm(), stream));
         },
-        [&](collective::AllGatherRows) { gather_rows(buffers, work, stream); },
+        [&](collective::AllGatherRows) { gather_uneven(buffers, work, stream); },
         [&](collective::AllReduceRmsNorm) {
           check(all_reduce_(input, output, count, type, op, comm(), stream));
-        });
+        },
+        [&](collective::AllToAll) { exchange_with_peers(buffers, work, stream); },
+        [&](collective::AllToAllV) { exchange_with_peers(buffers, work, stream); },
+        [&](collective::SendRecv) { exchange_with_peers(buffers, work, stream); },
+        [&](HalfOfMoe auto) {
+          check(all_gather_(input, buffers.received, count, type, comm(), stream));
+          check(reduce_scatter_(buffers.expert_rows, output, count, type, op, comm(), stream));
+        },
+        [&](collective::AllGatherV) { gather_uneven(buffers, work, stream); },
+        [&](collective::ReduceScatterV) { reduce_uneven(buffers, work, type, op, stream); });
   }
 
  private:
@@ -142,8 +152,39 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
     check(group_end_());
   }
 
-  void gather_rows(const Buffers& buffers, const Workload& work, cudaStream_t stream) const {
-    if (work.rows() % work.world_size == 0) {
+  void exchange_with_peers(const Buffers& buffers, const Workload& work,
+                           cudaStream_t stream) const {
+    const Parts sent = Parts::sent(work, work.rank);
+    const Parts received = Parts::received(work);
+    check(group_start_());
+    for (int peer = 0; peer < work.world_size; ++peer) {
+      if (const Workload::Part part = sent.in_bytes(peer); part.bytes > 0) {
+        check(send_(buffers.input + part.offset, part.bytes, ncclInt8, peer, comm(), stream));
+      }
+      if (const Workload::Part part = received.in_bytes(peer); part.bytes > 0) {
+        check(receive_(buffers.output + part.offset, part.bytes, ncclInt8, peer, comm(), stream));
+      }
+    }
+    check(group_end_());
+  }
+
+  void reduce_uneven(const Buffers& buffers, const Workload& work, ncclDataType_t type,
+                     ncclRedOp_t op, cudaStream_t stream) const {
+    const Parts parts = Parts::owned(work);
+    check(group_start_());
+    for (int owner = 0; owner < work.world_size; ++owner) {
+      const std::size_t count = parts.counts()[owner];
+      if (count == 0) continue;
+      std::byte* place = buffers.input + parts.in_bytes(owner).offset;
+      // Only the root's output is written.
+      check(reduce_(place, owner == work.rank ? buffers.output : place, count, type, op, owner,
+                    comm(), stream));
+    }
+    check(group_end_());
+  }
+
+  void gather_uneven(const Buffers& buffers, const Workload& work, cudaStream_t stream) const {
+    if (takes_rows(work.operation) && work.rows() % work.world_size == 0) {
       return check(
           all_gather_(buffers.input, buffers.output, work.part(0).bytes, ncclInt8, comm(), stream));
     }
@@ -184,6 +225,18 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
   std::atomic<ncclComm_t> comm_ = nullptr;
 };
 
+/// How NCCL does an operation, or null where it has a call of that name.
+const char* stand_in_for(Operation operation) {
+  if (is_barrier(operation)) return "its barrier is an all-reduce of one element";
+  if (is_moe(operation)) return "it does an all-gather and a reduce-scatter of all tokens";
+  if (is_pairwise(operation) || (has_root(operation) && has_parts(operation))) {
+    return "it moves the parts by a group of sends and receives";
+  }
+  if (!has_parts(operation) || traits_of(operation).size == Size::count) return nullptr;
+  return takes_op(operation) ? "it reduces unequal parts by a group of reduces"
+                             : "it gathers unequal parts by a group of broadcasts";
+}
+
 }  // namespace
 
 void add_nccl(Baselines& baselines, Platform& platform, const Flags& flags) {
@@ -215,13 +268,8 @@ void add_nccl(Baselines& baselines, Platform& platform, const Flags& flags) {
                 fmt::format("{}: not timed: {}", implementation.name, error.what()));
           }
         });
-  if (is_barrier(flags.operation)) {
-    baselines.notes.emplace_back("nccl: its barrier is an all-reduce of one element");
-  } else if (flags.operation == detail::operation_of<collective::AllGatherRows>) {
-    baselines.notes.emplace_back("nccl: it gathers unequal parts by a group of broadcasts");
-  } else if (has_root(flags.operation) && traits_of(flags.operation).has_parts()) {
-    baselines.notes.emplace_back("nccl: it moves the parts by a group of sends and receives");
-  }
+  if (const char* way = stand_in_for(flags.operation))
+    baselines.notes.push_back(fmt::format("nccl: {}", way));
 }
 
 }  // namespace ub::bench

@@ -1,6 +1,7 @@
 #include <vector>
 
 #include "case.hpp"
+#include "parts.hpp"
 
 namespace ub::bench {
 namespace {
@@ -44,6 +45,7 @@ class PlainCase final : public Case {
     platform_.download(seen, buffers.output);
     if (implementation.role == Implementation::Role::floor) return count_unlike(work_.rank, seen);
     if (seen.empty()) return 0;
+    if (is_pairwise(work_.operation)) return count_wrong_from_peers(seen);
     if (traits_.input == Holds::whole_at_root)
       return Pattern::copy_of(work_.type, work_.root).count_wrong(seen, false, own_.offset);
     if (traits_.input == Holds::part) {
@@ -76,6 +78,19 @@ class PlainCase final : public Case {
 
   [[nodiscard]] std::uint64_t count_unlike(int rank, std::span<const std::byte> seen) const {
     return Pattern::copy_of(work_.type, rank).count_wrong(seen, false);
+  }
+
+  [[nodiscard]] std::uint64_t count_wrong_from_peers(std::span<const std::byte> seen) const {
+    const Parts received = Parts::received(work_);
+    std::uint64_t wrong = 0;
+    for (int sender = 0; sender < work_.world_size; ++sender) {
+      const Workload::Part here = received.in_bytes(sender);
+      if (here.bytes == 0) continue;
+      const Workload::Part there = Parts::sent(work_, sender).in_bytes(work_.rank);
+      wrong += Pattern::copy_of(work_.type, sender)
+                   .count_wrong(seen.subspan(here.offset, here.bytes), false, there.offset);
+    }
+    return wrong;
   }
 
   Workload work_;

@@ -108,6 +108,10 @@ void print_head(const Report& report) {
                       detail::name_of(flags.norm.scale_layout),
                       flags.norm.sharded_residual ? "sharded" : "whole"));
   }
+  if (is_moe(flags.operation)) {
+    print(fmt::format("# moe: a dispatch and a combine, hidden {}, top-{} of {} experts at random",
+                      flags.norm.hidden, flags.moe.top_k, flags.moe.experts));
+  }
   print(fmt::format("# time: the slowest rank's median of {} {} of {} calls, after {} to warm up",
                     flags.samples(), flags.replays > 0 ? "graph replays" : "batches",
                     flags.iterations, flags.warm_up));
@@ -149,24 +153,28 @@ void print_row(const Row& row) {
 
 void print_foot(const Report& report) {
   double bandwidths = 0;
+  int timings = 0;
   for (const Row& row : report.rows) {
     for (const auto& timing : {row.results.front().out_of_place, row.results.front().in_place}) {
-      if (timing) bandwidths += Report::bus_bandwidth(row, *timing);
+      if (!timing) continue;
+      bandwidths += Report::bus_bandwidth(row, *timing);
+      ++timings;
     }
   }
   if (report.flags.check) {
     print(fmt::format("# Out of bounds values : {} {}", report.wrong(),
                       report.wrong() == 0 ? "OK" : "FAILED"));
   }
-  print(fmt::format("# Avg bus bandwidth    : {:.4g}",
-                    bandwidths / 2 / static_cast<double>(report.rows.size())));
+  print(fmt::format("# Avg bus bandwidth    : {:.4g}", bandwidths / timings));
   print_tails(report);
   if (!report.flags.compare) return;
   if (is_barrier(report.flags.operation)) {
     return print_comparison(report, &Result::out_of_place, "barrier");
   }
   print_comparison(report, &Result::out_of_place, "out-of-place");
-  print_comparison(report, &Result::in_place, "in-place");
+  if (has_in_place_form(report.flags.operation)) {
+    print_comparison(report, &Result::in_place, "in-place");
+  }
 }
 
 }  // namespace ub::bench

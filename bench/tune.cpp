@@ -68,14 +68,16 @@ class Tuner {
     const std::size_t capacity = detail::default_sizing(manager_.backend(), ranks).packet_capacity;
     bool fits = false;
     detail::with_collective(work.operation, [&]<class C>(C /*collective*/) {
-      typename C::Parameters call{};
-      if constexpr (std::same_as<typename C::Arguments, detail::PlainArguments>) {
-        C::set_sizes(call, {.count = work.count, .type = work.type}, 0, ranks);
-      } else {
-        C::set_sizes(call, {norm_arguments({}, work)}, 0, ranks);
-      }
-      for (const auto& one : detail::estimates_of<C>(call, ranks)) {
-        fits |= one && one->kind == Algorithm::packet && one->packet_bytes <= capacity;
+      if constexpr (!C::traits.tuning_key.empty()) {
+        typename C::Parameters call{};
+        if constexpr (std::same_as<typename C::Arguments, detail::PlainArguments>) {
+          C::set_sizes(call, {.count = work.count, .type = work.type}, 0, ranks);
+        } else {
+          C::set_sizes(call, {norm_arguments({}, work)}, 0, ranks);
+        }
+        for (const auto& one : detail::estimates_of<C>(call, ranks)) {
+          fits |= one && one->kind == Algorithm::packet && one->packet_bytes <= capacity;
+        }
       }
     });
     return fits;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <userbuffers/experts.hpp>
 #include <userbuffers/rms_norm.hpp>
 #include <userbuffers/types.hpp>
 
@@ -16,15 +17,35 @@ using detail::Holds;
 using detail::Operation;
 using detail::Size;
 
+/// A dispatch and a combine are timed together, so both have the name "moe".
+std::string operation_name(Operation operation);
 /// Indexed by Operation.
 std::vector<std::string> operation_names();
 
+inline bool is_moe(Operation operation) { return traits_of(operation).size == Size::tokens; }
 inline bool takes_op(Operation operation) { return traits_of(operation).takes_op(); }
-inline bool takes_rows(Operation operation) { return traits_of(operation).size == Size::rows; }
+/// The rows of `moe` are a rank's tokens.
+inline bool takes_rows(Operation operation) {
+  return traits_of(operation).size == Size::rows || is_moe(operation);
+}
 inline bool has_root(Operation operation) { return traits_of(operation).has_root(); }
 inline bool is_barrier(Operation operation) { return traits_of(operation).size == Size::none; }
 inline bool is_norm(Operation operation) {
-  return takes_rows(operation) && traits_of(operation).reduces();
+  return traits_of(operation).size == Size::rows && traits_of(operation).reduces();
+}
+inline bool has_parts(Operation operation) {
+  return traits_of(operation).has_parts() && !is_moe(operation);
+}
+/// `sendrecv`, in which each rank sends to the next.
+inline bool is_ring(Operation operation) {
+  return traits_of(operation).size == Size::counts && !has_parts(operation);
+}
+/// Whether what a rank gets from a peer is meant for that rank alone.
+inline bool is_pairwise(Operation operation) {
+  return is_ring(operation) || (has_parts(operation) && traits_of(operation).has(Holds::per_peer));
+}
+inline bool has_in_place_form(Operation operation) {
+  return !is_barrier(operation) && !is_pairwise(operation) && !is_moe(operation);
 }
 
 /// nccl-tests' names, indexed by DataType.
@@ -44,6 +65,13 @@ struct NormOptions {
   [[nodiscard]] std::size_t group_size() const;
 };
 
+struct ExpertOptions {
+  static constexpr std::size_t default_hidden = 7168;
+
+  int experts = 256;
+  int top_k = 8;
+};
+
 /// One row of the table, as one rank sees it.
 struct Workload {
   Operation operation{};
@@ -53,15 +81,23 @@ struct Workload {
   int rank = 0;
   int world_size = 1;
   NormOptions norm{};
-  std::size_t count = 0;  ///< The call's argument: one part, where all ranks' parts are equal.
+  ExpertOptions moe{};
+  /// The elements of one part, where all ranks' parts are equal. Otherwise those of the whole.
+  std::size_t count = 0;
 
-  /// With the largest count that fits in `size` bytes. Equal parts are multiples of 16 bytes, as
-  /// they are in nccl-tests.
+  /// With the largest count that fits in `size` bytes. Parts other than rows are multiples of 16
+  /// bytes, as they are in nccl-tests.
   [[nodiscard]] Workload with_size(std::size_t size) const;
 
   [[nodiscard]] bool is_norm() const { return bench::is_norm(operation); }
-  [[nodiscard]] bool has_parts() const { return traits_of(operation).has_parts(); }
-  [[nodiscard]] bool has_equal_parts() const { return has_parts() && !takes_rows(operation); }
+  [[nodiscard]] bool has_parts() const { return bench::has_parts(operation); }
+  [[nodiscard]] bool has_equal_parts() const {
+    return has_parts() && traits_of(operation).size == Size::count;
+  }
+  /// The `_v` forms. Their parts grow as 1 : 2 : 3 and so on.
+  [[nodiscard]] bool has_uneven_parts() const {
+    return has_parts() && traits_of(operation).size == Size::counts;
+  }
   /// Of the larger buffer.
   [[nodiscard]] std::size_t bytes() const {
     return size_in_bytes(type, count) * (has_equal_parts() ? world_size : 1);
@@ -73,6 +109,9 @@ struct Workload {
   };
   [[nodiscard]] Part part(int owner) const;
   [[nodiscard]] std::size_t rows() const { return count / norm.hidden; }
+  [[nodiscard]] ExpertLayout layout() const { return {rows(), moe.experts, moe.top_k}; }
+  [[nodiscard]] int next_rank() const { return (rank + 1) % world_size; }
+  [[nodiscard]] int previous_rank() const { return (rank + world_size - 1) % world_size; }
   /// Of a copy that reads and writes as much as the call's input and output have together.
   [[nodiscard]] std::size_t copy_bytes() const;
   /// busbw over algbw.

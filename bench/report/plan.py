@@ -8,7 +8,7 @@ from report.engine_cases import AFTER_GEMM, MOST_ROWS, main_cases, other_cases
 from report.machine import ROOT, Machine
 
 KIB, MIB = 1 << 10, 1 << 20
-OTHER_COLLECTIVES = ["reduce_scatter", "all_gather", "broadcast"]
+OTHER_COLLECTIVES = ["reduce_scatter", "all_gather", "broadcast", "all_to_all", "sendrecv"]
 HIDDEN_SIZES = [4096, 8192]
 RESULTS = "{results}"
 """Stands for the file that a run writes."""

@@ -149,6 +149,8 @@ test_bench_replays_graphs() {
 
 # The times and bandwidths of both placements, with nothing wrong.
 all_right='( +[0-9.]+){3} +0( +[0-9.]+){3} +0$'
+# The same where there is no in-place form.
+right_out_of_place='( +[0-9.]+){3} +0( +N/A){4}$'
 
 # compared_on_host BUS_FACTOR COLLECTIVE FLAGS...: on 3 ranks, with every implementation right.
 compared_on_host() {
@@ -156,12 +158,16 @@ compared_on_host() {
   printed 'userbuffers +mpi +copy +speed-up' 'values : 0 OK'
   python3 - "$1" <<'PYTHON'
 import json, sys
-row = json.load(open("out.json"))["rows"][-1]
+report = json.load(open("out.json"))
+row = report["rows"][-1]
+has_in_place = report["collective"] not in ("all_to_all", "all_to_all_v", "sendrecv")
+placement = "in_place" if has_in_place else "out_of_place"
 for name in "userbuffers", "mpi":
-    timing = row["results"][name]["in_place"]
+    assert (row["results"][name]["in_place"] is not None) == has_in_place, row
+    timing = row["results"][name][placement]
     assert timing["wrong"] == 0, row
     assert abs(timing["busbw_gb_s"] / timing["algbw_gb_s"] - float(sys.argv[1])) < 1e-3, row
-assert row["speed_up"]["in_place"] > 0, row
+assert row["speed_up"][placement] > 0, row
 PYTHON
 }
 
@@ -195,6 +201,58 @@ test_bench_reduces_gathers_and_scatters_with_each_root() {
   printed MPI_Gather "^ +480000 +80000 +half +none +1$all_right"
   compared_on_host 0.667 scatter -b 48 -e 480000 -f 100 -d half -r all
   printed MPI_Scatter "^ +48 +8 +half +none +2$all_right"
+}
+
+test_bench_exchanges_a_part_with_every_rank() {
+  compared_on_host 0.667 all_to_all -b 4 -e 4000000 -f 100 -d half
+  printed 'MPI_Alltoall of' "^ +0 +0 +half +none +-1$right_out_of_place" \
+    "^ +3999984 +666664 +half +none +-1$right_out_of_place"
+  [[ $output != *'in-place: microseconds'* ]] || fail "$output"
+}
+
+test_bench_sends_around_a_ring_of_any_length() {
+  compared_on_host 1 sendrecv --sizes 0,6,3000002 -d half --outside-heap
+  printed MPI_Sendrecv "^ +3000002 +1500001 +half +none +-1$right_out_of_place"
+  local count
+  for count in 1 2; do
+    USERBUFFERS_BACKEND=host exits_with 0 ranks "$count" "$bench" sendrecv --sizes 1M -n 3 \
+      --rotate 2 --compare
+    printed 'values : 0 OK'
+    awk '!/^#/ { row = $8 } /Avg bus/ { mean = $NF } END { exit (row - mean) ^ 2 > 0.001 }' \
+      <<<"$output" || fail "the mean of one row is not that row:" "$output"
+  done
+}
+
+# At 32 bytes, one rank's part is empty.
+test_bench_checks_uneven_and_empty_parts() {
+  local sizes=(--sizes '0,40,1000,2000000')
+  compared_on_host 0.833 all_to_all_v "${sizes[@]}" -d half
+  printed MPI_Alltoallv "^ +32 +16 +half +none +-1$right_out_of_place"
+  compared_on_host 0.667 all_gather_v "${sizes[@]}" -d double
+  printed MPI_Allgatherv "^ +992 +124 +double +none +-1$all_right"
+  compared_on_host 0.667 reduce_scatter_v "${sizes[@]}" -o min
+  printed 'MPI_Reduce_scatter of' "^ +2000000 +500000 +float +min +-1$all_right"
+}
+
+test_bench_dispatches_and_combines_tokens() {
+  export USERBUFFERS_BACKEND=host
+  exits_with 0 ranks 2 "$bench" moe -b 14K -e 224K -f 4 -d bfloat16 -n 2 -w 0
+  printed 'hidden 7168, top-8 of 256 experts' 'redop +rows +time' 'values : 0 OK' \
+    "^ +14336 +7168 +bfloat16 +sum +1$right_out_of_place" \
+    "^ +229376 +114688 +bfloat16 +sum +16$right_out_of_place"
+  # Most of these tokens miss a rank, and the ranks have different numbers of experts.
+  exits_with 0 ranks 3 "$bench" moe --hidden 25 --experts 7 --top-k 2 --sizes 60,20000 -d all \
+    -n 2 -w 0 --compare --outside-heap -J out.json
+  printed 'MPI_Allgather and MPI_Reduce_scatter_block' 'userbuffers +mpi +speed-up' 'values : 0 OK'
+  python3 - <<'PYTHON'
+import json
+report = json.load(open("out.json"))
+assert [report[key] for key in ("collective", "hidden", "experts", "top_k")] == ["moe", 25, 7, 2]
+assert [row["rows"] for row in report["rows"]] == [200] + 2 * [1, 400], report
+timed = [row["results"]["mpi"]["out_of_place"] for row in report["rows"]]
+assert timed[0]["wrong"] == 0 and timed[1:] == 4 * [None], timed
+assert abs(timed[0]["busbw_gb_s"] / timed[0]["algbw_gb_s"] - 4) < 1e-6, timed
+PYTHON
 }
 
 test_bench_times_a_barrier_in_one_row() {
@@ -232,7 +290,8 @@ PYTHON
 test_bench_replays_each_collective() {
   need_gpu
   local collective
-  for collective in reduce_scatter all_gather all_gather_rows broadcast reduce gather scatter barrier; do
+  for collective in reduce_scatter all_gather all_gather_rows broadcast reduce gather scatter barrier \
+    all_to_all all_to_all_v sendrecv moe all_gather_v reduce_scatter_v; do
     exits_with 0 ranks 2 "$bench" "$collective" -b 1K -e 4M -f 4096 -G 1 -n 2 -w 1 --compare
     printed 'values : 0 OK'
   done
@@ -382,6 +441,8 @@ test_bench_refuses_flags_that_do_not_fit_the_collective() {
     'barrier --rotate 2' 'all_reduce --rotate 21' 'all_reduce --sizes 1K,x' \
     all_reduce_rms_norm\ {'-d double','-e 1K','--quantize int8','--scale-layout swizzled'} \
     all_gather_rows\ {'-e 1K','--quantize nvfp4'} \
+    moe\ {'-d double','-o max','-e 1K','--top-k 9 --experts 8','--top-k 65','--rotate 2'} \
+    moe\ {--registered,'-e 8M --hidden 1'} 'all_to_all --experts 8' 'sendrecv -r 0' \
     'all_reduce_rms_norm --hidden 24 --quantize nvfp4'; do
     read -ra words <<<"$line"
     exits_with 2 ranks 1 "$bench" "${words[@]}"
