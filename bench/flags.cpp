@@ -14,6 +14,7 @@
 #include "base/quantities.hpp"
 #include "collectives/list.hpp"
 #include "collectives/rms_norm/parameters.hpp"
+#include "numbers.hpp"
 
 namespace ub::bench {
 namespace {
@@ -76,12 +77,13 @@ struct BeforeFlags {
   }
 };
 
-/// The values whose name is `choice`, where "all" matches each.
+/// The values whose name is `choice`, where "all" matches each that has a name.
 template <class Enum, class Names>
 std::vector<Enum> chosen(const std::string& flag, const std::string& choice, const Names& names) {
   std::vector<Enum> values;
   std::string known;
   for (std::size_t i = 0; i < names.size(); ++i) {
+    if (std::string_view(names[i]).empty()) continue;
     if (choice == "all" || choice == names[i]) values.push_back(static_cast<Enum>(i));
     known += std::string(names[i]) + ", ";
   }
@@ -140,6 +142,9 @@ void check_moe(const Flags& flags) {
 void check_combination(const CLI::App& app, const Flags& flags) {
   const std::string stray = "does not apply to " + flags.collective();
   require(takes_op(flags.operation) || flags.ops == std::vector{ReduceOp::sum}, "-o", stray);
+  require(flags.ops != std::vector{ReduceOp::premul_sum} ||
+              !std::ranges::all_of(flags.types, is_integer),
+          "-o", "mulsum needs a floating-point type");
   require(has_root(flags.operation) || app.count("-r") == 0, "-r", stray);
   require(flags.rotation == 1 || flags.has_one_pair_of_buffers(), "--rotate", stray);
   require(flags.rotation <= flags.iterations, "--rotate", "a batch of -n calls would not use all");
@@ -250,8 +255,9 @@ Command parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
   app.add_option("-w,--warmup_iters", flags.warm_up, "Calls before those (5)")
       ->check(non_negative());
   app.add_option("-d,--datatype", type,
-                 "float, half, bfloat16, double, int32, int64 or all (float)");
-  app.add_option("-o,--op", op, "sum, avg, min, max or all (sum)");
+                 "float, half, bfloat16, double, f8e4m3, f8e5m2, int8, uint8, int32, uint32, "
+                 "int64, uint64 or all (float)");
+  app.add_option("-o,--op", op, "sum, avg, min, max, prod, mulsum or all (sum)");
   app.add_option("-r,--root", root, "Of a collective that has one: a rank, or all (0)");
   app.add_option("-c,--check", flags.check, "0 leaves results unchecked (1)");
   app.add_option("-G,--cudagraph", flags.replays, "Capture the batch, and replay it so often (0)")
@@ -304,7 +310,7 @@ Command parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
     const bool computes_in_f32 = flags.is_norm() || is_moe(flags.operation);
     flags.types = chosen<DataType>(
         "-d", type, std::span(type_names()).first(computes_in_f32 ? 3 : type_names().size()));
-    flags.ops = chosen<ReduceOp>("-o", op, std::array{"sum", "avg", "min", "max"});
+    flags.ops = chosen<ReduceOp>("-o", op, op_names);
     check_combination(app, flags);
     flags.roots = has_root(flags.operation) ? roots_from(root, world_size) : std::vector{-1};
     if (is_barrier(flags.operation)) {

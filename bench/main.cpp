@@ -7,6 +7,7 @@
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
+#include "numbers.hpp"
 #include "results.hpp"
 #include "start.hpp"
 #include "tune.hpp"
@@ -18,6 +19,7 @@ std::vector<Workload> workloads(const Flags& flags, int rank, int world_size) {
   std::vector<Workload> list;
   for (const DataType type : flags.types) {
     for (const ReduceOp op : flags.ops) {
+      if (op == ReduceOp::premul_sum && is_integer(type)) continue;
       for (const int root : flags.roots) {
         const Workload empty{flags.operation, type,       op,       root, rank,
                              world_size,      flags.norm, flags.moe};

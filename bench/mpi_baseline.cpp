@@ -17,14 +17,17 @@ namespace {
 bool reduces(Operation operation) { return takes_op(operation) || is_moe(operation); }
 
 MPI_Datatype type_of(const Workload& work) {
-  MPI_Datatype short_type = reduces(work.operation) ? MPI_DATATYPE_NULL : MPI_UINT16_T;
-  const std::array<MPI_Datatype, 6> types{MPI_FLOAT,  short_type,  short_type,
-                                          MPI_DOUBLE, MPI_INT32_T, MPI_INT64_T};
+  MPI_Datatype none = MPI_DATATYPE_NULL;
+  MPI_Datatype fp16 = reduces(work.operation) ? none : MPI_UINT16_T;
+  MPI_Datatype fp8 = reduces(work.operation) ? none : MPI_UINT8_T;
+  const std::array<MPI_Datatype, 14> types{
+      MPI_FLOAT,   fp16, fp16, MPI_DOUBLE, MPI_INT32_T, MPI_INT64_T,  MPI_INT8_T,
+      MPI_UINT8_T, fp8,  fp8,  none,       none,        MPI_UINT32_T, MPI_UINT64_T};
   return types[static_cast<int>(work.type)];
 }
 
 MPI_Op op_of(const Workload& work) {
-  const std::array<MPI_Op, 4> ops{MPI_SUM, MPI_OP_NULL, MPI_MIN, MPI_MAX};
+  const std::array<MPI_Op, 6> ops{MPI_SUM, MPI_OP_NULL, MPI_MIN, MPI_MAX, MPI_PROD, MPI_OP_NULL};
   return ops[static_cast<int>(work.op)];
 }
 
@@ -163,7 +166,8 @@ void add_mpi(Baselines& baselines, Platform& platform, const Flags& flags) {
   with_mpi_call({}, {flags.operation}, [&](const char* name, auto /*call*/) { function = name; });
   baselines.notes.push_back(
       "mpi: " + function + " of " + std::string(text.substr(0, text.find_first_of(",\n"))) +
-      (reduces(flags.operation) ? ", which has no 16-bit types and no avg" : ""));
+      (reduces(flags.operation) ? ", which has no floats of 8 or 16 bits, no avg and no mulsum"
+                                : ""));
 }
 
 }  // namespace ub::bench

@@ -8,7 +8,9 @@
 #include "base/dynamic_library.hpp"
 #include "base/fail.hpp"
 #include "by_collective.hpp"
+#include "cuda_check.hpp"
 #include "implementation.hpp"
+#include "numbers.hpp"
 #include "parts.hpp"
 #include "together.hpp"
 #include "transport/nccl/api.hpp"
@@ -16,6 +18,25 @@
 
 namespace ub::bench {
 namespace {
+
+ncclDataType_t type_of(const Workload& work) {
+  if (is_fp8(work.type) && !takes_op(work.operation)) return ncclUint8;
+  constexpr std::array types{ncclFloat32,    ncclFloat16,    ncclBfloat16, ncclFloat64,
+                             ncclInt32,      ncclInt64,      ncclInt8,     ncclUint8,
+                             ncclFloat8e4m3, ncclFloat8e5m2, ncclNumTypes, ncclNumTypes,
+                             ncclUint32,     ncclUint64};
+  return types[static_cast<int>(work.type)];
+}
+
+/// NCCL needs sm_90 for that, on every rank. Collective.
+bool reduces_fp8() {
+  int device = 0;
+  int major = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  MPI_Allreduce(MPI_IN_PLACE, &major, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+  return major >= 9;
+}
 
 class Nccl : public std::enable_shared_from_this<Nccl> {
  public:
@@ -49,6 +70,8 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
       receive_ = UB_REQUIRE(library_, ncclRecv);
       group_start_ = UB_REQUIRE(library_, ncclGroupStart);
       group_end_ = UB_REQUIRE(library_, ncclGroupEnd);
+      create_op_ = UB_REQUIRE(library_, ncclRedOpCreatePreMulSum);
+      destroy_op_ = UB_REQUIRE(library_, ncclRedOpDestroy);
       if (rank == 0) check(UB_REQUIRE(library_, ncclGetUniqueId)(&id));
     });
     MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
@@ -91,11 +114,21 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
 
   /// Of the fused norm, it does the all-reduce.
   void enqueue(const Buffers& buffers, const Workload& work, cudaStream_t stream) const {
-    constexpr std::array types{ncclFloat32, ncclFloat16, ncclBfloat16,
-                               ncclFloat64, ncclInt32,   ncclInt64};
-    constexpr std::array ops{ncclSum, ncclAvg, ncclMin, ncclMax};
-    const ncclDataType_t type = types[static_cast<int>(work.type)];
-    const ncclRedOp_t op = ops[static_cast<int>(work.op)];
+    const ncclDataType_t type = type_of(work);
+    if (work.op != ReduceOp::premul_sum) {
+      constexpr std::array ops{ncclSum, ncclAvg, ncclMin, ncclMax, ncclProd};
+      return enqueue(buffers, work, type, ops[static_cast<int>(work.op)], stream);
+    }
+    std::uint64_t scale = bits_of(work.type, scale_of(work.op));
+    ncclRedOp_t op{};
+    check(create_op_(&op, &scale, type, ncclScalarHostImmediate, comm()));
+    enqueue(buffers, work, type, op, stream);
+    check(destroy_op_(op, comm()));
+  }
+
+ private:
+  void enqueue(const Buffers& buffers, const Workload& work, ncclDataType_t type, ncclRedOp_t op,
+               cudaStream_t stream) const {
     const void* input = buffers.input;
     void* output = buffers.output;
     const std::size_t count = work.count;
@@ -136,7 +169,6 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
         [&](collective::ReduceScatterV) { reduce_uneven(buffers, work, type, op, stream); });
   }
 
- private:
   /// Each rank's part goes to or comes from the root, as in programs for NCCL before 2.28.
   void exchange_with_root(const Buffers& buffers, const Workload& work, cudaStream_t stream) const {
     const bool gathers = traits_of(work.operation).input == Holds::part;
@@ -222,6 +254,8 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
   decltype(ncclRecv)* receive_ = nullptr;
   decltype(ncclGroupStart)* group_start_ = nullptr;
   decltype(ncclGroupEnd)* group_end_ = nullptr;
+  decltype(ncclRedOpCreatePreMulSum)* create_op_ = nullptr;
+  decltype(ncclRedOpDestroy)* destroy_op_ = nullptr;
   std::atomic<ncclComm_t> comm_ = nullptr;
 };
 
@@ -249,6 +283,10 @@ void add_nccl(Baselines& baselines, Platform& platform, const Flags& flags) {
       .enqueue = [nccl, stream = platform.stream()](
                      const Buffers& buffers,
                      const Workload& work) { nccl->enqueue(buffers, work, stream.handle()); },
+      .supports =
+          [has_fp8 = reduces_fp8()](const Workload& work) {
+            return has_fp8 || !is_fp8(work.type) || !takes_op(work.operation);
+          },
       .abort = [nccl] { nccl->abort(); },
       .family = Family::nccl};
   // Connecting every pair of GPUs can take far longer than a call.

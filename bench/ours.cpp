@@ -35,15 +35,15 @@ void call(Communicator& comm, const Buffers& buffers, const Workload& work, Stre
   by_collective(
       work.operation,
       [&](collective::AllReduce) {
-        comm.all_reduce(input, output, count, type, stream, {.op = work.op});
+        comm.all_reduce(input, output, count, type, stream, work.options());
       },
       [&](collective::ReduceScatter) {
-        comm.reduce_scatter(input, output, count, type, stream, {.op = work.op});
+        comm.reduce_scatter(input, output, count, type, stream, work.options());
       },
       [&](collective::AllGather) { comm.all_gather(input, output, count, type, stream); },
       [&](collective::Broadcast) { comm.broadcast(input, output, count, type, work.root, stream); },
       [&](collective::Reduce) {
-        comm.reduce(input, output, count, type, work.root, stream, {.op = work.op});
+        comm.reduce(input, output, count, type, work.root, stream, work.options());
       },
       [&](collective::Gather) { comm.gather(input, output, count, type, work.root, stream); },
       [&](collective::Scatter) { comm.scatter(input, output, count, type, work.root, stream); },
@@ -70,7 +70,7 @@ void call(Communicator& comm, const Buffers& buffers, const Workload& work, Stre
       },
       [&](collective::ReduceScatterV) {
         comm.reduce_scatter_v(input, output, Parts::owned(work).counts(), type, stream,
-                              {.op = work.op});
+                              work.options());
       });
 }
 

@@ -13,7 +13,8 @@ class PlainCase final : public Case {
         own_(work.part(work.rank)),
         traits_(traits_of(work.operation)),
         platform_(platform),
-        pattern_(work.type, work.op, work.rank, work.world_size),
+        pattern_(takes_op(work.operation) ? Pattern(work.type, work.op, work.rank, work.world_size)
+                                          : Pattern::copy_of(work.type, work.rank)),
         // One more, so that an empty message still has an address.
         storage_(2 * work.bytes() + 1),
         input_(storage_.data(), work.bytes()),
@@ -43,7 +44,9 @@ class PlainCase final : public Case {
   std::uint64_t count_wrong(const Implementation& implementation, const Buffers& buffers) override {
     const std::span<std::byte> seen = seen_.first(output_bytes(implementation));
     platform_.download(seen, buffers.output);
-    if (implementation.role == Implementation::Role::floor) return count_unlike(work_.rank, seen);
+    if (implementation.role == Implementation::Role::floor) {
+      return pattern_.copied().count_wrong(seen, false);
+    }
     if (seen.empty()) return 0;
     if (is_pairwise(work_.operation)) return count_wrong_from_peers(seen);
     if (traits_.input == Holds::whole_at_root)

@@ -1,18 +1,9 @@
 #include "workload.hpp"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-
-#include "base/names.hpp"
 #include "collectives/rms_norm/parameters.hpp"
-#include "protocol/numeric/reduction.hpp"
 
 namespace ub::bench {
 namespace {
-
-/// In elements. A prime, so that a piece in the wrong place shows.
-constexpr std::size_t period = 65521;
 
 constexpr std::size_t part_unit_bytes = 16;
 
@@ -82,69 +73,8 @@ std::string Workload::type_name() const {
 }
 
 std::string Workload::op_name() const {
-  return takes_op(operation) || is_norm() || is_moe(operation) ? detail::name_of(op) : "none";
-}
-
-int small_integer(int rank, std::size_t index) {
-  const std::uint64_t mixed = (index * 16 + rank + 1) * 0x9e3779b97f4a7c15;
-  return static_cast<int>((mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9 >> 40) % 15 - 7;
-}
-
-Pattern::Pattern(DataType type, ReduceOp op, int rank, int world_size)
-    : type_(type), op_(op), input_(size_in_bytes(type, period)), output_(input_.size()) {
-  detail::with_format(type, [&]<class Format>(Format /*format*/) {
-    using Number = typename Format::Number;
-    for (std::size_t i = 0; i < period; ++i) {
-      int total = small_integer(0, i);
-      for (int peer = 1; peer < world_size; ++peer) {
-        const int next = small_integer(peer, i);
-        if (op == ReduceOp::min) total = std::min(total, next);
-        if (op == ReduceOp::max) total = std::max(total, next);
-        if (op == ReduceOp::sum || op == ReduceOp::avg) total += next;
-      }
-      const auto mine = Format::encode(static_cast<Number>(small_integer(rank, i)));
-      const auto result = Format::encode(static_cast<Number>(total) /
-                                         static_cast<Number>(op == ReduceOp::avg ? world_size : 1));
-      std::memcpy(&input_[i * sizeof mine], &mine, sizeof mine);
-      std::memcpy(&output_[i * sizeof result], &result, sizeof result);
-    }
-  });
-}
-
-Pattern Pattern::copy_of(DataType type, int rank) {
-  Pattern pattern(type, ReduceOp::sum, rank, 1);
-  pattern.output_ = pattern.input_;
-  return pattern;
-}
-
-void Pattern::fill(std::span<std::byte> input) const {
-  for (std::size_t at = 0; at < input.size(); at += input_.size()) {
-    std::memcpy(&input[at], input_.data(), std::min(input_.size(), input.size() - at));
-  }
-}
-
-std::size_t Pattern::count_wrong(std::span<const std::byte> output, bool may_round_early,
-                                 std::size_t offset) const {
-  return detail::with_format(type_, [&]<class Format>(Format /*format*/) {
-    const bool is_inexact = may_round_early && op_ == ReduceOp::avg && Format::is_floating;
-    std::size_t wrong = 0;
-    for (std::size_t at = 0, bytes = 0; at < output.size(); at += bytes) {
-      const std::size_t phase = (offset + at) % output_.size();
-      bytes = std::min(output_.size() - phase, output.size() - at);
-      if (std::memcmp(&output[at], &output_[phase], bytes) == 0) continue;
-      for (std::size_t i = 0; i < bytes; i += sizeof(typename Format::Bits)) {
-        typename Format::Bits seen{};
-        typename Format::Bits right{};
-        std::memcpy(&seen, &output[at + i], sizeof seen);
-        std::memcpy(&right, &output_[phase + i], sizeof right);
-        const bool is_close = std::abs(static_cast<double>(Format::decode(seen)) -
-                                       static_cast<double>(Format::decode(right))) <
-                              (sizeof seen == 2 ? 0.125 : 1e-5);
-        if (seen != right && !(is_inexact && is_close)) ++wrong;
-      }
-    }
-    return wrong;
-  });
+  return takes_op(operation) || is_norm() || is_moe(operation) ? op_names[static_cast<int>(op)]
+                                                               : "none";
 }
 
 }  // namespace ub::bench

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -10,6 +10,7 @@
 #include <userbuffers/types.hpp>
 
 #include "collectives/traits.hpp"
+#include "pattern.hpp"
 
 namespace ub::bench {
 
@@ -48,12 +49,16 @@ inline bool has_in_place_form(Operation operation) {
   return !is_barrier(operation) && !is_pairwise(operation) && !is_moe(operation);
 }
 
-/// nccl-tests' names, indexed by DataType.
+/// nccl-tests' names, indexed by DataType. A type that it lacks has an empty one.
 inline const std::vector<std::string>& type_names() {
-  static const std::vector<std::string> names{"float",  "half",  "bfloat16",
-                                              "double", "int32", "int64"};
+  static const std::vector<std::string> names{"float", "half", "bfloat16", "double", "int32",
+                                              "int64", "int8", "uint8",    "f8e4m3", "f8e5m2",
+                                              "",      "",     "uint32",   "uint64"};
   return names;
 }
+
+/// nccl-tests' names, indexed by ReduceOp.
+inline constexpr std::array op_names{"sum", "avg", "min", "max", "prod", "mulsum"};
 
 struct NormOptions {
   std::size_t hidden = 4096;
@@ -109,6 +114,7 @@ struct Workload {
   };
   [[nodiscard]] Part part(int owner) const;
   [[nodiscard]] std::size_t rows() const { return count / norm.hidden; }
+  [[nodiscard]] CallOptions options() const { return {.op = op, .scale = scale_of(op)}; }
   [[nodiscard]] ExpertLayout layout() const { return {rows(), moe.experts, moe.top_k}; }
   [[nodiscard]] int next_rank() const { return (rank + 1) % world_size; }
   [[nodiscard]] int previous_rank() const { return (rank + world_size - 1) % world_size; }
@@ -120,32 +126,6 @@ struct Workload {
   /// "none" where the operation has none.
   [[nodiscard]] std::string type_name() const;
   [[nodiscard]] std::string op_name() const;
-};
-
-/// From -7 to 7, and unrelated to its neighbours in `index` and in `rank`, which is below 16.
-int small_integer(int rank, std::size_t index);
-
-/// A rank's input, and the right output. The values are small integers, whose sum is exact in every
-/// type and order, so one answer holds for every library.
-class Pattern {
- public:
-  Pattern(DataType type, ReduceOp op, int rank, int world_size);
-
-  /// One whose right output is the input of `rank`.
-  static Pattern copy_of(DataType type, int rank);
-
-  void fill(std::span<std::byte> input) const;
-
-  /// `may_round_early` admits the error of a library that scales each term of an average.
-  /// `output` starts `offset` bytes into the whole.
-  [[nodiscard]] std::size_t count_wrong(std::span<const std::byte> output, bool may_round_early,
-                                        std::size_t offset = 0) const;
-
- private:
-  DataType type_;
-  ReduceOp op_;
-  std::vector<std::byte> input_;
-  std::vector<std::byte> output_;
 };
 
 }  // namespace ub::bench

@@ -109,7 +109,14 @@ test_bench_prints_the_columns_of_nccl_tests_for_every_type_and_op() {
   exits_with 0 ranks 3 "$bench" all_reduce -b 8 -e 80K -f 100 -d all -o all -n 1 -w 0
   printed 'size +count +type +redop +root +time +algbw +busbw +#wrong' \
     '^ +80000 +40000 +bfloat16 +avg +-1( +[0-9.]+){3} +0( +[0-9.]+){3} +0$' 'values : 0 OK'
-  (($(grep -cv '^#' <<<"$output") == 3 * 6 * 4)) || fail "not 72 rows:" "$output"
+  printed '^ +800 +800 +f8e5m2 +mulsum ' '^ +800 +100 +uint64 +prod '
+  # The six types of integers have no mulsum.
+  (($(grep -cv '^#' <<<"$output") == 3 * (6 * 6 + 6 * 5))) || fail "not 198 rows:" "$output"
+}
+
+test_bench_and_mpi_agree_on_products_of_every_type() {
+  compared_on_host 1.333 all_reduce --sizes 70000 -d all -o prod
+  printed '^# +70000 +int8 +prod( +[0-9.]+){4}$' '^# +70000 +f8e4m3 +prod +[0-9.]+ +- '
 }
 
 test_bench_compares_with_mpi_and_writes_json() {
@@ -186,7 +193,7 @@ test_bench_gathers_unequal_rows_and_fewer_rows_than_ranks() {
   compared_on_host 0.667 all_gather_rows --hidden 25 --sizes 40,200,100000 -d all
   printed 'redop +rows +time' MPI_Allgatherv "^ +200 +25 +double +none +1$all_right" \
     "^ +200 +100 +half +none +4$all_right" "^ +100000 +25000 +float +none +1000$all_right"
-  (($(grep -cv '^#' <<<"$output") == 2 * 6)) || fail "not 12 rows:" "$output"
+  (($(grep -cv '^#' <<<"$output") == 2 * 12 + 4)) || fail "not 28 rows:" "$output"
 }
 
 test_bench_broadcasts_from_each_root() {
@@ -454,7 +461,7 @@ test_bench_refuses_bad_flags_by_name() {
   exits_with 2 ranks 1 "$bench" all_of_it
   printed all_of_it
   local flags
-  for flags in '-b 1X' '-b 2K -e 1K' '-d float8' '-o prod' '--iters 0' '--ngpus 2' '-i 0'; do
+  for flags in '-b 1X' '-b 2K -e 1K' '-d float8' '-o xor' '-o mulsum -d int8' '--iters 0' '--ngpus 2' '-i 0'; do
     # shellcheck disable=SC2086 # The words are meant to split.
     exits_with 2 ranks 1 "$bench" all_reduce $flags
     printed "${flags%% *}"
