@@ -69,6 +69,10 @@ TEST_P(Pair, AWaitFromCClosesItsRequestsAndSkipsNullAndRepeatedHandles) {
     ok(ub_isend(c.comm, &send, c.stream, &sending));
     ok(ub_irecv(c.comm, &recv, c.stream, &receiving));
     ok(ub_wait(c.comm, nullptr, 0, c.stream));
+    if (rank.is_last()) {  // It skips no message, so the ranks carry on.
+      EXPECT_TRUE(refused(ub_wait(c.comm, nullptr, 1, c.stream), UB_ERROR_INVALID_ARGUMENT,
+                          {"requests is NULL"}));
+    }
     const std::array<ub_request*, 4> requests{sending, nullptr, receiving, sending};
     EXPECT_EQ(std::ranges::count(requests, 1, ub_request_is_open), 3);
     ok(ub_wait(c.comm, requests.data(), requests.size(), c.stream));
@@ -120,9 +124,6 @@ TEST_P(Pair, ABadMessageFromCCountsAsARefusal) {
     expect_counted_refusal(
         rank, [&](const CRank& c) { return ub_irecv(c.comm, recvs.data(), c.stream, nullptr); },
         "request is NULL");
-    expect_counted_refusal(
-        rank, [](const CRank& c) { return ub_wait(c.comm, nullptr, 1, c.stream); },
-        "requests is NULL");
   });
 }
 

@@ -124,9 +124,8 @@ ub_status ub_irecv(ub_communicator* communicator, const ub_recv_arguments* argum
 ub_status ub_wait(ub_communicator* communicator, ub_request* const* requests, size_t count,
                   ub_stream stream) {
   return guarded([&] {
-    or_refuse(communicator, stream, [&] {
-      if (count > 0) required(requests, "requests");
-    });
+    // As in C++, a wait that fails here skips no message, so it does not count as a refusal.
+    if (count > 0) required(requests, "requests");
     BorrowedRequests borrowed({requests, count});
     unwrap(communicator).wait(borrowed.all(), stream);
   });
