@@ -57,7 +57,7 @@ double read_e2m1(NormReference::Bytes bytes, std::size_t index) {
 }
 
 double read(DataType type, NormReference::Bytes bytes, std::size_t index) {
-  return detail::with_format(type, [&]<class Format>(Format /*format*/) {
+  return detail::with_float_format(type, [&]<class Format>(Format /*format*/) {
     typename Format::Bits bits{};
     std::memcpy(&bits, &bytes[index * sizeof bits], sizeof bits);
     return static_cast<double>(Format::decode(bits));
@@ -66,7 +66,7 @@ double read(DataType type, NormReference::Bytes bytes, std::size_t index) {
 
 std::vector<std::byte> encode(DataType type, const std::vector<double>& values) {
   std::vector<std::byte> bytes(size_in_bytes(type, values.size()));
-  detail::with_format(type, [&]<class Format>(Format /*format*/) {
+  detail::with_float_format(type, [&]<class Format>(Format /*format*/) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       const auto bits = Format::encode(static_cast<typename Format::Number>(values[i]));
       std::memcpy(&bytes[i * sizeof bits], &bits, sizeof bits);

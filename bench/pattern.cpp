@@ -1,9 +1,10 @@
 #include "pattern.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
-#include <map>
+#include <optional>
 
 #include "numbers.hpp"
 
@@ -12,6 +13,8 @@ namespace {
 
 /// In elements. A prime, so that a piece in the wrong place shows.
 constexpr std::size_t period = 65521;
+/// No input, sum or product of up to 16 ranks has a greater magnitude.
+constexpr int largest_integer = 255;
 
 /// A product, or a sum in FP8, stays exact only if two ranks at the most add something to it. The
 /// ranks take turns in that.
@@ -37,11 +40,12 @@ std::vector<std::byte> encode_period(DataType type, double scale, int divisor,
                                      const auto& integer_at) {
   const std::size_t width = size_in_bytes(type);
   std::vector<std::byte> bytes(period * width);
-  std::map<int, std::uint64_t> known;
+  std::array<std::optional<std::uint64_t>, 2 * largest_integer + 1> known{};
   for (std::size_t i = 0; i < period; ++i) {
-    const auto [entry, is_new] = known.try_emplace(integer_at(i));
-    if (is_new) entry->second = bits_of(type, entry->first * scale / divisor);
-    std::memcpy(&bytes[i * width], &entry->second, width);
+    const int integer = integer_at(i);
+    std::optional<std::uint64_t>& bits = known.at(largest_integer + integer);
+    if (!bits) bits = bits_of(type, integer * scale / divisor);
+    std::memcpy(&bytes[i * width], &*bits, width);
   }
   return bytes;
 }
@@ -62,6 +66,10 @@ int small_integer(int rank, std::size_t index) {
 Pattern::Pattern(DataType type, ReduceOp op, int rank, int world_size) : type_(type), op_(op) {
   input_ = encode_period(type, 1, 1,
                          [&](std::size_t i) { return input_value(type, op, rank, world_size, i); });
+  if (world_size == 1 && scale_of(op) == 1) {
+    output_ = input_;
+    return;
+  }
   output_ =
       encode_period(type, scale_of(op), op == ReduceOp::avg ? world_size : 1, [&](std::size_t i) {
         int total = input_value(type, op, 0, world_size, i);
@@ -72,9 +80,7 @@ Pattern::Pattern(DataType type, ReduceOp op, int rank, int world_size) : type_(t
       });
 }
 
-Pattern Pattern::copy_of(DataType type, int rank) {
-  return Pattern(type, ReduceOp::sum, rank, 1).copied();
-}
+Pattern Pattern::copy_of(DataType type, int rank) { return {type, ReduceOp::sum, rank, 1}; }
 
 Pattern Pattern::copied() const {
   Pattern pattern = *this;
