@@ -37,6 +37,7 @@ TEST_P(Pair, TheCInterfaceScattersAndGathersUnevenParts) {
     const Counts counts{1, 3};
     const Guarded whole = is_first ? c.buffer({1, 20, 3, 40}) : c.buffer({10, 2, 30, 4});
     const Guarded part(rank, c.manager, 4 * counts[rank.index()]);
+    part.clear();
     auto options = sized<ub_call_options>();
     options.op = UB_MAX;
     ok(ub_reduce_scatter_v(c.comm, whole.data(), part.data(), counts.data(), UB_F32, c.stream,

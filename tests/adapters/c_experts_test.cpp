@@ -19,6 +19,7 @@ void exchange_tokens(CRank& c, ub_data_type id_type) {
   const Guarded expert_ids(c.rank, c.manager, 4 * sizeof(Id));
   expert_ids.load(is_first ? ids<Id>({1, 2, 3, -1}) : ids<Id>({0, 0, 9, 9}));
   const Guarded received_ids(c.rank, c.manager, 8 * sizeof(Id));
+  received_ids.clear();
   const Guarded states = is_first ? c.buffer({1, 2, 3, 4}) : c.buffer({5, 6});
   const Guarded scales = is_first ? c.buffer({10, 20}) : c.buffer({30});
   const Guarded received_states = c.buffer(std::vector<double>(8, 0));
@@ -48,6 +49,7 @@ void exchange_tokens(CRank& c, ub_data_type id_type) {
   const Guarded results =
       is_first ? c.buffer({1, 2, 3, 4}, type) : c.buffer({10, 20, 30, 40}, type);
   const Guarded output(c.rank, c.manager, 2 * dispatch.tokens);
+  output.clear();
   const ub_combine_arguments combine{
       sizeof combine, &layout, dispatch.tokens, routing.data(), results.data(), output.data(), 1,
       UB_BF16,        0};
