@@ -149,6 +149,8 @@ TEST(WaitChain, LeadsToTheRankThatWaitsForNobody) {
   EXPECT_EQ(chain.trace(0, 1, now + 1s), 1);  // It stalled within its wait.
   chain.note(3, 0b0010, now);
   EXPECT_EQ(chain.trace(0, 2, now), 2);
+  chain.note(0, 0b10010, now);  // The reporter also waits for rank 4, which waits for nobody.
+  EXPECT_EQ(chain.trace(0, 1, now), 4);
 }
 
 TEST(WaitChain, TellsOfAWaitWhenItBeginsNowAndThenAndWhenItEnds) {

@@ -94,7 +94,7 @@ auto or_refuse(CommunicatorCore& core, Stream stream, auto launch) {
 
 template <Description C>
 void make_call(CommunicatorCore& core, const typename C::Arguments& arguments, Stream stream) {
-  if constexpr (requires { typename C::AcrossNodes; }) {
+  if constexpr (ByAlgorithms<C> && requires { typename C::AcrossNodes; }) {
     if (core.links()) return make_call<typename C::AcrossNodes>(core, arguments, stream);
   }
   or_refuse(core, stream, [&] {
