@@ -60,6 +60,7 @@ Health::Health(const ManagerCore& manager, Roster roster, std::uint64_t topic,
       topic_(topic),
       announce_(manager.links().announcer()),
       manager_(manager.failure()),
+      member_gather_(manager.member_gather()),
       wants_callback_(options.on_error != nullptr),
       on_error_(options.on_error) {
   ::pthread_sigmask(SIG_SETMASK, nullptr, &callers_signals_);
@@ -203,7 +204,8 @@ void Health::watch_waits() {
       on_ranks_gone(1U << rank);
   }
   if (const auto ranks = waits_.observe(
-          roster_.own_world_rank(), roster_.world_ranks_at(local_mask), WaitChain::Clock::now())) {
+          roster_.own_world_rank(), roster_.world_ranks_at(local_mask) | member_gather_->awaited(),
+          WaitChain::Clock::now())) {
     announce_(notice_of(topic_, {.kind = News::Kind::waiting, .number = *ranks}));
   }
 }

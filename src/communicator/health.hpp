@@ -82,7 +82,8 @@ class Health final : public PeerLinks::Listener,
   [[nodiscard]] Error error_of(const Fault& fault) const;
   /// Whether a kernel has reported a refusal whose reason is still on its way.
   bool awaits_reason();
-  /// Tells the peers whom this rank's kernels wait for, and the kernels who will never come.
+  /// Tells the peers whom this rank's kernels or a sub-group's set-up wait for, and the kernels who
+  /// will never come.
   void watch_waits();
   /// Whether nothing more will come from a member that has destroyed its communicator.
   [[nodiscard]] bool has_closed(int world_rank) const;
@@ -97,6 +98,7 @@ class Health final : public PeerLinks::Listener,
   std::uint64_t topic_;
   PeerLinks::Announcer announce_;
   std::shared_ptr<ManagerFailure> manager_;
+  std::shared_ptr<const MemberGather> member_gather_;
 
   /// An abort or an overlap is a failure at once. Any other fault of a peer is one when a kernel
   /// here has met it.

@@ -17,10 +17,15 @@ auto among_members(ManagerCore& manager, const Roster& roster, Steps steps) {
     return steps(group);
   } catch (const Error& error) {
     const std::optional<int> rank = error.rank();
-    throw Error(
+    const Error named(
         error.code(),
         fmt::format("in the group of the world ranks {}: {}", roster.describe(), error.what()),
         rank ? std::optional(roster.members()[*rank]) : std::nullopt, rank);
+    // Ranks outside the group hear of the cause in this way. Otherwise they would blame this rank,
+    // once it has given up and left.
+    if (error.code() == ErrorCode::peer_lost || error.code() == ErrorCode::timeout)
+      manager.failure()->note(named);
+    throw Error(named);
   }
 }
 

@@ -91,6 +91,7 @@ class ManagerCore {
   [[nodiscard]] Fabric& fabric() const { return wiring_->fabric(); }
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
   [[nodiscard]] const std::shared_ptr<ManagerFailure>& failure() const { return failure_; }
+  [[nodiscard]] std::shared_ptr<const MemberGather> member_gather() const { return member_gather_; }
   /// Null where nothing can be registered: on the host, without peers, and across nodes.
   [[nodiscard]] const std::shared_ptr<Registry>& registry() const { return registry_; }
   /// Only within set-up, and only where there is a registry.

@@ -33,14 +33,18 @@ MemberGather::MemberGather(const Group& world, const PeerLinks& links,
       send_(links.sender()),
       attendance_(std::move(attendance)) {}
 
-void MemberGather::all_gather(const Roster& roster, std::span<const std::byte> mine,
-                              std::span<std::byte> all, std::chrono::milliseconds timeout,
-                              const std::function<void()>& while_waiting) {
+void MemberGather::check_not_withdrawn(const Roster& roster) const {
   if (const auto why = attendance_->withdrawal()) {
     throw Error(why->code(),
                 fmt::format("{}; since then, set-up calls need a new manager", why->what()),
                 roster.group_rank_of(why->rank().value_or(rank_)));
   }
+}
+
+void MemberGather::all_gather(const Roster& roster, std::span<const std::byte> mine,
+                              std::span<std::byte> all, std::chrono::milliseconds timeout,
+                              const std::function<void()>& while_waiting) {
+  check_not_withdrawn(roster);
   Piece piece{stable_hash(std::as_bytes(std::span(roster.members()))),
               decltype(Piece::members)(roster.describe())};
   std::vector<Piece> pieces(roster.members().size());
@@ -53,10 +57,12 @@ void MemberGather::all_gather(const Roster& roster, std::span<const std::byte> m
         std::memcpy(&all[rank * mine.size() + at], pieces[rank].bytes.data(), bytes);
     }
   } catch (const Error& error) {
+    awaited_ = 0;
     const std::optional<int> rank = error.rank();
     attendance_->withdraw({error.code(), error.what(), rank ? roster.members()[*rank] : rank_});
     throw;
   } catch (...) {
+    awaited_ = 0;
     attendance_->withdraw(
         {ErrorCode::aborted, fmt::format("world rank {} stopped waiting", rank_), rank_});
     throw;
@@ -78,6 +84,9 @@ void MemberGather::exchange(const Roster& roster, const Piece& mine, std::span<P
   }
   for (Stopwatch stopwatch;;) {
     std::erase_if(missing, [&](int rank) { return take(roster, rank, mine, all[rank]); });
+    std::uint32_t awaited = 0;
+    for (const int rank : missing) awaited |= 1U << roster.members()[rank];
+    awaited_ = awaited;
     if (missing.empty()) return;
     if (stopwatch.elapsed() > timeout) {
       throw Error(
@@ -88,6 +97,7 @@ void MemberGather::exchange(const Roster& roster, const Piece& mine, std::span<P
     }
     if (changed_.wait_for(lock, std::chrono::milliseconds(1)) != std::cv_status::timeout) continue;
     lock.unlock();
+    check_not_withdrawn(roster);
     links_.hurry();
     try {
       if (while_waiting) while_waiting();

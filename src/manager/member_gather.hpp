@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <memory>
@@ -28,6 +29,9 @@ class MemberGather final : public PeerLinks::Listener {
   void all_gather(const Roster& roster, std::span<const std::byte> mine, std::span<std::byte> all,
                   std::chrono::milliseconds timeout, const std::function<void()>& while_waiting);
 
+  /// A bit for each world rank that an `all_gather` is waiting for.
+  [[nodiscard]] std::uint32_t awaited() const { return awaited_; }
+
   void on_ranks_gone(std::uint32_t ranks) override;
   void on_notice(int rank, const Notice& notice) override;
   void on_tick(std::chrono::nanoseconds passed) override;
@@ -40,6 +44,7 @@ class MemberGather final : public PeerLinks::Listener {
     std::map<std::uint64_t, Notice> inbox;  ///< By number, since they may overtake each other.
   };
 
+  void check_not_withdrawn(const Roster& roster) const;
   void exchange(const Roster& roster, const Piece& mine, std::span<Piece> all,
                 std::chrono::milliseconds timeout, const std::function<void()>& while_waiting);
   // These need the lock.
@@ -53,6 +58,7 @@ class MemberGather final : public PeerLinks::Listener {
   PeerLinks::Sender send_;
   std::shared_ptr<Attendance> attendance_;
   bool has_told_of_withdrawal_ = false;  ///< The watching thread's own.
+  std::atomic<std::uint32_t> awaited_ = 0;
 
   std::mutex mutex_;
   std::condition_variable changed_;

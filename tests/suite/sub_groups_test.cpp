@@ -168,14 +168,39 @@ TEST_P(Trio, AGroupIsMadeAndRunsAfterARankOutsideItHasLeft) {
     std::optional manager = rank.manager();
     if (rank.index() == 0) manager.reset();
     rank.barrier();
-    if (!manager) return;
+    if (!manager) return rank.barrier();
     std::this_thread::sleep_for(50ms);
     Communicator group = Communicator::of_ranks(*manager, {2, 1});
     exercise(rank, *manager, group);
+    rank.barrier();
     const auto error =
         error_from([&] { (void)Communicator::of_ranks(*manager, {rank.index(), 0}); });
     EXPECT_TRUE(error && error->code() == ErrorCode::peer_lost && error->rank() == 0 &&
                 error->group_rank() == 1);
+  });
+}
+
+TEST_P(Trio, ARankOutsideAGroupBlamesTheMemberThatHeldUpItsMaking) {
+  run([](const Rank& rank) {
+    // Rank 0 waits for rank 1, which waits for rank 2. Either may be the first to time out.
+    for (const int impatient : {0, 1}) {
+      ManagerOptions options = rank.options();
+      options.timeout = rank.index() == 1 && impatient == 1 ? 3s : 30s;
+      UserBuffersManager manager(rank.bootstrap(), options);
+      std::optional<Communicator> pair;
+      if (rank.index() != 2)
+        pair = Communicator::of_ranks(manager, {0, 1}, {.timeout = impatient == 0 ? 1s : 30s});
+      rank.barrier();
+      const auto error = error_from([&] {
+        if (rank.index() == 0) pair->barrier(rank.stream()), pair->synchronize(rank.stream());
+        if (rank.index() == 1) (void)Communicator::of_ranks(manager, {1, 2});
+      });
+      EXPECT_TRUE(rank.index() == 2 ||
+                  (error && error->code() == ErrorCode::timeout && error->rank() == 2))
+          << (error ? error->what() : "no error");
+      pair.reset();
+      rank.barrier();
+    }
   });
 }
 
