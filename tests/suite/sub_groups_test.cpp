@@ -185,7 +185,7 @@ TEST_P(Trio, ARankOutsideAGroupBlamesTheMemberThatHeldUpItsMaking) {
     // Rank 0 waits for rank 1, which waits for rank 2. Either may be the first to time out.
     for (const int impatient : {0, 1}) {
       ManagerOptions options = rank.options();
-      options.timeout = rank.index() == 1 && impatient == 1 ? 3s : 30s;
+      options.timeout = rank.index() == 1 ? 3s : 30s;
       UserBuffersManager manager(rank.bootstrap(), options);
       std::optional<Communicator> pair;
       if (rank.index() != 2)
