@@ -21,7 +21,8 @@ inline DLDataType dlpack_type(DataType type) {
       {kDLInt, 64, 1},   {kDLInt, 8, 1},    {kDLUInt, 8, 1},    {10, 8, 1},  // kDLFloat8_e4m3fn
       {12, 8, 1},                                                            // kDLFloat8_e5m2
       {17, 4, 1},  // kDLFloat4_e2m1fn, packed
-      {6, 8, 1}};  // kDLBool
+      {6, 8, 1},   // kDLBool
+      {kDLUInt, 32, 1},  {kDLUInt, 64, 1}};
   return by_value[static_cast<int>(type)];
 }
 

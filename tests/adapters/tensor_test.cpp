@@ -122,6 +122,8 @@ TEST_P(Tensors, HaveDlpacksCodeForEachType) {
       {i64, {kDLInt, 64}},
       {i8, {kDLInt, 8}},
       {u8, {kDLUInt, 8}},
+      {u32, {kDLUInt, 32}},
+      {u64, {kDLUInt, 64}},
 #if DLPACK_MAJOR_VERSION * 100 + DLPACK_MINOR_VERSION >= 101
       {boolean, {kDLBool, 8}},
       {f8_e4m3, {kDLFloat8_e4m3fn, 8}},
