@@ -6,13 +6,25 @@ Importing this registers the operators in `torch.ops.userbuffers`.
 # The native module needs PyTorch's libraries to be loaded.
 import torch as _torch  # noqa: F401
 
-from userbuffers import _autograd, _dispatch, _fake, _front, _inductor, _native, _ordering
+from userbuffers import (
+    _autograd,
+    _dispatch,
+    _fake,
+    _front,
+    _inductor,
+    _native,
+    _ordering,
+    _requests,
+)
 from userbuffers._error import Error, ErrorCode
+from userbuffers._group import Group
 from userbuffers._manager import Descriptor, Usage, UserBuffersManager
+from userbuffers._names import finalize, get_group, is_initialized
 from userbuffers._pools import GraphPool
 from userbuffers._readers import GdsStreamReader, ReadPath, ReadReport, StreamReader
 from userbuffers._registration import Registration
-from userbuffers._registry import finalize, get_instance, initialize, is_initialized
+from userbuffers._registry import get_instance, initialize
+from userbuffers._requests import Request
 
 _front.install()
 _dispatch.register()
@@ -20,6 +32,7 @@ _fake.register()
 _autograd.register()
 _ordering.register()
 _inductor.register()
+_requests.register()
 
 __version__: str = _native.version
 __all__ = [
@@ -28,13 +41,16 @@ __all__ = [
     "ErrorCode",
     "GdsStreamReader",
     "GraphPool",
+    "Group",
     "ReadPath",
     "ReadReport",
     "Registration",
+    "Request",
     "StreamReader",
     "Usage",
     "UserBuffersManager",
     "finalize",
+    "get_group",
     "get_instance",
     "initialize",
     "is_initialized",

@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from userbuffers._operators import OUT_FORMS, library, tensors_of
+from userbuffers._operators import OUT_FORMS, REQUESTS, library, tensors_of
 
 
 def _refuse_lazy_view(operator: str, /, *arguments: object, **keywords: object) -> NoReturn:
@@ -34,7 +34,7 @@ def _autocast_linear(
 
 
 def register() -> None:
-    for operator in OUT_FORMS:
+    for operator in [*OUT_FORMS, *REQUESTS, "send"]:
         for key in ["Conjugate", "Negative"]:
             library.impl(operator, functools.partial(_refuse_lazy_view, operator), key)
     for key in ["AutocastCPU", "AutocastCUDA"]:

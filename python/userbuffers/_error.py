@@ -19,16 +19,21 @@ class ErrorCode(enum.IntEnum):
 class Error(RuntimeError):
     """What the package raises. Operators raise a plain RuntimeError with the same message.
 
-    `rank` is the rank that failed, left, was late or disagreed, where one is known.
+    `rank` is the rank that failed, left, was late or disagreed, where one is known. It is numbered
+    as in the manager. `group_rank` is the same rank, numbered as in the group that raised, and is
+    None if that rank is no member of it.
     """
 
     __module__ = "userbuffers"
 
-    def __init__(self, message: str, code: int, rank: int | None = None) -> None:
+    def __init__(
+        self, message: str, code: int, rank: int | None = None, group_rank: int | None = None
+    ) -> None:
         super().__init__(message)
         self.code = ErrorCode(code)
         self.rank = rank
+        self.group_rank = group_rank
 
-    def __reduce__(self) -> tuple[type["Error"], tuple[str, int, int | None]]:
+    def __reduce__(self) -> tuple[type["Error"], tuple[str, int, int | None, int | None]]:
         # Engines pickle a worker's error to report it.
-        return type(self), (str(self), int(self.code), self.rank)
+        return type(self), (str(self), int(self.code), self.rank, self.group_rank)

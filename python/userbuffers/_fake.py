@@ -1,15 +1,26 @@
 """The shapes and types of the operators' results, for the compiler."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from userbuffers._operators import COLLECTIVES, OUT_FORMS, library, overload_of, tensors_of, twin_of
+from userbuffers._names import get_group, is_initialized
+from userbuffers._operators import (
+    COLLECTIVES,
+    OUT_FORMS,
+    REQUESTS,
+    WITHOUT_RESULT,
+    library,
+    overload_of,
+    tensors_of,
+    twin_of,
+)
 from userbuffers._refusals import count_refusal
-from userbuffers._registry import get_instance, is_initialized
+from userbuffers._requests import NOT_COMPILED
 
 _fakes: dict[str, Callable[..., object]] = {}
 
@@ -19,10 +30,11 @@ def _on_one_device(operator: str, fake: Callable[..., object]) -> Callable[..., 
 
     def checked(*arguments: object, **keywords: Any) -> object:
         tensors = dict(tensors_of(operator, arguments, keywords))
-        devices = {name: one.device for name, one in tensors.items()}
-        for name, device in devices.items():
-            if device != devices["input"]:
-                raise RuntimeError(f"{name} is on {device}, but input is on {devices['input']}")
+        for (name, tensor), (next_name, other) in itertools.pairwise(tensors.items()):
+            if other.device != tensor.device:
+                raise RuntimeError(
+                    f"{next_name} is on {other.device}, but {name} is on {tensor.device}"
+                )
         # All ranks may work out shapes on meta tensors, but none may do so while its peers reduce.
         is_skipped = any(
             one.is_meta and not isinstance(one, FakeTensor) for one in tensors.values()
@@ -48,7 +60,19 @@ def _new_residual(input: Tensor, residual: Tensor | None) -> Tensor:
 
 @_describes("create_userbuffers_tensor")
 def _create(shape: Sequence[int], dtype: torch.dtype, group_name: str | None = None) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=get_instance(group_name).device)
+    return torch.empty(shape, dtype=dtype, device=get_group(group_name).device)
+
+
+@_describes("recv")
+def _recv(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    peer: int,
+    *,
+    group_name: str | None = None,
+    **keywords: object,
+) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=get_group(group_name).device)
 
 
 @_describes("linear")
@@ -58,7 +82,7 @@ def _linear(
     return input.new_empty((*input.shape[:-1], weight.shape[0]))
 
 
-@_describes("all_reduce", "broadcast", "reduce")
+@_describes("all_reduce", "broadcast", "reduce", "all_to_all")
 def _same_shape(input: Tensor, *arguments: object, **keywords: object) -> Tensor:
     return input.new_empty(input.shape)
 
@@ -76,6 +100,63 @@ def _joined(input: Tensor, world_size: int, *arguments: object, **keywords: obje
 @_describes("all_gather_rows")
 def _all_gather_rows(input: Tensor, rows: int, **keywords: object) -> Tensor:
     return _with_first_size(input, rows)
+
+
+@_describes("all_gather_v")
+def _all_gather_v(input: Tensor, sizes: Sequence[int], **keywords: object) -> Tensor:
+    return _with_first_size(input, sum(sizes))
+
+
+@_describes("reduce_scatter_v")
+def _reduce_scatter_v(
+    input: Tensor, sizes: Sequence[int], rank: int, op: str = "sum", **keywords: object
+) -> Tensor:
+    if not 0 <= rank < len(sizes):
+        raise RuntimeError(f"rank is {rank}, but sizes has {len(sizes)} entries")
+    return _with_first_size(input, sizes[rank])
+
+
+@_describes("all_to_all_v")
+def _all_to_all_v(
+    input: Tensor, send_sizes: Sequence[int], recv_sizes: Sequence[int], **keywords: object
+) -> Tensor:
+    return _with_first_size(input, sum(recv_sizes))
+
+
+@_describes("dispatch")
+def _dispatch(
+    inputs: Sequence[Tensor],
+    expert_ids: Tensor,
+    experts: int,
+    capacity: int,
+    world_size: int,
+    *,
+    group_name: str | None = None,
+    **keywords: object,
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    group, rows = get_group(group_name), world_size * capacity
+    if world_size != group.world_size:
+        raise RuntimeError(
+            f"world_size is {world_size}, but the group has {group.world_size} ranks"
+        )
+    size = group.routing_size(experts, capacity, int(expert_ids.shape[-1]))
+    return (
+        [_with_first_size(input, rows) for input in inputs],
+        _with_first_size(expert_ids, rows),
+        expert_ids.new_empty(size, dtype=torch.int64),
+    )
+
+
+@_describes("combine")
+def _combine(
+    input: Tensor, routing: Tensor, expert_ids: Tensor, experts: int, **keywords: object
+) -> Tensor:
+    return _with_first_size(input, expert_ids.shape[0])
+
+
+@_describes(*REQUESTS)
+def _request(*arguments: object, **keywords: object) -> NoReturn:
+    raise RuntimeError(NOT_COMPILED)
 
 
 @_describes("all_reduce_rms_norm")
@@ -135,7 +216,7 @@ def _begin_turn(input: Tensor) -> Tensor:
     return input.new_empty(0)
 
 
-@_describes("barrier", *OUT_FORMS, *map(twin_of, OUT_FORMS), "_end_turn")
+@_describes(*WITHOUT_RESULT, *OUT_FORMS, *map(twin_of, OUT_FORMS), "_end_turn")
 def _nothing(*arguments: object, **keywords: object) -> None:
     return None
 

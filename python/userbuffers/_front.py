@@ -29,8 +29,9 @@ class _Rules:
 
     def __init__(self, operator: str) -> None:
         self._operator = operator
-        arguments = enumerate(overload_of(operator)._schema.arguments)
-        self.outputs = [(position, one.name) for position, one in arguments if one.alias_info]
+        arguments = overload_of(operator)._schema.arguments
+        self.outputs = [(index, one.name) for index, one in enumerate(arguments) if one.alias_info]
+        self.takes_lists = any(one.type == torch.ListType.ofTensors() for one in arguments)
         self.hook_holder = _autograd.new_hook_holder()
 
     def count_refusal(self, arguments: Arguments, keywords: Keywords, error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""Tells Inductor which strides the operators want, and keeps the heap out of its graphs' results.
+"""Tells Inductor the operators' order and strides, and keeps the heap out of its graphs' results.
 
 The CUDA graphs of `mode="reduce-overhead"` keep track of what they return in a pool of PyTorch's
 allocator, and refuse any other memory. Within a graph, tensors may be in the heap.
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from userbuffers import _native, _registry
 from userbuffers._import_hook import when_imported
@@ -24,13 +24,14 @@ def _lower(overload: Any, /, *arguments: Any, **keywords: Any) -> Any:
     from torch._inductor.lowering import fallback_handler
 
     # For the CPU, the C++ that PyTorch 2.11 writes for a prescribed layout does not always compile.
-    if arguments[0].get_device().type != "cpu":
+    tensors: list[Any] = [one for one in tree_leaves(arguments) if isinstance(one, ir.TensorBox)]
+    if any(tensor.get_device().type != "cpu" for tensor in tensors):
         arguments = tree_map_only(ir.TensorBox, ir.ExternKernel.require_contiguous, arguments)
     return fallback_handler(overload)(*arguments, **keywords)
 
 
 def _add_lowerings(lowering: Any) -> None:
-    for overload in map(overload_of, FUNCTIONAL_FORMS):
+    for overload in map(overload_of, [*FUNCTIONAL_FORMS, "send"]):
         lowering.add_needs_realized_inputs(overload)
         register = lowering.register_lowering(overload, type_promotion_kind=None)
         register(functools.partial(_lower, overload))

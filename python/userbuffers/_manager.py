@@ -1,19 +1,18 @@
 import contextlib
 import dataclasses
 import datetime
-import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from userbuffers import _native
 from userbuffers._bootstrap import Bootstrap
 from userbuffers._error import Error, ErrorCode
+from userbuffers._group import Group
 from userbuffers._pools import GraphPool, HeapMemPool
 from userbuffers._registration import Registration, check_no_capture, storages_of
-from userbuffers._streams import wait_for
-from userbuffers._waiting import spell_duration
+from userbuffers._sub_groups import as_int32, prepare_sub_group
 from userbuffers._watcher import Watcher, end_the_worker
 
 
@@ -44,20 +43,11 @@ class Usage:
     through scratch. A captured call counts once."""
 
 
-def _text_of(reason: object) -> str:
-    try:
-        text = str(reason)
-    except Exception:  # The peers must hear of the abort all the same.
-        return type(reason).__name__
-    if isinstance(reason, BaseException):
-        return f"{type(reason).__name__}: {text}" if text else type(reason).__name__
-    return text
+class UserBuffersManager(Group):
+    """One rank's heap, and the group of all ranks. `userbuffers.initialize` makes it.
 
-
-class UserBuffersManager:
-    """One rank's heap and communicator, which `userbuffers.initialize` makes.
-
-    Only `reserve`, `register_memory` and `register_graph_inputs` are collective.
+    Of the methods that it adds to `Group`, only `sub_group`, `reserve`, `register_memory` and
+    `register_graph_inputs` wait for other ranks.
     """
 
     __module__ = "userbuffers"
@@ -69,9 +59,6 @@ class UserBuffersManager:
         options: dict[str, str],
         on_error: Callable[[Error], object] | None,
     ) -> None:
-        self._name = name
-        self._process = os.getpid()
-        self._rank, self._world_size = bootstrap.rank, bootstrap.world_size
         self._bootstrap: Bootstrap | None = bootstrap
         self._mem_pool: HeapMemPool | None = None
         self._graph_pool: GraphPool | None = None
@@ -79,29 +66,14 @@ class UserBuffersManager:
         self._watcher = Watcher(on_error) if on_error else None
         alarm = self._watcher.alarm if self._watcher else -1
         with bootstrap.in_use():
-            self._handle = _native.Handle(name, bootstrap, options, alarm, self._is_fatal)
-        ordinal = self._handle.device()
-        self._device = torch.device("cpu") if ordinal < 0 else torch.device("cuda", ordinal)
+            handle = _native.Handle(name, bootstrap, options, alarm, self._is_fatal)
+        super().__init__(name, handle)
         if self._watcher:
             self._watcher.start(self._handle.check)
 
     @property
-    def name(self) -> str | None:
-        """What operators take as `group_name`. The process-wide manager has None."""
-        return self._name
-
-    @property
-    def rank(self) -> int:
-        return self._rank
-
-    @property
-    def world_size(self) -> int:
-        return self._world_size
-
-    @property
-    def device(self) -> torch.device:
-        """Where the tensors of its operators must be."""
-        return self._device
+    def manager(self) -> "UserBuffersManager":
+        return self
 
     @property
     def mem_pool(self) -> torch.cuda.MemPool:
@@ -118,53 +90,25 @@ class UserBuffersManager:
             self._mem_pool.graph_pool = self._graph_pool
         return self._mem_pool
 
-    def check(self) -> None:
-        """Raises if a collective has failed. It does not wait."""
-        self._handle.check()
+    def sub_group(
+        self,
+        ranks: Iterable[int],
+        *,
+        name: str,
+        timeout: float | datetime.timedelta | str | None = None,
+        algorithm: str | None = None,
+        max_blocks: int | None = None,
+    ) -> Group:
+        """Makes a sub-group whose rank `i` is this manager's rank `ranks[i]`.
 
-    def synchronize(self) -> None:
-        """Waits for the current stream, then does `check`. Ctrl-C aborts the group."""
-        self._handle.check_usable()
-        if self._device.type == "cuda":
-            with torch.cuda.device(self._device):
-                if torch.cuda.is_current_stream_capturing():
-                    raise Error("a capture cannot be synchronized", ErrorCode.INVALID_STATE)
-            try:
-                wait_for(torch.cuda.current_stream(self._device))
-            except BaseException as interruption:
-                if isinstance(interruption, RuntimeError):
-                    self.check()  # After a trap, CUDA's own error does not name the cause.
-                self.abort(interruption)  # Or a kernel could go on waiting.
-                raise
-        self.check()
-
-    def set_timeout(self, timeout: float | datetime.timedelta | str) -> None:
-        """Changes this rank's time-out for collectives, also in graphs that are captured."""
-        self._handle.set_timeout(str(spell_duration(timeout)))
-
-    def abort(self, reason: object) -> None:
-        """Fails the group on every rank, with `reason` in their errors. From any thread.
-
-        `reason` is a text, an exception, or anything else that can be printed.
+        Only those ranks call this, all with the same list. Ranks that are together in several
+        sub-groups make them in the same order. The other arguments are as for `split`.
         """
-        self._handle.abort(_text_of(reason).encode(errors="replace"))
-
-    def owned_rows(self, rows: int, rank: int | None = None) -> slice:
-        """The rows of a sharded residual that a rank holds, by default this one."""
-        if not (torch.compiler.is_compiling() or isinstance(rows, torch.SymInt)):
-            rows = operator.index(rows)
-        if rows < 0:
-            raise Error(f"rows is {rows}, which is negative", ErrorCode.INVALID_ARGUMENT)
-        rank, ranks = self._rank if rank is None else rank, self._world_size
-        if not 0 <= rank < ranks:
-            raise Error(
-                f"rank is {rank}, but must be from 0 to {ranks - 1}", ErrorCode.INVALID_ARGUMENT
-            )
-        if not torch.compiler.is_compiling():
-            self._handle.check_usable()
-        # The rule of Communicator::owned_rows, without a branch that the compiler would guard on.
-        first = rank * (rows // ranks) + torch.sym_min(rank, rows % ranks)
-        return slice(first, first + (rows + ranks - 1 - rank) // ranks)
+        options = prepare_sub_group(name, timeout, algorithm, max_blocks)
+        members = [as_int32(f"ranks[{index}]", rank) for index, rank in enumerate(ranks)]
+        with self._setting_up():
+            handle = self._handle.of_ranks(name, members, options)
+        return self._adopt(name, handle)
 
     def reserve(self, size: int | str) -> None:
         """Adds a segment of `size` bytes to the heap. Collective, and sizes may differ by rank."""
@@ -214,12 +158,6 @@ class UserBuffersManager:
         """What was chosen and why. For people: the wording may change."""
         return self._handle.describe()
 
-    def __repr__(self) -> str:
-        return (
-            f"<UserBuffersManager name={self._name!r}, rank {self._rank} of {self._world_size}, "
-            f"on {self._device}>"
-        )
-
     def _setting_up(self) -> contextlib.AbstractContextManager[None]:
         """Around a collective set-up call."""
         if self._bootstrap is None:
@@ -258,7 +196,7 @@ class UserBuffersManager:
             self._watcher.stop()
         if self._mem_pool is not None:
             self._mem_pool.close()
-        self._handle.close()
+        super()._close()
         if self._bootstrap is not None:
             self._bootstrap.close()
         self._bootstrap = self._watcher = None

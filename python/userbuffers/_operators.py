@@ -17,11 +17,23 @@ FUNCTIONAL_FORMS = [
     "reduce",
     "gather",
     "scatter",
+    "all_to_all",
+    "all_gather_v",
+    "reduce_scatter_v",
+    "all_to_all_v",
     "all_reduce_rms_norm",
     "all_reduce_rms_norm_quantize",
+    "dispatch",
+    "combine",
+    "recv",
 ]
-OUT_FORMS = [f"{name}_out" for name in FUNCTIONAL_FORMS]
-COLLECTIVES = [*FUNCTIONAL_FORMS, *OUT_FORMS, "barrier"]
+OUT_FORMS = [*(f"{name}_out" for name in FUNCTIONAL_FORMS), "send_recv"]
+# These write no tensor and return none.
+WITHOUT_RESULT = ["barrier", "send"]
+# These return the number of an open request, and cannot be compiled.
+REQUESTS = ["_isend", "_irecv"]
+# Every operator in which other ranks take part.
+COLLECTIVES = [*FUNCTIONAL_FORMS, *OUT_FORMS, *WITHOUT_RESULT, *REQUESTS]
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -41,11 +53,17 @@ def twin_of(out_form: str) -> str:
 def tensors_of(
     operator: str, arguments: Arguments, keywords: Keywords
 ) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a call, by name."""
+    """The tensors of a call in the schema's order, with names such as `input` or `inputs[0]`."""
     names = [one.name for one in overload_of(operator)._schema.arguments]
-    for name, value in [*zip(names, arguments, strict=False), *keywords.items()]:
+    given = {**dict(zip(names, arguments, strict=False)), **keywords}
+    for name in names:
+        value = given.get(name)
         if isinstance(value, Tensor):
             yield name, value
+        elif isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                if isinstance(item, Tensor):
+                    yield f"{name}[{index}]", item
 
 
 def inputs_and_outputs(
@@ -53,7 +71,7 @@ def inputs_and_outputs(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The tensors that a call reads, and those that it overwrites."""
     written = {one.name for one in overload_of(operator)._schema.arguments if one.alias_info}
-    tensors = list(tensors_of(operator, arguments, keywords))
+    tensors = [(name.split("[")[0], one) for name, one in tensors_of(operator, arguments, keywords)]
     return (
         [tensor for name, tensor in tensors if name not in written],
         [tensor for name, tensor in tensors if name in written],

@@ -1,4 +1,4 @@
-"""Starts, finds and ends managers by name."""
+"""Starts and finds managers."""
 
 import atexit
 import datetime
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from userbuffers import _native
+from userbuffers import _names, _native
 from userbuffers._bootstrap import Bootstrap
 from userbuffers._error import Error, ErrorCode
 from userbuffers._manager import UserBuffersManager
@@ -23,8 +23,6 @@ from userbuffers._waiting import spell_duration
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
     from torch.distributed import ProcessGroup
-
-_managers: dict[str | None, UserBuffersManager] = {}
 
 
 def initialize(
@@ -52,16 +50,12 @@ def initialize(
     host backend. `timeout` is in seconds. These and the other options come from their USERBUFFERS_
     variables when they are left out, and strings are spelt as there.
 
-    `on_error` is called once, on another thread, soon after a collective has failed. It is for
-    programs that only replay graphs.
+    `on_error` is called once, on another thread, soon after a collective of this manager or of its
+    sub-groups has failed. It is for programs that only replay graphs.
     """
-    _check_name(name)
+    _names.check_is_free(name)
     if on_error is not None and not callable(on_error):
         raise Error(f"on_error is {on_error!r}, but must be callable", ErrorCode.INVALID_ARGUMENT)
-    if name in _managers and _managers[name]._process != os.getpid():
-        finalize(name)  # It is the parent's, and a forked child has no use of it.
-    if name in _managers:
-        raise Error(f"{_called(name)} exists already; finalize it first", ErrorCode.INVALID_STATE)
     if isinstance(device, str) and re.fullmatch(r"(cpu|cuda)(:\d+)?", device):
         device = torch.device(device)
     given = {
@@ -95,40 +89,33 @@ def initialize(
                 ErrorCode.UNSUPPORTED,
             ) from error
         extend_record_stream()
-    _managers[name] = manager
+    _names.groups[name] = manager
     return manager
 
 
 def get_instance(name: str | None = None) -> UserBuffersManager:
     """The manager of that name, or the process-wide one."""
-    if name not in _managers:
+    group = _names.get_group(name)
+    if not isinstance(group, UserBuffersManager):
         raise Error(
-            f"{_called(name)} does not exist; call userbuffers.initialize first",
-            ErrorCode.INVALID_STATE,
+            f"{name!r} is the name of a sub-group; call userbuffers.get_group for it",
+            ErrorCode.INVALID_ARGUMENT,
         )
-    return _managers[name]
+    return group
 
 
-def is_initialized(name: str | None = None) -> bool:
-    return name in _managers
-
-
-def finalize(name: str | None = None) -> None:
-    """Ends a manager, if it exists. Local. Its tensors, graphs and queued calls stay valid."""
-    _check_name(name)
-    manager = _managers.pop(name, None)
-    if manager is not None:
-        manager._close()
+def _managers() -> list[UserBuffersManager]:
+    return [one for one in list(_names.groups.values()) if isinstance(one, UserBuffersManager)]
 
 
 @atexit.register
 def _report_fatal_failures() -> None:
-    for manager in list(_managers.values()):
+    for manager in _managers():
         manager._end_the_worker_if_failed()
 
 
 def is_in_a_heap(address: int) -> bool:
-    own = [manager for manager in list(_managers.values()) if manager._process == os.getpid()]
+    own = [manager for manager in _managers() if manager._process == os.getpid()]
     return any(manager._handle.find(address) for manager in own)
 
 
@@ -151,15 +138,6 @@ def _bootstrap_over(group: object, request: str) -> Bootstrap:
         "intracommunicator, of which this process is a member",
         ErrorCode.INVALID_ARGUMENT,
     )
-
-
-def _check_name(name: object) -> None:
-    if name is not None and not (isinstance(name, str) and name):
-        raise Error(f"name is {name!r}, but must be text", ErrorCode.INVALID_ARGUMENT)
-
-
-def _called(name: str | None) -> str:
-    return "the process-wide manager" if name is None else f"the manager {name!r}"
 
 
 def _placement(device: torch.device | str | int | None) -> dict[str, object]:

@@ -22,7 +22,7 @@ _BATCH_INVARIANCE_VARIABLES = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINIS
 
 
 def _is_summable(tensor: torch.Tensor) -> bool:
-    """Whether the library can add up this type. `userbuffers_plugin` asks too."""
+    """Whether we take an engine's sums of this type. `userbuffers_plugin` asks too."""
     return tensor.dtype in _TYPES
 
 

@@ -47,6 +47,7 @@ class Front {
       : function_(std::move(function)),
         rules_(std::move(rules)),
         outputs_(rules_.attr("outputs").cast<std::vector<Output>>()),
+        takes_lists_(rules_.attr("takes_lists").cast<bool>()),
         hook_holder_(rules_.attr("hook_holder")) {}
 
   /// `keywords` may be null.
@@ -87,11 +88,30 @@ class Front {
     return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
   }
 
+  /// Adds the object if it is a tensor, or else the tensors in up to `Depth` lists or tuples.
+  template <int Depth = 2>
+  void collect_tensors(py::handle object, py::list& tensors) const {
+    if (is_tensor(object.ptr())) tensors.append(object);
+    if constexpr (Depth > 0) {
+      if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return;
+      for (const py::handle item : object) collect_tensors<Depth - 1>(item, tensors);
+    }
+  }
+
+  bool any_requires_grad(PyObject* arguments, PyObject* keywords) const {
+    if (!takes_lists_) {
+      return checked(PyObject_Call(any_requires_grad_.ptr(), arguments, keywords)).cast<bool>();
+    }
+    py::list tensors;  // PyTorch's function looks into lists, but not into tuples.
+    collect_tensors(arguments, tensors);
+    if (keywords != nullptr) collect_tensors(checked(PyDict_Values(keywords)), tensors);
+    return any_requires_grad_(tensors).cast<bool>();
+  }
+
   /// Gives whether autograd knows all by now, and must not see the call itself.
   bool announce_overwriting(PyObject* arguments, PyObject* keywords) const {
     const bool hides =
-        aoti_torch_grad_mode_is_enabled() &&
-        checked(PyObject_Call(any_requires_grad_.ptr(), arguments, keywords)).cast<bool>() &&
+        aoti_torch_grad_mode_is_enabled() && any_requires_grad(arguments, keywords) &&
         apply_rule("forbid_backward_through_outputs", arguments, keywords).cast<bool>();
     py::list tensors;
     for (const auto& [position, name] : outputs_) {
@@ -101,30 +121,33 @@ class Front {
       } else if (keywords != nullptr) {
         output = PyDict_GetItem(keywords, name.ptr());
       }
-      if (output != nullptr && is_tensor(output)) tensors.append(output);
+      if (output != nullptr) collect_tensors(output, tensors);
     }
     checked(PyObject_CallOneArg(increment_version_.ptr(), tensors.ptr()));
     return hides;
   }
 
-  /// Where an input requires grad, PyTorch has given all results one node, which drops gradients.
-  /// The last result has it too, since that one has the input's type.
+  /// Where an input requires grad, PyTorch has given all floating-point results one node, which
+  /// drops gradients.
   py::object without_backward(py::object result, PyObject* arguments, PyObject* keywords) const {
-    py::handle last = result;
-    if (PyTuple_Check(last.ptr())) last = PyTuple_GetItem(last.ptr(), PyTuple_Size(last.ptr()) - 1);
-    if (!is_tensor(last.ptr())) return result;  // Such as a proxy of torch.fx.
-    const py::object node = py::getattr(last, grad_fn_, py::none());
-    if (node.is_none()) return result;
-    if (!py::type::handle_of(last).is(tensor_type_)) {
-      return apply_rule("forbid_backward_through_results", arguments, keywords, result);
+    py::list tensors;  // A proxy of torch.fx has none.
+    collect_tensors(result, tensors);
+    for (const py::handle tensor : tensors) {
+      const py::object node = py::getattr(tensor, grad_fn_, py::none());
+      if (node.is_none()) continue;
+      if (!py::type::handle_of(tensor).is(tensor_type_)) {
+        return apply_rule("forbid_backward_through_results", arguments, keywords, result);
+      }
+      checked(PyObject_CallMethodOneArg(node.ptr(), add_hooks_.ptr(), hook_holder_.ptr()));
+      break;
     }
-    checked(PyObject_CallMethodOneArg(node.ptr(), add_hooks_.ptr(), hook_holder_.ptr()));
     return result;
   }
 
   py::object function_;
   py::object rules_;
   std::vector<Output> outputs_;
+  bool takes_lists_;
   py::object hook_holder_;
   py::object torch_ = py::module_::import("torch");
   py::object tensor_type_ = torch_.attr("Tensor");

@@ -1,6 +1,7 @@
 #include "adapters/torch/group.hpp"
 
 #include <map>
+#include <mutex>
 #include <utility>
 
 #include "adapters/torch/cuda.hpp"
@@ -25,34 +26,12 @@ Registry& registry() {
 
 }  // namespace
 
-Group::OwnedManager::OwnedManager(bool is_process_wide, const Bootstrap& bootstrap,
-                                  const ManagerOptions& options) {
-  if (is_process_wide && UserBuffersManager::is_initialized()) {
-    detail::fail(ErrorCode::invalid_state,
-                 "a process-wide manager exists: C or C++ has made it, or it is finalized and a "
-                 "call is still running on it");
-  }
-  if (is_process_wide) {
-    UserBuffersManager::initialize(bootstrap, options);
-  } else {
-    ordinary_ = std::make_unique<UserBuffersManager>(bootstrap, options);
-  }
-}
+Group::Group(std::shared_ptr<Heap> heap, Communicator communicator)
+    : heap_(std::move(heap)), communicator_(std::move(communicator)), device_(manager().device()) {}
 
-Group::OwnedManager::~OwnedManager() {
-  if (!ordinary_) UserBuffersManager::finalize();
-}
-
-Group::Group(const GroupName& name, const Bootstrap& bootstrap,
-             const ManagerOptions& manager_options, const CommunicatorOptions& communicator_options)
-    : manager_(!name, bootstrap, manager_options),
-      communicator_(manager(), communicator_options),
-      device_(manager().device()) {}
-
-std::shared_ptr<Group> Group::open(const GroupName& name, const Bootstrap& bootstrap,
-                                   const ManagerOptions& manager_options,
-                                   const CommunicatorOptions& communicator_options) {
-  std::shared_ptr<Group> group(new Group(name, bootstrap, manager_options, communicator_options));
+std::shared_ptr<Group> Group::open(const GroupName& name, std::shared_ptr<Heap> heap,
+                                   Communicator communicator) {
+  std::shared_ptr<Group> group(new Group(std::move(heap), std::move(communicator)));
   const std::scoped_lock lock(registry().mutex);
   if (!registry().groups.emplace(name, group).second) {
     detail::fail(ErrorCode::invalid_state, "another thread has taken the name '{}' meanwhile",
@@ -74,7 +53,7 @@ std::shared_ptr<Group> Group::find(const GroupName& name) {
                  "userbuffers.initialize first");
   }
   detail::fail(ErrorCode::invalid_argument,
-               "group_name is '{0}', and no manager has that name; call "
+               "group_name is '{0}', and no manager or sub-group has that name; call "
                "userbuffers.initialize(..., name='{0}') first",
                *name);
 }
@@ -96,22 +75,5 @@ void Group::close(const GroupName& name) {
 }
 
 Stream Group::stream() const { return device_ < 0 ? Stream() : current_stream(device_); }
-
-Region Group::allocate(std::size_t bytes, Stream stream, const AllocateOptions& options) {
-  join_graph_pool(stream);
-  return manager().allocate(bytes, stream, options);
-}
-
-void Group::set_graph_pool(std::optional<GraphPool> pool) {
-  const std::scoped_lock lock(pool_mutex_);
-  graph_pool_ = std::move(pool);
-}
-
-void Group::join_graph_pool(Stream stream) {
-  const std::scoped_lock lock(pool_mutex_);
-  if (graph_pool_ && device_ >= 0 && capture_of(stream).status == Capture::Status::active) {
-    graph_pool_->join(stream);
-  }
-}
 
 }  // namespace ub::pytorch

@@ -1,16 +1,16 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include <userbuffers/communicator.hpp>
-#include <userbuffers/graph_pool.hpp>
 #include <userbuffers/manager.hpp>
 
+#include "adapters/torch/heap.hpp"
+#include "adapters/torch/open_requests.hpp"
 #include "adapters/torch/refusals.hpp"
 #include "base/fork.hpp"
 
@@ -24,21 +24,22 @@ struct Interrupted : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A manager and its communicator, which operators find by name. Thread-safe.
+/// A communicator and its manager's heap, which operators find by name. Thread-safe.
 class Group {
  public:
-  /// Collective. The group lasts until `close`, and until the calls that are under way have ended.
-  static std::shared_ptr<Group> open(const GroupName& name, const Bootstrap& bootstrap,
-                                     const ManagerOptions& manager_options,
-                                     const CommunicatorOptions& communicator_options);
+  /// The group lasts until `close`, and until the calls that are under way have ended.
+  static std::shared_ptr<Group> open(const GroupName& name, std::shared_ptr<Heap> heap,
+                                     Communicator communicator);
   /// Throws if there is none, or if it belongs to the parent of this forked process.
   static std::shared_ptr<Group> find(const GroupName& name);
   /// The group of that name, or every group if none has it. A parent's groups are left out.
   static std::vector<std::shared_ptr<Group>> named_or_all(const GroupName& name);
   static void close(const GroupName& name);
 
-  [[nodiscard]] UserBuffersManager& manager() const { return manager_.get(); }
+  [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
+  [[nodiscard]] UserBuffersManager& manager() const { return heap_->manager(); }
   [[nodiscard]] Communicator& communicator() { return communicator_; }
+  [[nodiscard]] OpenRequests& requests() { return requests_; }
   /// A CUDA ordinal, or -1 for the host.
   [[nodiscard]] int device() const { return device_; }
   /// PyTorch's current one.
@@ -55,38 +56,14 @@ class Group {
     }
   }
 
-  /// In a capture, it allocates from the graph pool that is set.
-  [[nodiscard]] Region allocate(std::size_t bytes, Stream stream, const AllocateOptions& options);
-  void set_graph_pool(std::optional<GraphPool> pool);
-  /// Makes a capture on `stream`, if there is one, join the graph pool, if one is set.
-  void join_graph_pool(Stream stream);
-
  private:
-  /// The process-wide manager is the one that C++ and C see too.
-  class OwnedManager {
-   public:
-    OwnedManager(bool is_process_wide, const Bootstrap& bootstrap, const ManagerOptions& options);
-    OwnedManager(const OwnedManager&) = delete;
-    OwnedManager& operator=(const OwnedManager&) = delete;
-    ~OwnedManager();
-
-    [[nodiscard]] UserBuffersManager& get() const {
-      return ordinary_ ? *ordinary_ : UserBuffersManager::get_instance();
-    }
-
-   private:
-    std::unique_ptr<UserBuffersManager> ordinary_;
-  };
-
-  Group(const GroupName& name, const Bootstrap& bootstrap, const ManagerOptions& manager_options,
-        const CommunicatorOptions& communicator_options);
+  Group(std::shared_ptr<Heap> heap, Communicator communicator);
 
   detail::Birth birth_;
-  OwnedManager manager_;
+  std::shared_ptr<Heap> heap_;
   Communicator communicator_;
+  OpenRequests requests_;
   int device_;
-  std::mutex pool_mutex_;
-  std::optional<GraphPool> graph_pool_;
 };
 
 }  // namespace ub::pytorch

@@ -1,116 +1,32 @@
 // userbuffers._native: what the Python package needs of a group. Loading it registers the
 // operators.
 
-#include <fcntl.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
-#include <chrono>
 #include <cstdint>
 #include <span>
 #include <string>
-#include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "adapters/torch/cuda.hpp"
+#include "adapters/torch/expert_layout.hpp"
 #include "adapters/torch/front.hpp"
-#include "adapters/torch/group.hpp"
-#include "adapters/torch/interpreter.hpp"
+#include "adapters/torch/handle.hpp"
 #include "adapters/torch/operators.hpp"
 #include "adapters/torch/reader.hpp"
 #include "adapters/torch/segments.hpp"
 #include "base/file_descriptor.hpp"
-#include "base/fork.hpp"
 #include "base/quantities.hpp"
 #include "base/settings.hpp"
-#include "bootstrap/group.hpp"
 #include "config.hpp"
 
 namespace py = pybind11;
 
 namespace ub::pytorch {
 namespace {
-
-/// Python logs the cause and ends the process sooner, if it gets the GIL. But the thread that holds
-/// the GIL may be inside CUDA, some of whose waits never end after a trap.
-[[noreturn]] void end_process_soon(const Error& error) {
-  std::this_thread::sleep_for(std::chrono::seconds(1));
-  const std::string line =
-      fmt::format("An all-reduce has failed, so this worker ends: {}\n", error.what());
-  [[maybe_unused]] const auto written = ::write(STDERR_FILENO, line.data(), line.size());
-  ::_exit(1);
-}
-
-/// The members' names, and values that are spelt as in the environment variables.
-using OptionTexts = std::map<std::string, std::string>;
-
-/// Collective, so that one rank's bad value is an error on all.
-ManagerOptions parse_options(const OptionTexts& texts, const Bootstrap& bootstrap) {
-  ManagerOptions options;
-  if (texts.contains("timeout")) options.timeout = detail::parse_duration(texts.at("timeout"));
-  detail::Group(bootstrap, detail::setup_timeout(options)).agree("reading its options", [&] {
-    options = detail::parse_options(texts);
-  });
-  return options;
-}
-
-/// Python's hold on a group. The registry owns that, so it ends with `close` whoever holds this.
-class Handle {
- public:
-  /// `alarm` is an eventfd that is signalled when the group fails, or -1. Under `is_fatal`, a
-  /// kernel that fails traps, and the process ends.
-  Handle(GroupName name, const py::object& bootstrap, const OptionTexts& options, int alarm,
-         bool is_fatal)
-      : name_(std::move(name)), bootstrap_(std::in_place, bootstrap) {
-    CommunicatorOptions hooks{.while_waiting = signal_check()};
-    hooks.trap_on_failure = is_fatal;
-    if (alarm >= 0) {
-      const auto own = std::make_shared<detail::FileDescriptor>(
-          ::fcntl(alarm, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "dup");
-      hooks.on_error = [own, is_fatal](const Error& error) {
-        ::eventfd_write(own->get(), 1);
-        if (is_fatal) end_process_soon(error);
-      };
-    }
-    const py::gil_scoped_release release;
-    group_ =
-        Group::open(name_, bootstrap_->get(), parse_options(options, bootstrap_->get()), hooks);
-  }
-
-  /// Throws in a forked child.
-  void check_process() const { birth_.check(); }
-
-  [[nodiscard]] std::shared_ptr<Group> get() const {
-    check_process();
-    auto group = bootstrap_ ? group_.lock() : nullptr;
-    if (!group) detail::fail(ErrorCode::invalid_state, "this manager has been finalized");
-    return group;
-  }
-
-  /// It reaches a call that is still waiting after `close`.
-  void abort(const std::string& reason) const {
-    check_process();
-    auto group = group_.lock();
-    if (!group) group = get();
-    const py::gil_scoped_release release;
-    group->communicator().abort(reason);
-  }
-
-  void close() {
-    if (bootstrap_) Group::close(name_);
-    bootstrap_.reset();
-  }
-
- private:
-  detail::Birth birth_;
-  GroupName name_;
-  std::optional<PythonBootstrap> bootstrap_;  ///< Nothing once it is closed. The GIL guards it.
-  std::weak_ptr<Group> group_;
-};
 
 const void* pointer_at(std::uintptr_t address) { return reinterpret_cast<const void*>(address); }
 
@@ -121,7 +37,8 @@ void translate(std::exception_ptr thrown) {
     const py::object type = py::module_::import("userbuffers._error").attr("Error");
     // A reason or a name may have been cut in the middle of a letter.
     const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "replace");
-    py::set_error(type, type(message, static_cast<int>(error.code()), error.rank()));
+    py::set_error(type,
+                  type(message, static_cast<int>(error.code()), error.rank(), error.group_rank()));
   }
 }
 
@@ -136,6 +53,27 @@ void bind_calls(py::class_<Handle>& handle) {
     self.get()->communicator().set_timeout(*timeout);
   });
   handle.def("abort", &Handle::abort);
+  handle.def("routing_size", [](const Handle& self, std::int64_t experts, std::int64_t capacity,
+                                std::int64_t top_k) {
+    return routing_size(self.get()->communicator(), expert_layout(experts, capacity, top_k));
+  });
+}
+
+void bind_groups(py::class_<Handle>& handle) {
+  handle.def("split", &Handle::split);
+  handle.def("of_ranks", &Handle::of_ranks);
+  handle.def("rank", [](const Handle& self) { return self.get()->communicator().rank(); });
+  handle.def("world_ranks",
+             [](const Handle& self) { return self.get()->communicator().world_ranks(); });
+}
+
+void bind_requests(py::class_<Handle>& handle) {
+  handle.def("wait", [](const Handle& self, const std::vector<OpenRequests::Ticket>& tickets) {
+    const auto group = self.get();
+    const py::gil_scoped_release release;
+    group->enqueue(
+        [&](Communicator& comm, Stream stream) { group->requests().wait(tickets, comm, stream); });
+  });
 }
 
 /// Runs a collective set-up call of the manager, without the GIL.
@@ -203,21 +141,25 @@ void bind_pools(py::class_<Handle>& handle) {
   });
   handle.def("new_graph_pool", [](const Handle& self) { return GraphPool(self.get()->manager()); });
   handle.def("set_graph_pool", [](const Handle& self, std::optional<GraphPool> pool) {
-    self.get()->set_graph_pool(std::move(pool));
+    self.get()->heap()->set_graph_pool(std::move(pool));
   });
   handle.def("join_graph_pool", [](const Handle& self) {
     const auto group = self.get();
-    group->join_graph_pool(group->stream());
+    group->heap()->join_graph_pool(group->stream());
   });
 }
 
 void bind(py::module_& module) {
   static CollectiveOperators operators;
   add_plain_collectives(operators);
+  add_uneven_collectives(operators);
   add_fused_collectives(operators);
+  add_point_to_point(operators);
+  add_expert_exchange(operators);
 
   py::register_local_exception_translator(translate);
   module.attr("version") = UB_VERSION;
+  module.def("check_options", [](const OptionTexts& texts) { detail::parse_options(texts); });
   module.def("current_capture", [](int device) {
     const Capture capture = capture_of(current_stream(device));
     return std::pair(static_cast<int>(capture.status), capture.id);
@@ -238,6 +180,8 @@ void bind(py::module_& module) {
   handle.def("device", [](const Handle& self) { return self.get()->device(); });
   handle.def("describe", [](const Handle& self) { return self.get()->manager().describe(); });
   bind_calls(handle);
+  bind_groups(handle);
+  bind_requests(handle);
   bind_memory(handle);
   bind_registration(module, handle);
   bind_pools(handle);

@@ -46,7 +46,7 @@ Tensor new_tensor(Group& group, Home home, Dtype dtype, ShapeView shape, Shape s
   Region region;
   if (home != Home::pytorch) {
     const WhenFull when_full = home == Home::heap ? WhenFull::fail : WhenFull::empty;
-    region = group.allocate(bytes, group.stream(), {.when_full = when_full});
+    region = group.heap()->allocate(bytes, group.stream(), {.when_full = when_full});
   }
 
   const int device = group.device();

@@ -81,6 +81,23 @@ std::int64_t Operand::rows() const {
   return std::accumulate(shape_.begin(), shape_.end() - 1, std::int64_t{1}, std::multiplies());
 }
 
+ShapeView Operand::row_shape() const {
+  expect_dimensions();
+  return shape_.subspan(1);
+}
+
+std::size_t Operand::row_count() const {
+  const ShapeView row = row_shape();
+  return std::accumulate(row.begin(), row.end(), std::size_t{1}, std::multiplies());
+}
+
+Shape Operand::with_first_size(std::int64_t size) const {
+  expect_dimensions();
+  Shape shape(shape_.begin(), shape_.end());
+  shape.front() = size;
+  return shape;
+}
+
 DataType Operand::expect_type(std::initializer_list<DataType> types) const {
   const auto* found = std::ranges::find(types, dtype_, Dtype::of);
   if (found != types.end()) return *found;
@@ -113,6 +130,27 @@ void Operand::expect_dimensions() const {
 
 void Operand::refuse(std::string_view complaint) const {
   detail::fail(ErrorCode::invalid_argument, "{} {}", name_, complaint);
+}
+
+std::vector<Operand> operands_of(const Group& group, std::string_view name,
+                                 const std::vector<Tensor>& tensors) {
+  std::vector<Operand> operands;
+  operands.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    operands.emplace_back(group, fmt::format("{}[{}]", name, operands.size()), tensor);
+  }
+  return operands;
+}
+
+Elements reduced(const Operand& input, std::size_t count) {
+  using enum DataType;
+  return {count, input.expect_type(
+                     {f32, f16, bf16, f64, f8_e4m3, f8_e5m2, i8, i32, i64, u8, u32, u64, boolean})};
+}
+
+Elements moved(const Operand& input, std::size_t count) {
+  const auto type = input.dtype().data_type();
+  return type ? Elements{count, *type} : Elements{count * input.dtype().size(), DataType::u8};
 }
 
 }  // namespace ub::pytorch

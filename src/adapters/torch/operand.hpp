@@ -36,6 +36,11 @@ class Operand {
   [[nodiscard]] std::size_t count() const { return count_; }
   /// The product of all sizes but the last.
   [[nodiscard]] std::int64_t rows() const;
+  /// All sizes but the first, and their product.
+  [[nodiscard]] ShapeView row_shape() const;
+  [[nodiscard]] std::size_t row_count() const;
+  /// Its shape with another first size.
+  [[nodiscard]] Shape with_first_size(std::int64_t size) const;
 
   /// Gives the one that it has.
   DataType expect_type(std::initializer_list<DataType> types) const;  // NOLINT(*-use-nodiscard)
@@ -51,12 +56,27 @@ class Operand {
  private:
   void expect_storage() const;
 
-  std::string_view name_;
+  std::string name_;
   const Tensor& tensor_;
   Dtype dtype_{};
   ShapeView shape_;
   std::size_t count_ = 1;
   void* data_ = nullptr;
 };
+
+/// The tensors of a list, each named by its place in it.
+std::vector<Operand> operands_of(const Group& group, std::string_view name,
+                                 const std::vector<Tensor>& tensors);
+
+/// What the library is told of a tensor's elements.
+struct Elements {
+  std::size_t count;
+  DataType type;
+};
+
+/// `count` elements that are reduced.
+Elements reduced(const Operand& input, std::size_t count);
+/// `count` elements that are only moved. Those of a type that the library lacks go as bytes.
+Elements moved(const Operand& input, std::size_t count);
 
 }  // namespace ub::pytorch

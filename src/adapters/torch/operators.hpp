@@ -54,7 +54,7 @@ class CollectiveOperators {
   template <auto Function>
   void add_out(std::string_view name, std::string_view arguments) {
     add<Function>(name, arguments, "()");
-    add(fmt::format("_{}_in_turn", name), fmt::format("Tensor turn, {}", arguments), "()",
+    add(fmt::format("_{}_in_turn", name), fmt::format("Tensor(turn!) turn, {}", arguments), "()",
         TORCH_BOX(&Kernels<Function>::in_turn));
   }
 
@@ -75,6 +75,9 @@ class CollectiveOperators {
 };
 
 void add_plain_collectives(CollectiveOperators& operators);
+void add_uneven_collectives(CollectiveOperators& operators);
 void add_fused_collectives(CollectiveOperators& operators);
+void add_point_to_point(CollectiveOperators& operators);
+void add_expert_exchange(CollectiveOperators& operators);
 
 }  // namespace ub::pytorch

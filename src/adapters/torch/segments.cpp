@@ -37,7 +37,7 @@ void* allocate(std::size_t slot, std::size_t bytes, int device, Stream stream) {
     fail(ErrorCode::invalid_argument, "this mem_pool is for cuda:{}, and was used on cuda:{}",
          group->device(), device);
   }
-  Region region = group->allocate(bytes, stream, {alignment, WhenFull::ordinary});
+  Region region = group->heap()->allocate(bytes, stream, {alignment, WhenFull::ordinary});
   void* data = region.data();
   lock.lock();
   segments().regions.emplace(data, std::move(region));

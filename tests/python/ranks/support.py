@@ -1,5 +1,7 @@
 """Inputs that every rank can make for every rank, and references in plain PyTorch."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -55,7 +57,32 @@ def error_of(call, *arguments, **keywords):
     return caught.value
 
 
+def mismatch_of(manager, call):
+    def wait():
+        call()
+        manager.synchronize()
+
+    with pytest.raises(RuntimeError):
+        wait()
+    error = error_of(manager.check)
+    dist.barrier()  # No rank leaves before the others have seen it.
+    assert error.code == userbuffers.ErrorCode.MISMATCH, error
+    return str(error)
+
+
 def everyones(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def steps_of(code):
+    """What generated code launches or allocates, in order."""
+    call = code[code.index("def call(") : code.index("def benchmark_compiled_module")]
+    lines = [line for line in call.splitlines() if not re.match(r"\s*(#|assert)", line)]
+    pattern = (
+        r"userbuffers\.(\w+)|(cpp_fused|triton_|extern_kernels|empty_strided|aten\.|copy|clone)"
+    )
+    steps = ["".join(found) for found in re.findall(pattern, "\n".join(lines))]
+    calls = [step for step in steps if step not in ("_begin_turn", "_end_turn")]
+    return [call.removeprefix("_").removesuffix("_in_turn") for call in calls]

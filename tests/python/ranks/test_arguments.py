@@ -45,11 +45,14 @@ def refusals(manager):
         (norm(bias=freed(256)), "bias has a storage of 0 bytes"),
         (lambda: ops.linear(x, freed(4, 256)), "weight has a storage of 0 bytes"),
         (lambda: ops.all_reduce(x.to_sparse()), "input must have the layout torch.strided"),
-        (lambda: ops.all_reduce(fp8), "input has the dtype torch.float8_e4m3fn, but must have"),
+        (lambda: ops.all_reduce(x.short()), "input has the dtype torch.int16, but must have"),
+        (lambda: ops.all_reduce(x, scale=2), "scale is 2, but only the op 'premul_sum'"),
+        (lambda: ops.all_reduce(x.int(), "premul_sum"), ".*premul.sum"),
+        (lambda: ops.all_reduce(x.bool(), "avg"), ".*avg"),
         (lambda: ops.all_reduce(x, "product"), "op is 'product', but takes: 'sum', 'avg'"),
         (
             lambda: ops.all_reduce(x, group_name="tp"),
-            "group_name is 'tp', and no manager has that name",
+            "group_name is 'tp', and no manager or sub-group has that name",
         ),
         (lambda: ops.all_reduce(x, group_name=""), "group_name is ''"),
         (lambda: ops.all_reduce_out(x, half), "output has the dtype torch.float16"),
@@ -102,13 +105,67 @@ def refusals(manager):
     ]
 
 
+def refusals_of_exchanges(manager):
+    ranks, rank = manager.world_size, manager.rank
+    x = torch.ones(2 * ranks, 4, device=manager.device)
+    twos, ids = [2] * ranks, torch.zeros_like(x[:2], dtype=torch.int32)
+    received_ids = ids.repeat(ranks, 1)
+    routing = ids.new_empty(manager.routing_size(8, 2, 4), dtype=torch.int64)
+
+    def dispatch(inputs=(), ids=ids, experts=8, capacity=2, ranks=ranks):
+        return lambda: ops.dispatch(inputs, ids, experts, capacity, ranks)
+
+    def dispatch_out(outputs, received_ids=received_ids, routing=routing):
+        return lambda: ops.dispatch_out([x[:2].clone()], ids, outputs, received_ids, routing, 8)
+
+    return [
+        (lambda: ops.all_to_all(x[0, 0]), r"input has the shape \(\)"),
+        (lambda: ops.all_to_all_out(x, x), ".*overlap"),
+        (lambda: ops.all_to_all_v(x, [], twos), r"send_sizes is \(\), but must have a size for"),
+        (lambda: ops.all_to_all_v(x, twos, [-1] * ranks), "recv_sizes .* has a negative size"),
+        (lambda: ops.all_to_all_v(x, twos, [1 << 62] * ranks), "recv_sizes .* overflows"),
+        (lambda: ops.all_to_all_v(x, [1] * ranks, twos), "input .* but send_sizes add up to"),
+        (lambda: ops.all_to_all_v_out(x, x[1:].clone(), twos, twos), "output has the shape"),
+        (lambda: ops.all_gather_v(x[:1], twos), rf"input .* but sizes\[{rank}\] is 2"),
+        (lambda: ops.reduce_scatter_v(x[1:], twos, rank), "input .* but sizes add up to"),
+        (lambda: ops.reduce_scatter_v(x, twos, rank + 1), f"rank is .* this is rank {rank}"),
+        (lambda: ops.send(x, ranks), f"peer is {ranks}, but must be from 0"),
+        (lambda: ops.send(x.cfloat().conj(), 0), "input is a conjugated"),
+        (lambda: ops.recv((-1,), torch.float32, 0), "shape .* has a negative size"),
+        (lambda: ops.recv_out(x.t(), 0), "output must be contiguous"),
+        (lambda: ops.send_recv([x], [], [], []), r"send_peers is \(\), but must have a rank"),
+        (lambda: ops.send_recv([], [], [x], [-1]), r"recv_peers\[0\] is -1"),
+        (lambda: ops.send_recv([], [], [x, x.t()], [0, 0]), r"outputs\[1\] must be contiguous"),
+        (lambda: ops.send_recv([x, x.to("meta")], [0, 0], [], []), r"inputs\[1\] is on meta"),
+        (lambda: manager.isend(x, -1), "peer is -1"),
+        (lambda: manager.irecv(x.t(), 0), "output must be contiguous"),
+        (lambda: manager.wait([x]), r"requests\[0\] is tensor"),
+        (dispatch(ids=ids.float()), "expert_ids has the dtype torch.float32"),
+        (dispatch(ids=ids[0]), r"expert_ids has the shape \(4,\), .* \(tokens, top_k\)"),
+        (dispatch(capacity=1), "expert_ids has 2 tokens, but the capacity is 1"),
+        (dispatch(capacity=-1), "capacity is -1"),
+        (dispatch(experts=(1 << 32) + 8), "experts is 4294967304"),
+        (dispatch(ranks=ranks + 1), "world_size is"),
+        (dispatch([x[:2]] * 5), "inputs has 5 tensors, but may have 4"),
+        (dispatch([x[:2], x[:1]]), r"inputs\[1\] has the shape \(1, 4\), .* \(2, 4\)"),
+        (dispatch_out([]), "outputs has 0 tensors, but inputs has 1"),
+        (dispatch_out([x.half()]), r"outputs\[0\] has the dtype"),
+        (dispatch_out([x], received_ids=received_ids.long()), "received_ids has the dtype"),
+        (dispatch_out([x], routing=routing[1:]), "routing has the shape"),
+        (lambda: ops.combine(x.double(), routing, ids, 8), "input has the dtype"),
+        (lambda: ops.combine(x[:0], routing, ids, 8), "input .* ranks times the capacity"),
+        (lambda: ops.combine(x, routing.int(), ids, 8), "routing has the dtype"),
+        (lambda: ops.combine_out(x, x[:1].clone(), routing, ids, 8), "output has the shape"),
+    ]
+
+
 def assert_still_works(manager):
     ones = torch.ones(3, device=manager.device)
     assert_same(ops.all_reduce(ones), ones * manager.world_size)
 
 
 def test_a_wrong_type_shape_stride_or_choice_is_named(manager):
-    for call, message in refusals(manager):
+    for call, message in [*refusals(manager), *refusals_of_exchanges(manager)]:
         with pytest.raises(RuntimeError, match=f"^{message}"):
             call()
     assert manager.usage().in_use == 0

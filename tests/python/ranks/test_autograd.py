@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import assert_same, ops
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
@@ -46,6 +47,18 @@ def through_the_weight(x):
     return normed
 
 
+def sent_to_itself(x):
+    whole, own = torch.zeros(2, *x.shape, device=x.device), dist.get_rank()
+    ops.send_recv((x,), (own,), (whole[1],), (own,))
+    return whole
+
+
+def dispatched(x):
+    ranks = dist.get_world_size()
+    ids = torch.arange(ranks, device=x.device).repeat(len(x), 1)
+    return ops.dispatch([x, ids], ids, ranks, len(x), ranks)[0][0]
+
+
 PROGRAMS = {
     "all_reduce": lambda x: ops.all_reduce(x),
     "linear": lambda x: ops.linear(torch.ones_like(x), x),
@@ -55,6 +68,8 @@ PROGRAMS = {
         program.__name__: program
         for program in [into_new, in_place, into_a_view, over_an_old_result, through_the_weight]
     },
+    "send_recv": sent_to_itself,
+    "dispatch": dispatched,
 }
 
 

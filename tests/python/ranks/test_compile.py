@@ -3,7 +3,7 @@ import re
 
 import pytest
 import torch
-from support import assert_same, in_heap, noise, ops, parts
+from support import assert_same, in_heap, noise, ops, parts, steps_of
 from torch._inductor.utils import run_and_get_code
 
 import userbuffers
@@ -24,6 +24,10 @@ def samples(manager):
     weight, residual = (noise(shape, 9).to(manager.device) for shape in [HIDDEN, (rows, HIDDEN)])
     norm = (weight, 1e-5)
     scale = {"global_scale": new(1) + 2}
+    own, twos = manager.rank, [2] * ranks
+    # Each token goes to every rank, so that no row of a result is left as it was.
+    ids = torch.arange(ranks, device=manager.device).repeat(2, 1)
+    _, received_ids, routing = ops.dispatch([], ids, ranks, 2, ranks)
     return [
         ("create_userbuffers_tensor", ((0, 3), torch.float16), {}),
         ("linear", (x, residual, new(rows)), {}),
@@ -44,6 +48,24 @@ def samples(manager):
         ("scatter_out", (x, new(2, HIDDEN), 0), {}),
         ("broadcast", (x, 0), {}),
         ("broadcast_out", (x, new(rows, HIDDEN), 0), {}),
+        ("all_reduce", (x, "premul_sum"), {"scale": 0.5}),
+        ("all_to_all", (x,), {}),
+        ("all_to_all_out", (x, new(rows, HIDDEN)), {}),
+        ("all_to_all_v", (x, twos, twos), {}),
+        ("all_to_all_v_out", (x, new(rows, HIDDEN), twos, twos), {}),
+        ("all_gather_v", (x[:2], twos), {}),
+        ("all_gather_v_out", (x[:2], new(rows, HIDDEN), twos), {}),
+        ("reduce_scatter_v", (x, twos, own), {}),
+        ("reduce_scatter_v_out", (x, new(2, HIDDEN), twos), {}),
+        ("send_recv", ([x], [own], [new(rows, HIDDEN)], [own]), {}),
+        ("dispatch", ([x[:2], ids], ids, ranks, 2, ranks), {}),
+        (
+            "dispatch_out",
+            ([x[:2]], ids, [new(rows, HIDDEN)], received_ids, routing.clone(), ranks),
+            {},
+        ),
+        ("combine", (x, routing, ids, ranks), {}),
+        ("combine_out", (x, new(2, HIDDEN), routing, ids, ranks), {}),
         ("all_reduce_rms_norm", (x, *norm), {}),
         ("all_reduce_rms_norm", (x, *norm, residual[:2]), {"sharded_residual": True}),
         ("all_reduce_rms_norm_out", (x, new(rows, HIDDEN), *norm, residual, new(rows, HIDDEN)), {}),
@@ -76,27 +98,18 @@ def samples(manager):
 
 
 def test_every_operator_passes_opcheck(manager):
-    checked = set()
+    # These need a peer that makes another call. test_compile_exchanges.py compiles them.
+    checked = {f"userbuffers::{name}" for name in ["send", "recv", "recv_out"]}
     for name, arguments, keywords in samples(manager):
-        torch.library.opcheck(getattr(ops, name).default, arguments, keywords)
+        # One check compares the results of two calls, but no two dispatches have the same routing.
+        checks = {"test_utils": ["test_schema", "test_faketensor"]} if name == "dispatch" else {}
+        torch.library.opcheck(getattr(ops, name).default, arguments, keywords, **checks)
         checked.add(f"userbuffers::{name}")
     assert checked == {
         name
         for name in torch._C._dispatch_get_all_op_names()
         if re.match("userbuffers::[^_]", name)
     }
-
-
-def steps_of(code):
-    """What generated code launches or allocates, in order."""
-    call = code[code.index("def call(") : code.index("def benchmark_compiled_module")]
-    lines = [line for line in call.splitlines() if not re.match(r"\s*(#|assert)", line)]
-    pattern = (
-        r"userbuffers\.(\w+)|(cpp_fused|triton_|extern_kernels|empty_strided|aten\.|copy|clone)"
-    )
-    steps = ["".join(found) for found in re.findall(pattern, "\n".join(lines))]
-    calls = [step for step in steps if step not in ("_begin_turn", "_end_turn")]
-    return [call.removeprefix("_").removesuffix("_in_turn") for call in calls]
 
 
 def layers(x, residual, matrix, weight):

@@ -3,23 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support import error_of, ops
+from support import mismatch_of, ops
 
 import userbuffers
-from userbuffers import ErrorCode
-
-
-def mismatch_of(manager, call):
-    def wait():
-        call()
-        manager.synchronize()
-
-    with pytest.raises(RuntimeError):
-        wait()
-    error = error_of(manager.check)
-    dist.barrier()  # No rank leaves before the others have seen it.
-    assert error.code == ErrorCode.MISMATCH, error
-    return str(error)
 
 
 def overlapping(x):
@@ -46,6 +32,7 @@ REFUSALS = {
     "meta": (lambda x: ops.all_reduce_out(x, x.to("meta")), "output is on meta"),
     "compiler": (lambda x: compiled_scatter(x[0, 0]), "out of range"),
     "autograd": (overwriting_a_parameter, "leaf"),
+    "list": (lambda x: ops.dispatch([x, x.to("meta")], x.int(), 4, 4, 2), "is on meta"),
     "reader": (lambda x: userbuffers.StreamReader().collective_open(7), "expected str"),
 }
 
@@ -92,6 +79,11 @@ def test_a_local_call_or_a_trace_that_fails_is_no_refusal(manager):
     assert (ops.all_reduce(x) == manager.world_size).all()
 
 
+def combined(rows, ids, ranks):
+    _, _, routing = ops.dispatch([], ids, 4, 1, ranks)
+    return ops.combine(rows, routing, ids, 4)
+
+
 DIFFERENCES = {
     "all_reduce": lambda x, ranks: ops.all_reduce(x),
     "all_reduce_out": lambda x, ranks: ops.all_reduce_out(x, x),
@@ -102,6 +94,16 @@ DIFFERENCES = {
     "reduce": lambda x, ranks: ops.reduce(x, 0),
     "gather": lambda x, ranks: ops.gather(x, ranks, 0),
     "scatter": lambda x, ranks: ops.scatter(x, ranks, 0),
+    "all_to_all": lambda x, ranks: ops.all_to_all(x),
+    "all_gather_v": lambda x, ranks: ops.all_gather_v(x[None], [1] * ranks),
+    "reduce_scatter_v": lambda x, ranks: ops.reduce_scatter_v(
+        x[None], [1] + [0] * (ranks - 1), dist.get_rank()
+    ),
+    "all_to_all_v": lambda x, ranks: ops.all_to_all_v(
+        x.expand(ranks, *x.shape), [1] * ranks, [1] * ranks
+    ),
+    "dispatch": lambda x, ranks: ops.dispatch([x[None]], x[0, :1, :1].int(), 4, 1, ranks),
+    "combine": lambda x, ranks: combined(x.expand(ranks, *x.shape), x[0, :1, :1].int(), ranks),
     "norm": lambda x, ranks: ops.all_reduce_rms_norm(x, x[0, 0], 1e-5),
 }
 

@@ -1,6 +1,7 @@
 """A forked child, such as a DataLoader's worker, is no rank, and cannot harm its parent."""
 
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -61,6 +62,8 @@ def test_a_child_is_refused_every_call_and_may_drop_everything(start, device):
     held["collected"], registration = manager.register_memory(own), manager.register_memory(own)
     if device.type == "cuda":
         held["mem_pool"] = manager.mem_pool
+    alone, received = manager.sub_group([manager.rank], name="alone"), torch.zeros_like(own)
+    held["requests"] = [alone.isend(own, 0), alone.irecv(received, 0)]
     manager.synchronize()
 
     def child():
@@ -68,6 +71,7 @@ def test_a_child_is_refused_every_call_and_may_drop_everything(start, device):
             lambda: ops.all_reduce(x),
             lambda: ops.all_reduce_out(x, x),
             lambda: ops.barrier(),
+            lambda: ops.barrier(group_name="alone"),
             lambda: ops.linear(x, x),
             lambda: ops.create_userbuffers_tensor((1,), torch.int8),
         ]:
@@ -86,6 +90,10 @@ def test_a_child_is_refused_every_call_and_may_drop_everything(start, device):
             (manager.register_graph_inputs,),
             (manager.owned_rows, 4),
             (manager.find, x),
+            (functools.partial(manager.split, 0, name="new"),),
+            (functools.partial(manager.sub_group, [0], name="new"),),
+            (alone.isend, x, 0),
+            (alone.wait, held["requests"]),
             (manager.mark_used, on_host, None),
             (getattr, manager, "mem_pool"),
             (userbuffers.GraphPool, manager),
@@ -105,6 +113,8 @@ def test_a_child_is_refused_every_call_and_may_drop_everything(start, device):
         with meanwhile(lambda: ops.create_userbuffers_tensor((1,), torch.int8)):
             for _ in range(5):
                 in_a_child(child)
+    alone.wait(held["requests"])
+    assert_same(received, own)
     assert_same(ops.all_reduce(x), on_host * manager.world_size)
 
 

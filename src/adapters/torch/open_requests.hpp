@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include <userbuffers/communicator.hpp>
+
+namespace ub::pytorch {
+
+/// A group's open sends and receives, each with what keeps its buffer alive. An operator can return
+/// no object of ours, so Python knows each by a number. A buffer that no wait has released stays
+/// for as long as the group, since a call that is under way may still use it. Thread-safe.
+class OpenRequests {
+ public:
+  /// No two requests of a process have the same.
+  using Ticket = std::int64_t;
+
+  [[nodiscard]] Ticket add(Request request, std::shared_ptr<const void> buffer);
+  /// Throws if one of them is not open, or another thread is waiting for it.
+  void wait(std::span<const Ticket> tickets, Communicator& communicator, Stream stream);
+
+ private:
+  struct Entry {
+    std::shared_ptr<const void> buffer;
+    Request request;  ///< It ends before its buffer does.
+  };
+
+  /// Releasing a buffer may wait for the GIL, so that never happens under this lock.
+  std::mutex mutex_;
+  std::map<Ticket, Entry> entries_;
+};
+
+}  // namespace ub::pytorch
