@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from userbuffers import _native, _registry
@@ -30,7 +31,42 @@ def _lower(overload: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return fallback_handler(overload)(*arguments, **keywords)
 
 
+def _in_order(lower_with_effects: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes each ordered call wait for the one before it.
+
+    PyTorch 2.11 notes that dependency under the name of the call's buffer, and then looks it up
+    under the name of its operation. Its scheduler would swap calls wherever that saves memory.
+    """
+
+    @functools.wraps(lower_with_effects)
+    def lower(*arguments: Any, **keywords: Any) -> Any:
+        from torch._inductor import ir
+        from torch._inductor.virtualized import V
+
+        graph = V.graph
+        previous, first_new = graph.effectful_ops.get(EffectType.ORDERED), len(graph.operations)
+        result = lower_with_effects(*arguments, **keywords)
+        for new in graph.operations[first_new:]:
+            if previous is not None and isinstance(new, ir.ExternKernel):
+                graph.additional_buffer_deps[new.get_operation_name()].add(previous.get_name())
+        return result
+
+    return lower
+
+
+def _lower_storage_offset(tensor: object) -> object:
+    """With dynamic shapes, this says where in its base an output lies. PyTorch 2.11 has no lowering
+    for it, and may take the offset of a copy, which is 0."""
+    from torch._inductor.virtualized import V
+
+    offset = V.graph.current_node.meta["val"]
+    return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
 def _add_lowerings(lowering: Any) -> None:
+    with_effects = torch.ops.higher_order.with_effects
+    lowering.lowerings[with_effects] = _in_order(lowering.lowerings[with_effects])
+    lowering.lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, _lower_storage_offset)
     for overload in map(overload_of, [*FUNCTIONAL_FORMS, "send"]):
         lowering.add_needs_realized_inputs(overload)
         register = lowering.register_lowering(overload, type_promotion_kind=None)
