@@ -12,14 +12,20 @@ python_test = {
 }
 
 # Once a rank has failed, its peers are out of step with it.
-on_each_rank = [pytest, '--exitfirst', meson.current_source_dir() / 'ranks']
-under_torchrun = [
-  '-m', 'torch.distributed.run', '--nproc-per-node=2', '--local-addr=127.0.0.1',
-  '--rdzv-backend=c10d', '--rdzv-endpoint=127.0.0.1:0', on_each_rank,
+ranks = meson.current_source_dir() / 'ranks'
+on_each_rank = [pytest, '--exitfirst', ranks]
+torchrun = [
+  '-m', 'torch.distributed.run', '--local-addr=127.0.0.1', '--rdzv-backend=c10d',
+  '--rdzv-endpoint=127.0.0.1:0',
 ]
+under_torchrun = [torchrun, '--nproc-per-node=2', on_each_rank]
 test('Python under torchrun', python, kwargs: python_test, args: under_torchrun)
+test('Python sub-groups and experts on 4 ranks', python, kwargs: python_test, args: [
+  torchrun, '--nproc-per-node=4', pytest, '--exitfirst', ranks / 'test_groups.py',
+  ranks / 'test_mixtral.py',
+])
 test('quick, Python', python, kwargs: python_test, suite: 'quick',
-     args: [under_torchrun, '-k', 'not compile and not llama'])
+     args: [under_torchrun, '-k', 'not compile and not llama and not mixtral'])
 alias_target('python-package', python_package)
 test('Python under mpirun', find_program('../../scripts/lib/mpirun'), kwargs: python_test,
      suite: 'slow', args: ['-n', '3', python.full_path(), on_each_rank])

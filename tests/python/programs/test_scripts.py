@@ -1,4 +1,4 @@
-"""The example and the benchmark, started as their docs say."""
+"""The examples and the benchmark, started as their docs say."""
 
 import json
 import pathlib
@@ -39,6 +39,12 @@ def test_the_example_says_why_a_model_does_not_split(checkpoint):
     done = torchrun(2, "examples/llama.py", "--model", checkpoint, "Hello")
     assert done.returncode != 0
     assert "2 ranks do not divide the model's 3 key-value heads" in done.stderr
+
+
+def test_the_layer_of_experts_agrees_with_the_unsplit_one():
+    done = torchrun(3, "examples/moe.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("8 experts over 3 ranks agree with the unsplit layer") == 1
 
 
 def test_the_benchmark_checks_and_times_each_implementation():
