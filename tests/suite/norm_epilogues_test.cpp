@@ -105,6 +105,7 @@ TEST_P(Peers, AFirstNormGivesTheBitsOfTwoSeparateNormsUnderEveryQuantization) {
           plain.form, {.input = {}, .sum = data.sum, .bias = bias, .residual = {}, .weight = {}});
       // The results must be those of a plain call whose sum is the first norm's output.
       data.input = data.sum = normed(rank, manager, plain.form, biased, pre_weight);
+      rank.barrier();  // No kernel waits for a rank that is still making its own group.
       if (rank.index() != 0) data.input = repeat(encoded(type, {-0.0}), data.sum.size());
       for (NormCase one : plain.in_every_quantization()) {
         const std::size_t repeats = ++variety % 2 == 0 ? 1 : 5;
