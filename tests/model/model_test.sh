@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
-# Searches every state of protocol.pml with Spin, and shows that each rule is needed.
+# Searches every state of protocol.pml and fifos.pml with Spin, and shows that each rule is needed.
 # shellcheck source=tests/programs/harness.sh
 source "$(dirname "$0")/../programs/harness.sh"
+
+model=protocol.pml
 
 # search OPTIMISATION DEFINITION...
 search() {
   command -v spin >/dev/null || skip "no Spin"
   local definitions=("${@:2}")
-  cp "$root/tests/model/protocol.pml" .
-  spin "${definitions[@]/#/-D}" -a protocol.pml
+  cp "$root/tests/model/$model" .
+  spin "${definitions[@]/#/-D}" -a "$model"
   cc "$1" -w -DSAFETY -DMEMLIM=4000 pan.c -o pan
   output=$(./pan -m10000 -w24) || true
 }
@@ -65,5 +67,51 @@ test_with_an_opening_barrier_that_only_some_count_it_fails() {
 test_with_poison_in_the_staging_area_it_is_wrong() {
   breaks "$wrong" WEAKEN=14 CALLS=2 FUSED ONE_BLOCK TIME_OUTS=1
 }
+
+fifos() { model=fifos.pml "$@"; }
+
+test_fifos_reuse_their_slots_for_every_kind_of_message() { fifos holds MESSAGES=2; }
+test_fifos_keep_requests_open_across_kernels() { fifos holds MESSAGES=2 REQUESTS; }
+test_fifos_serve_open_requests_in_every_block() { fifos holds BLOCKS=2 REQUESTS WHOLE_MOVES; }
+test_fifos_serve_open_requests_in_a_ring() { fifos holds RANKS=3 REQUESTS WHOLE_MOVES; }
+test_fifos_fail_both_ends_of_a_mismatch() { fifos holds BLOCKS=2 MESSAGES=2 ONE_WAY MISMATCH; }
+test_fifos_let_either_block_give_up() { fifos holds BLOCKS=2 ONE_WAY FAULTS=1; }
+test_fifos_let_a_third_rank_give_up() { fifos holds RANKS=3 SLOTS=1 FAULTS=1 WHOLE_MOVES; }
+test_fifos_let_a_rank_abort_with_open_requests() {
+  fifos holds MESSAGES=2 ONE_WAY REQUESTS FAULTS=2
+}
+test_fifos_combine_while_a_rank_gives_up() { fifos holds COMBINE FAULTS=1; }
+test_fifos_combine_among_three_ranks() { fifos holds COMBINE RANKS=3 WHOLE_MOVES; }
+
+bad_data="$wrong is_right"
+needless_failure="$wrong .*faults>0"
+test_fifos_without_a_wait_for_credit_are_wrong() { fifos breaks "$bad_data" WEAKEN=1 ONE_WAY; }
+test_fifos_with_a_send_that_ends_once_posted_are_wrong() {
+  fifos breaks "$bad_data" WEAKEN=2 ONE_WAY
+}
+test_fifos_with_such_a_send_let_a_mismatch_succeed() {
+  fifos breaks "$wrong .*==odd_message" WEAKEN=2 ONE_WAY MISMATCH
+}
+test_fifos_without_a_look_at_the_error_word_are_wrong() {
+  fifos breaks "$bad_data" WEAKEN=3 ONE_WAY FAULTS=1
+}
+test_fifos_with_a_block_that_ends_ahead_of_its_kernel_hang() {
+  fifos breaks "$hang" WEAKEN=4 BLOCKS=2 REQUESTS LONG WHOLE_MOVES
+}
+test_fifos_with_an_open_request_read_in_place_are_wrong() {
+  fifos breaks "$bad_data" WEAKEN=5 MESSAGES=2 ONE_WAY REQUESTS FAULTS=1
+}
+test_fifos_without_signatures_are_wrong() { fifos breaks "$bad_data" WEAKEN=6 ONE_WAY MISMATCH; }
+test_fifos_with_a_fault_that_is_not_passed_on_are_wrong() {
+  fifos breaks "$bad_data" WEAKEN=7 BLOCKS=2 ONE_WAY FAULTS=1
+}
+test_fifos_that_forget_an_open_message_fail() {
+  fifos breaks "$needless_failure" WEAKEN=8 REQUESTS
+}
+test_fifos_with_credit_ahead_of_the_read_are_wrong() { fifos breaks "$bad_data" WEAKEN=9 ONE_WAY; }
+test_fifos_with_a_combine_that_leaves_a_rank_out_fail() {
+  fifos breaks "$needless_failure" WEAKEN=10 COMBINE
+}
+test_fifos_that_send_before_they_receive_hang() { fifos breaks "$hang" WEAKEN=11 COMBINE; }
 
 run_tests Model
