@@ -24,15 +24,25 @@ test_a_random_mix_is_right_on_a_gpu() {
   printed 'none wrong'
 }
 
+# Seven runs aim at each kind of call once, and fourteen with both a kill and a stop.
+struck_amid_every_kind() {
+  local kind
+  for kind in all-to-alls sends 'exchanges for experts' 'calls of sub-groups'; do
+    printed "^[1-9][0-9]* struck amid $kind"
+  done
+}
+
 test_survivors_name_a_rank_that_is_struck_at_any_moment() {
-  exits_with 0 "$soak" --ranks 3 --faults 5
-  printed '^5 runs.*: 0 went wrong, 0 things left behind'
+  exits_with 0 "$soak" --ranks 3 --faults 14
+  printed '^14 runs.*: 0 went wrong, 0 things left behind'
+  struck_amid_every_kind
 }
 
 test_survivors_on_other_nodes_name_it_too() {
   need_ucx
-  exits_with 0 "$soak" --nodes aab --faults 5
-  printed '^5 runs.*: 0 went wrong, 0 things left behind'
+  exits_with 0 "$soak" --nodes aab --faults 7
+  printed '^7 runs.*: 0 went wrong, 0 things left behind'
+  struck_amid_every_kind
 }
 
 test_a_rank_that_fails_or_a_bad_flag_fails_the_run() {

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <iostream>
 #include <set>
+#include <thread>
 
 #include "base/fail.hpp"
 #include "soak/job.hpp"
@@ -36,7 +37,7 @@ std::set<std::string> shared_objects() {
 Job start(const Plan& plan, std::uint64_t seed, std::chrono::milliseconds timeout) {
   return {plan.world.size, [&](const Bootstrap& bootstrap, Post& post) {
             const test::Rank rank(plan.world, bootstrap.rank(), [&] { return bootstrap; });
-            for (Mix mix(rank, seed, timeout);;) post.calls += mix.step();
+            for (Mix mix(rank, seed, timeout, post.activity);;) post.calls += mix.step();
           }};
 }
 
@@ -51,11 +52,42 @@ Clock::duration time_start_up(const Plan& plan) {
   return Clock::now() - begun;
 }
 
+/// The calls amid which a run strikes. With no family, it strikes at any moment.
+struct Aim {
+  unsigned family;
+  std::string_view name;
+};
+
+/// Runs take these in turn. Their number is odd, so that each meets both kills and stops.
+constexpr std::array<Aim, 7> aims{{{0, "any moment"},
+                                   {family::all_to_all, "all-to-alls"},
+                                   {family::sends, "sends"},
+                                   {0, "any moment"},
+                                   {family::experts, "exchanges for experts"},
+                                   {family::sub_group, "calls of sub-groups"},
+                                   {0, "any moment"}}};
+
 struct Fault {
   int victim;
   bool is_kill;
   Clock::duration moment;
+  Aim aim;
 };
+
+/// Halts the victim again and again, until it stands in a call that the fault aims at. False if it
+/// never does.
+bool catch_victim(Job& job, const Fault& fault) {
+  const Post& post = job.post(fault.victim);
+  const auto deadline = Clock::now() + 60s;
+  job.wait([&] { return post.calls > 0 || job.status(fault.victim); }, deadline);
+  while (Clock::now() < deadline && !post.has_failed) {
+    job.halt(fault.victim);
+    if ((post.activity & fault.aim.family) != 0) return true;
+    job.signal(fault.victim, SIGCONT);
+    std::this_thread::sleep_for(1ms);
+  }
+  return false;
+}
 
 /// An allocation may be the first to hear of the fault, and then gives it as its reason.
 bool tells_of(const Post& post, const Fault& fault) {
@@ -71,6 +103,7 @@ bool tells_of(const Post& post, const Fault& fault) {
 struct Outcome {
   std::string complaints;
   bool was_in_set_up = false;
+  unsigned families = 0;      ///< Of the calls in which the victim stood.
   Clock::duration slowest{};  ///< From the fault to the last survivor's error.
 };
 
@@ -78,6 +111,11 @@ Outcome run_once(const Plan& plan, std::uint64_t seed, const Fault& fault) {
   Job job = start(plan, seed, fault.is_kill ? timeout_for_kills : plan.timeout);
   job.wait([] { return false; }, Clock::now() + fault.moment);
   Outcome outcome;
+  if (fault.aim.family != 0 && !catch_victim(job, fault)) {
+    outcome.complaints =
+        fmt::format("\n  it was never seen there: {}", job.post(fault.victim).message.str());
+    return outcome;
+  }
   outcome.was_in_set_up = job.post(fault.victim).calls == 0;
   bool has_begun = true;  // A rank that is still starting CUDA notices nothing.
   for (int rank = 0; rank < plan.world.size; ++rank) has_begun &= job.post(rank).calls > 0;
@@ -100,6 +138,7 @@ Outcome run_once(const Plan& plan, std::uint64_t seed, const Fault& fault) {
     }
     outcome.slowest = std::max(outcome.slowest, delay);
   }
+  outcome.families = job.post(fault.victim).activity;
   return outcome;
 }
 
@@ -111,17 +150,20 @@ bool campaign(const Plan& plan, int runs) {
   std::mt19937_64 random(plan.seed);
   std::array<Clock::duration, 2> slowest{};
   int in_set_up = 0;
+  std::array<int, aims.size()> hits{};
   int bad = 0;
   for (int run = 0; run < runs; ++run) {
     const Fault fault{static_cast<int>(random() % plan.world.size), run % 2 == 0,
-                      start_up * static_cast<int>(random() % 3000) / 1000};
+                      start_up * static_cast<int>(random() % 3000) / 1000, aims[run % aims.size()]};
     const Outcome outcome = run_once(plan, random(), fault);
     in_set_up += outcome.was_in_set_up ? 1 : 0;
+    for (std::size_t i = 0; i < aims.size(); ++i)
+      hits[i] += (outcome.families & aims[i].family) != 0 ? 1 : 0;
     slowest[run % 2] = std::max(slowest[run % 2], outcome.slowest);
     if (outcome.complaints.empty()) continue;
     ++bad;
-    std::cout << fmt::format("run {}, which {} rank {}:{}\n", run,
-                             fault.is_kill ? "killed" : "stopped", fault.victim,
+    std::cout << fmt::format("run {}, which {} rank {}, aimed at {}:{}\n", run,
+                             fault.is_kill ? "killed" : "stopped", fault.victim, fault.aim.name,
                              outcome.complaints);
   }
   int left = 0;
@@ -134,6 +176,9 @@ bool campaign(const Plan& plan, int runs) {
       "{} runs, {} of them struck in set-up: {} went wrong, {} things left behind\n"
       "the slowest error came {} ms after a kill, and {} ms after a stop\n",
       runs, in_set_up, bad, left, slowest[0] / 1ms, slowest[1] / 1ms);
+  for (std::size_t i = 0; i < aims.size(); ++i) {
+    if (aims[i].family != 0) std::cout << fmt::format("{} struck amid {}\n", hits[i], aims[i].name);
+  }
   return bad + left == 0;
 }
 

@@ -102,6 +102,14 @@ void Job::signal(int rank, int number) const {
   if (!statuses_[rank]) ::kill(processes_[rank], number);
 }
 
+void Job::halt(int rank) const {
+  if (statuses_[rank]) return;
+  signal(rank, SIGSTOP);
+  siginfo_t info{};
+  if (::waitid(P_PID, processes_[rank], &info, WSTOPPED | WEXITED | WNOWAIT) != 0)
+    detail::fail_with_errno("waitid");
+}
+
 bool Job::wait(const std::function<bool()>& is_done, Clock::time_point deadline) {
   for (;;) {
     for (std::size_t rank = 0; rank < processes_.size(); ++rank) {

@@ -26,7 +26,8 @@ struct Post {
   std::atomic<std::uint64_t> gathers;
   std::array<std::array<std::byte, 1024>, 2> gathered;  ///< By parity.
   std::atomic<std::uint64_t> calls;
-  std::atomic<bool> has_failed;  ///< With the four below.
+  std::atomic<unsigned> activity;  ///< What it is doing, in the bits of its Body's choice.
+  std::atomic<bool> has_failed;    ///< With the four below.
   ErrorCode code;
   int culprit;
   Clock::time_point failed_at;
@@ -49,6 +50,8 @@ class Job {
 
   [[nodiscard]] const Post& post(int rank) const { return posts_.get()[rank]; }
   void signal(int rank, int number) const;
+  /// Stops a rank, and returns once it stands still or has ended.
+  void halt(int rank) const;
   /// Reaps ranks until `is_done`, and gives false if the deadline came first.
   bool wait(const std::function<bool()>& is_done, Clock::time_point deadline);
   /// Its wait status, once it has ended.

@@ -21,7 +21,7 @@ std::string check_layout(const std::string& layout) {
 }
 
 int run(int argc, char** argv) {
-  CLI::App app("Checks every result of a random mix of collectives, or strikes ranks amid it.",
+  CLI::App app("Checks every result of a random mix of calls, or strikes ranks amid it.",
                "ub-soak");
   Plan plan;
   std::string layout;

@@ -1,6 +1,7 @@
 ub_soak = executable(
   'ub-soak',
   'campaign.cpp',
+  'draw.cpp',
   'job.cpp',
   'main.cpp',
   'mix.cpp',

@@ -5,7 +5,6 @@
 #include "support/expectations.hpp"
 #include "support/gpu.hpp"
 #include "support/norm_trial.hpp"
-#include "support/transfer.hpp"
 
 namespace ub::soak {
 namespace {
@@ -13,13 +12,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t heap_bytes = 96 << 20;
-/// The first three are normed.
-constexpr std::array types{DataType::f32, DataType::f16, DataType::bf16,
-                           DataType::f64, DataType::i32, DataType::i64};
-
-void require(const testing::AssertionResult& result) {
-  if (!result) throw std::logic_error(std::string("a wrong result: ") + result.message());
-}
 
 UserBuffersManager make_manager(const test::Rank& rank, std::chrono::milliseconds timeout) {
   ManagerOptions options = rank.options(heap_bytes);
@@ -29,59 +21,35 @@ UserBuffersManager make_manager(const test::Rank& rank, std::chrono::millisecond
 
 }  // namespace
 
-Mix::Mix(const test::Rank& rank, std::uint64_t seed, std::chrono::milliseconds timeout)
+Mix::Mix(const test::Rank& rank, std::uint64_t seed, std::chrono::milliseconds timeout,
+         std::atomic<unsigned>& activity)
     : rank_(rank),
+      activity_(activity),
       common_(seed),
       own_(seed * 31 + rank.index() + 1),
       manager_(make_manager(rank, timeout)) {
   for (const Algorithm algorithm : {Algorithm::automatic, Algorithm::packet, Algorithm::two_shot}) {
-    comms_.emplace_back(manager_, CommunicatorOptions{.algorithm = algorithm});
+    parties_.push_back({rank, Communicator(manager_, {.algorithm = algorithm})});
   }
   // Its fused calls take the two-shot that the host would otherwise never choose.
-  comms_.push_back(test::norm_algorithms(rank).back().communicator(manager_));
+  parties_.push_back({rank, test::norm_algorithms(rank).back().communicator(manager_)});
+  // Its FIFOs are so short that small messages wait for credit. It starts no threads.
+  detail::Sizing cramped = rank.cramped_sizing();
+  cramped.fifo_bytes = 1 << 10;
+  cramped.host_blocks = cramped.host_threads = 1;
+  parties_.push_back({rank, test::sized_communicator(manager_, cramped)});
+  add_sub_groups();
 }
 
-/// Most are small, to make many calls, and the largest exceed every scratch of the host.
-std::size_t Mix::draw_count() {
-  const std::uint64_t rarity = common_() % 2048;
-  std::size_t most = rarity < 64 ? 8192 : 128;
-  if (rarity == 0) most = (1 << 20) / rank_.size();
-  return common_() % (1 + (most >> common_() % 4));
-}
-
-Mix::Call Mix::draw_call() {
-  Communicator& comm = comms_[common_() % comms_.size()];
-  const auto call_of = [&comm](auto trial, auto load) {
-    const auto held = std::make_shared<decltype(trial)>(std::move(trial));
-    return Call{[held, load](std::uint64_t seed) { load(*held, seed); },
-                [held, &comm] { held->enqueue(comm); }, [held] { require(held->verify()); }};
+/// Two divisions of the world: even and odd ranks, and rank 0 beside all others in reverse order.
+void Mix::add_sub_groups() {
+  const auto add = [this](Communicator group) {
+    parties_.push_back({rank_.within(group.world_ranks()), std::move(group), true});
   };
-  const auto reseed = [](auto& trial, std::uint64_t seed) { trial.load(seed); };
-
-  const std::uint64_t kind = common_() % 64;
-  if (kind == 0) {
-    const std::size_t rows = common_() % (common_() % 16 == 0 ? 200 : 10);
-    std::size_t hidden = common_() % 2 == 0 ? 1 + common_() % 100 : 128 * (1 + common_() % 3);
-    if (common_() % 64 == 0) hidden = 1024 << common_() % 4;
-    const DataType type = types[common_() % 3];
-    test::NormTrial trial(rank_, manager_, test::NormCase::mixed(rows, hidden, type, common_()),
-                          test::NormPlacing::mixed(rank_, own_() % 1024, own_() % 16));
-    require(trial.learn(comm));
-    trial.load();
-    return call_of(std::move(trial),
-                   [](auto& same, std::uint64_t /*seed*/) { same.load_other_rows(); });
-  }
-  if (kind < 4) {
-    return {[](std::uint64_t /*seed*/) {}, [this, &comm] { comm.barrier(rank_.stream()); }, [] {}};
-  }
-  const test::Placing placing{own_() % 2 == 0, own_() % 8 == 0, own_() % 8 == 0,
-                              own_() % 4 == 0 ? own_() % 16 : 0, own_() % 4 == 0 ? own_() % 16 : 0};
-  const test::Message message{draw_count(), types[common_() % types.size()],
-                              static_cast<ReduceOp>(common_() % 4), common_()};
-  if (kind < 36) return call_of(test::Trial(rank_, manager_, message, placing), reseed);
-  const test::Operation operation =
-      test::transfer_operations[kind % test::transfer_operations.size()];
-  return call_of(test::Transfer(rank_, manager_, operation, message, placing), reseed);
+  add(parties_.front().comm.split(rank_.index() % 2).value());
+  std::vector<int> others;
+  for (int other = rank_.size() - 1; other > 0; --other) others.push_back(other);
+  add(Communicator::of_ranks(manager_, rank_.index() == 0 ? std::vector{0} : others));
 }
 
 void Mix::diverge() {
@@ -101,14 +69,20 @@ void Mix::change_registration() {
 
 std::size_t Mix::step(bool registers) {
   std::vector<Call> calls(1 + common_() % 3);
+  unsigned families = 0;
   for (Call& call : calls) {
     diverge();
-    call = draw_call();
+    Party& party = parties_[common_() % parties_.size()];
+    call = draw_call(party, manager_, common_(), own_);
+    families |= call.families;
   }
   // A rank's replay may meet another's eager calls.
   const int rounds = rank_.on_gpu() && common_() % 8 == 0 ? 4 : 1;
   std::function<void(Stream)> run = [&](Stream /*stream*/) {
-    for (const Call& call : calls) call.enqueue();
+    for (const Call& call : calls) {
+      if (!rank_.on_gpu()) activity_ = call.families;
+      call.enqueue();
+    }
   };
   if (rounds > 1 && own_() % 4 != 0) {
     run = test::gpu::capture(rank_.stream(), [&] { run(rank_.stream()); });
@@ -118,12 +92,14 @@ std::size_t Mix::step(bool registers) {
     for (const Call& call : calls) {
       if (round > 0) call.load(common_());
     }
+    if (rank_.on_gpu()) activity_ = families;  // Any of them may be running.
     run(rank_.stream());
     if (registers) change_registration();
     // A host call that has returned has succeeded, whatever has failed since.
-    for (Communicator& comm : comms_) {
-      if (rank_.on_gpu()) comm.synchronize(rank_.stream());
+    for (Party& party : parties_) {
+      if (rank_.on_gpu()) party.comm.synchronize(rank_.stream());
     }
+    activity_ = 0;
     for (const Call& call : calls) call.verify();
   }
   return calls.size() * rounds;

@@ -15,7 +15,7 @@ struct Plan {
 
 // Each prints what it saw, and says whether all was well.
 bool soak(const Plan& plan, std::uint64_t calls);
-/// Each run kills or stops one rank at a random moment.
+/// Each run kills or stops one rank at a random moment, or amid a certain kind of call.
 bool campaign(const Plan& plan, int runs);
 
 }  // namespace ub::soak

@@ -49,7 +49,7 @@ struct Footprint {
 
 void run_rank(const Plan& plan, std::uint64_t calls, const Bootstrap& bootstrap, Post& post) {
   const test::Rank rank(plan.world, bootstrap.rank(), [&] { return bootstrap; });
-  Mix mix(rank, plan.seed, plan.timeout);
+  Mix mix(rank, plan.seed, plan.timeout, post.activity);
   const auto start = Clock::now();
   std::optional<Footprint> first;
   for (int stretch = 1; stretch <= stretches; ++stretch) {
