@@ -24,7 +24,7 @@ class Mix {
   [[nodiscard]] std::size_t graphs() const { return graphs_; }
 
  private:
-  void add_sub_groups();
+  void add_sub_groups(std::chrono::milliseconds timeout);
   /// What differs by rank: regions come and go, and now and then the rank is late.
   void diverge();
   /// Now and then, while calls are queued, registers memory or ends the registration.
