@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "support/expert_trial.hpp"
 #include "support/norm_trial.hpp"
@@ -164,7 +165,7 @@ class Draw {
     const int next = (me + distance) % ranks;
     const int previous = (me + ranks - distance) % ranks;
     // One rank may block in each call, since all of its peers' messages are open meanwhile.
-    const bool blocks = static_cast<int>(common_() % ranks) == me && !is_to_itself;
+    const bool blocks = std::cmp_equal(common_() % ranks, me) && !is_to_itself;
     Ring ring{&rank_, blocks ? Form::blocking : static_cast<Form>(own_() % 3), common_() % 8 == 0};
     for (std::uint64_t left = 1 + common_() % 3; left > 0; --left) {
       const test::Message drawn = message();

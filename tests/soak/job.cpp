@@ -24,10 +24,12 @@ std::shared_ptr<Post> share_posts(int ranks) {
   return {static_cast<Post*>(data), [bytes](Post* posts) { ::munmap(posts, bytes); }};
 }
 
-/// A rank that has ended with an error of its own is not to blame for the gather.
+/// A rank that has ended with an error of its own is not to blame for the gather. Where several
+/// are late, some may be in a roll call that waits for another, so they get the time to say so.
 void await_gather(std::span<Post> posts, std::uint64_t number, Clock::time_point deadline) {
   for (;;) {
     std::optional<int> late;
+    bool are_several_late = false;
     for (int rank = 0; std::cmp_less(rank, posts.size()); ++rank) {
       const bool has_ended = posts[rank].has_ended;
       if (posts[rank].gathers > number) continue;
@@ -35,10 +37,11 @@ void await_gather(std::span<Post> posts, std::uint64_t number, Clock::time_point
         throw Error(posts[rank].code, posts[rank].message.str(), posts[rank].culprit);
       }
       if (has_ended) throw Error(ErrorCode::peer_lost, fmt::format("rank {} has died", rank), rank);
+      are_several_late = late.has_value();
       late = rank;
     }
     if (!late) return;
-    if (Clock::now() > deadline) {
+    if (Clock::now() > deadline + (are_several_late ? 1s : 0s)) {
       throw Error(ErrorCode::timeout, fmt::format("rank {} timed out", *late), late);
     }
     std::this_thread::sleep_for(50us);

@@ -71,6 +71,13 @@ void Mix::change_registration() {
                                      : manager_.register_graph_inputs();
 }
 
+void Mix::enqueue(const std::vector<Call>& calls) {
+  for (const Call& call : calls) {
+    if (!rank_.on_gpu()) activity_ = call.families;
+    call.enqueue();
+  }
+}
+
 std::size_t Mix::step(bool registers) {
   std::vector<Call> calls(1 + common_() % 3);
   unsigned families = 0;
@@ -82,12 +89,7 @@ std::size_t Mix::step(bool registers) {
   }
   // A rank's replay may meet another's eager calls.
   const int rounds = rank_.on_gpu() && common_() % 8 == 0 ? 4 : 1;
-  std::function<void(Stream)> run = [&](Stream /*stream*/) {
-    for (const Call& call : calls) {
-      if (!rank_.on_gpu()) activity_ = call.families;
-      call.enqueue();
-    }
-  };
+  std::function<void(Stream)> run = [&](Stream /*stream*/) { enqueue(calls); };
   if (rounds > 1 && own_() % 4 != 0) {
     run = test::gpu::capture(rank_.stream(), [&] { run(rank_.stream()); });
     ++graphs_;

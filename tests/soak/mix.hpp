@@ -25,6 +25,7 @@ class Mix {
 
  private:
   void add_sub_groups(std::chrono::milliseconds timeout);
+  void enqueue(const std::vector<Call>& calls);
   /// What differs by rank: regions come and go, and now and then the rank is late.
   void diverge();
   /// Now and then, while calls are queued, registers memory or ends the registration.
