@@ -135,8 +135,9 @@ void Transfers::wait_in_turn(std::span<const Ticket> tickets, Stream stream) {
          listed[to_self], listed[from_self]);
   }
 
+  std::ranges::sort(entries, {},
+                    [](const Entry& one) { return std::pair(one.end, one.message.id); });
   // Where an earlier wait has covered them all, it may have been on another stream.
-  std::ranges::stable_sort(entries, {}, &Entry::end);
   std::ranges::max(awaited) == 0 ? core_.follow_calls(stream) : launch(entries, awaited, stream);
   for (const Entry& entry : entries) {
     if (awaited[entry.end] == 0) continue;

@@ -38,17 +38,13 @@ Mix::Mix(const test::Rank& rank, std::uint64_t seed, std::chrono::milliseconds t
   cramped.fifo_bytes = 1 << 10;
   cramped.host_blocks = cramped.host_threads = 1;
   parties_.push_back({rank, test::sized_communicator(manager_, cramped)});
-  add_sub_groups(timeout);
+  add_sub_groups();
 }
 
 /// Two divisions of the world: even and odd ranks, and rank 0 beside all others in reverse order.
-void Mix::add_sub_groups(std::chrono::milliseconds timeout) {
-  const auto add = [&](Communicator group) {
+void Mix::add_sub_groups() {
+  const auto add = [this](Communicator group) {
     parties_.push_back({rank_.within(group.world_ranks()), std::move(group), true});
-    // Only its members learn why a group's set-up has failed. The others would blame a member that
-    // waits for the culprit, so they wait here, where the bootstrap passes that member's error on.
-    test::Bytes all(rank_.size());
-    rank_.bootstrap().all_gather()(test::Bytes(1), all, 2 * timeout);
   };
   add(parties_.front().comm.split(rank_.index() % 2).value());
   std::vector<int> others;

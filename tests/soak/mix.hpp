@@ -24,8 +24,8 @@ class Mix {
   [[nodiscard]] std::size_t graphs() const { return graphs_; }
 
  private:
-  void add_sub_groups(std::chrono::milliseconds timeout);
   void enqueue(const std::vector<Call>& calls);
+  void add_sub_groups();
   /// What differs by rank: regions come and go, and now and then the rank is late.
   void diverge();
   /// Now and then, while calls are queued, registers memory or ends the registration.

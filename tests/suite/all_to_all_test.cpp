@@ -165,7 +165,7 @@ TEST_P(Peers, ARankThatIsAbsentFromAnAllToAllOrInAnotherCallIsNamed) {
       auto manager = rank.manager();
       std::optional comm =
           Communicator(manager, {.timeout = code == ErrorCode::timeout ? 500ms : 30s});
-      const auto uneven = [](int from, int to) { return few + from * to; };
+      const auto uneven = [](int from, int to) { return few + from + to; };
       const AllToAll call(rank, manager, {few}, {},
                           code == ErrorCode::mismatch ? AllToAll::Counts() : uneven);
       const Trial sum(rank, manager, {many});

@@ -326,7 +326,7 @@ TEST_P(GpuPeers, SendsAndRequestsReplayFromAGraphBetweenEagerOnes) {
       for (Parcel& parcel : batch) parcel.load(round);
       for (Parcel& parcel : opened) parcel.load(round);
       graph(rank.stream());
-      run_batch(rank, comm, {post.to(next, few, round), post.from(before, few, round)});
+      run_batch(rank, comm, {post.to(next, few), post.from(before, few)});
       for (const Parcel& parcel : batch) EXPECT_TRUE(parcel.verify());
       EXPECT_TRUE(opened[0].verify());
     }

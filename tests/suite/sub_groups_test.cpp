@@ -120,6 +120,7 @@ TEST_P(Quartet, TheSeventhGroupHasTheBlocksOfTheFirstAndASmallerGroupLessScratch
     const Communicator world(manager);
     const std::size_t with_world = manager.usage().overhead;
     std::vector<Communicator> groups;
+    groups.reserve(7);
     for (int number = 0; number < 7; ++number)
       groups.push_back(Communicator::of_ranks(manager, {rank.index() & ~1, rank.index() | 1}));
     EXPECT_EQ(detail::Access::core(groups[6])->planner().max_blocks,

@@ -89,6 +89,20 @@ void append_nvfp4(Quantized& result, std::span<const float> group, float global_
   }
 }
 
+/// A column has 4 bytes of each row: one float, or the bytes of four groups.
+Bytes in_columns(const RmsNormArguments& form, const Bytes& scales, std::byte gap) {
+  Bytes result;
+  const std::size_t pitch = scales.size() / form.rows;
+  for (std::size_t left = 0; left < pitch; left += 4) {
+    if (form.scale_stride != 0) result.resize(left * form.scale_stride, gap);
+    for (std::size_t row = 0; row < form.rows; ++row) {
+      for (std::size_t at = left; at < left + 4; ++at)
+        result.push_back(at < pitch ? scales[row * pitch + at] : std::byte{});
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 std::uint8_t to_e4m3(float value) {
@@ -167,19 +181,8 @@ Quantized quantize(const RmsNormArguments& form, float global_scale, const Bytes
 
 Bytes lay_out(const RmsNormArguments& form, const Bytes& scales, std::byte gap) {
   if (form.scale_layout == ScaleLayout::row_major || scales.empty()) return scales;
+  if (form.scale_layout != ScaleLayout::swizzled) return in_columns(form, scales, gap);
   Bytes result;
-  if (form.scale_layout != ScaleLayout::swizzled) {
-    // A column has 4 bytes of each row: one float, or the bytes of four groups.
-    const std::size_t pitch = scales.size() / form.rows;
-    for (std::size_t left = 0; left < pitch; left += 4) {
-      if (form.scale_stride != 0) result.resize(left * form.scale_stride, gap);
-      for (std::size_t row = 0; row < form.rows; ++row) {
-        for (std::size_t at = left; at < left + 4; ++at)
-          result.push_back(at < pitch ? scales[row * pitch + at] : std::byte{});
-      }
-    }
-    return result;
-  }
   // A tile is an array of 32 by 4 by 4.
   const std::size_t groups = form.hidden / group_of(form);
   for (std::size_t top = 0; top < form.rows; top += 128) {

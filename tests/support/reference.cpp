@@ -78,7 +78,8 @@ std::uint64_t reduce_element(DataType type, ReduceOp op, const std::vector<std::
   if (type == DataType::f64) return reduce_floats<double>(type, op, terms, layout);
   if (type != DataType::boolean) return reduce_floats<float>(type, op, terms, layout);
   const auto trues = static_cast<std::size_t>(std::ranges::count(terms, 1));
-  return (op == ReduceOp::sum || op == ReduceOp::max ? trues != 0 : trues == terms.size()) ? 1 : 0;
+  const std::size_t needed = op == ReduceOp::sum || op == ReduceOp::max ? 1 : terms.size();
+  return trues >= needed ? 1 : 0;
 }
 
 std::uint64_t scramble(std::uint64_t value) {

@@ -75,8 +75,8 @@ struct SendRecvKernel : OneVariant<SendRecvCall> {
       block.scratch().entry[entry::refusals] = load_relaxed(&own.entry[entry::refusals]);
       const Word found = add_locally(&call.running->started, call.key);
       const Word blocks = found & 0xffff;
-      has_failed = load_relaxed(&own.error) != 0 || found != blocks * call.key ||
-                   blocks >= static_cast<Word>(call.plan.grid);
+      const Word grid = call.plan.grid;
+      has_failed = load_relaxed(&own.error) != 0 || found != blocks * call.key || blocks >= grid;
     });
     fifos.for_each_end([&](int end) {
       FifoEnd::Progress& progress = fifos.state().ends[end].progress;

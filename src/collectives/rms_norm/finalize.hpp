@@ -84,7 +84,7 @@ struct FinalizeKernel {
   /// Any other index but -1 fails the communicator, so the kernel after this one poisons the
   /// outputs.
   UB_DEVICE static bool is_a_row(const FinalizeCall& call, std::size_t row, std::int32_t index) {
-    if (static_cast<std::uint32_t>(index) < call.expert_row_count) return true;
+    if (bits_as<std::uint32_t>(index) < call.expert_row_count) return true;
     if (index == -1) return false;
     const Word details[field::signature]{row, static_cast<Word>(index), call.expert_row_count};
     give_up_over(call.team, load_relaxed(&call.team.own->entry[entry::counter]) >> sequence_shift,

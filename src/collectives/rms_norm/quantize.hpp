@@ -121,6 +121,29 @@ UB_DEVICE void scale_for_fp4(Values<Format>& values, int first, float global_sca
   }
 }
 
+/// For `fp8_per_group` and `mxfp8`. The arguments are those of `quantize`.
+template <bool IsMx, class Format, class PutScale>
+UB_DEVICE void scale_fp8_groups(const Epilogue& epilogue, Values<Format>& values,
+                                std::uint32_t column, std::uint32_t columns, PutScale put_scale) {
+  constexpr std::uint32_t group = IsMx ? mxfp8_group : fp8_group;
+  for_each_group<group>(values, [&](int first, float amax, std::uint32_t lanes) {
+    const float scale =
+        group_scale(amax, IsMx ? 0x1p-126F : 1e-10F, IsMx || epilogue.has_power_of_two_scales);
+    const auto bits = bits_as<std::uint32_t>(scale);
+    const auto place = static_cast<std::uint32_t>(first);
+    if (place < columns && (IsMx || epilogue.has_byte_scales)) {
+      put_scale((column + place) / group, static_cast<std::uint8_t>(bits >> 23), lanes);
+    } else if (place < columns) {
+      put_scale((column + place) / group, bits, lanes);
+    }
+    const Divisor by_scale(scale);
+    UB_UNROLL
+    for (int i = first; i < first + least<int>(group, values.count); ++i) {
+      values.at[i] = by_scale.divide(values.at[i]);
+    }
+  });
+}
+
 /// The values start at `column`, and `columns` of them exist. `row_scale` is the global scale, or
 /// this row's under `fp8_per_token`. `put(codes)` and `put_scale(group, bits, lanes)` take the
 /// results. A whole worker calls this together.
@@ -137,23 +160,7 @@ UB_DEVICE void quantize(const Epilogue& epilogue, Values<Format> values, std::ui
     UB_UNROLL
     for (float& value : values.at) value *= reciprocal;
   } else if constexpr (Kind == Quantization::fp8_per_group || Kind == Quantization::mxfp8) {
-    constexpr bool is_mx = Kind == Quantization::mxfp8;
-    constexpr std::uint32_t group = is_mx ? mxfp8_group : fp8_group;
-    for_each_group<group>(values, [&](int first, float amax, std::uint32_t lanes) {
-      const float scale =
-          group_scale(amax, is_mx ? 0x1p-126F : 1e-10F, is_mx || epilogue.has_power_of_two_scales);
-      const auto bits = bits_as<std::uint32_t>(scale);
-      if (exists(first) && (is_mx || epilogue.has_byte_scales)) {
-        put_scale((column + first) / group, static_cast<std::uint8_t>(bits >> 23), lanes);
-      } else if (exists(first)) {
-        put_scale((column + first) / group, bits, lanes);
-      }
-      const Divisor by_scale(scale);
-      UB_UNROLL
-      for (int i = first; i < first + least<int>(group, values.count); ++i) {
-        values.at[i] = by_scale.divide(values.at[i]);
-      }
-    });
+    scale_fp8_groups<Kind == Quantization::mxfp8>(epilogue, values, column, columns, put_scale);
   } else if constexpr (Kind == Quantization::nvfp4) {
     for_each_group<nvfp4_group>(values, [&](int first, float amax, std::uint32_t lanes) {
       const Divisor by_largest(E2M1::largest, 1 / E2M1::largest);
