@@ -241,7 +241,7 @@ class USERBUFFERS_API Communicator {
   void barrier(Stream stream = {}, const CallOptions& options = {});
 
   /// Whether a call with these arguments and good buffers is accepted. Local, and the same on
-  /// every rank. The second form looks at no pointer, and `all_gather_rows` accepts the rows,
+  /// every rank. The second form follows no pointer, and `all_gather_rows` accepts the rows,
   /// hidden size and type of any arguments that it approves.
   [[nodiscard]] Support supports(Collective collective, std::size_t count, DataType type,
                                  const CallOptions& options = {}) const;

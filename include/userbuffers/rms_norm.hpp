@@ -33,22 +33,22 @@ enum class ScaleLayout {
   row_major = 0,
   /// At `group * scale_stride + row`. For `fp8_per_group`.
   column_major = 1,
-  /// In tiles of 128 rows by 4 groups, as block-scaled GEMMs read them. For `nvfp4` and `mxfp8`.
-  /// Tiles are in
-  /// row-major order and padded with zeros, and within one a scale is at
+  /// For `nvfp4` and `mxfp8`, as block-scaled GEMMs read them.
+  ///
+  /// Tiles of 128 rows by 4 groups are row-major and padded with zeros. Within one, a scale is at
   /// `row % 32 * 16 + row / 32 * 4 + group`.
   swizzled = 2,
-  /// For `fp8_per_group`, as DeepGEMM reads them. Scales are rounded up to powers of two, and
-  /// stored
-  /// as the E8M0 bytes of `mxfp8`. Four groups share a 32-bit word, which is padded with zeros, and
-  /// the words are column-major: a scale is at `(group / 4 * scale_stride + row) * 4 + group % 4`.
+  /// For `fp8_per_group`, as DeepGEMM reads them. Scales are rounded up to powers of two, and are
+  /// E8M0 bytes, as in `mxfp8`. Four groups share a 32-bit word, which is padded with zeros. The
+  /// words are column-major, so a scale is at
+  /// `(group / 4 * scale_stride + row) * 4 + group % 4`.
   packed = 3,
 };
 
 /// Makes a rank's partial sums from the rows that its experts have computed, in their own order:
 ///
-///     x[row] = round(sum over k of weights[row][k] * expert_rows[row_indices[row][k]] +
-///     input[row])
+///     s      = sum over k of weights[row][k] * expert_rows[row_indices[row][k]]
+///     x[row] = round(s + input[row])
 ///
 /// Each product and sum is rounded to fp32, in the order of k. Ranks need not agree on any of this.
 struct MoeFinalize {

@@ -101,9 +101,6 @@ class FusedCall {
   }
 
   void launch_with_two_norms() {
-    if (given_.sharded_residual || (given_.weight_is_f32 && given_.type != DataType::f32))
-      fail(ErrorCode::invalid_argument,
-           "a pre_weight goes with neither a sharded_residual nor weight_is_f32");
     TwoNormsCall norms{};
     const AllReduceRmsNorm::Arguments arguments{norm_, options_};
     AllReduceRmsNorm::set_sizes(norms, arguments, core_.nodes().rank(), core_.nodes().world_size());

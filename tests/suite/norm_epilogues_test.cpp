@@ -218,6 +218,11 @@ TEST_P(Pair, AFirstNormMustBeAgreedOnAndBadEpiloguesAreRefused) {
         refused([](auto& one) { one.finalize = {1, one.output, 2}; }, {"expert_rows", "overlap"}));
 
     RmsNormArguments arguments = trial.arguments();
+    EXPECT_FALSE(comm.supports({.rows = 4,
+                                .hidden = 64,
+                                .sharded_residual = true,
+                                .epsilon = 1,
+                                .pre_weight = arguments.weight}));
     if (rank.is_last()) arguments.pre_weight = arguments.weight;
     EXPECT_TRUE(fails([&] { call(rank, comm, arguments); }, ErrorCode::mismatch,
                       {"the pre_weight", "rank 1 has it"}));

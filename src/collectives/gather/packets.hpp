@@ -1,7 +1,7 @@
 #pragma once
 
-// All-gather and broadcast by packets: each rank pushes its part to every peer. In a broadcast only
-// the root has a part, and a barrier is the headers alone.
+// The gathers, broadcast and all-to-all by packets: each rank pushes its part to its receivers. In
+// a broadcast only the root has a part, and a barrier is the headers alone.
 
 #include "collectives/gather/parameters.hpp"
 #include "protocol/packet_steps.hpp"

@@ -61,6 +61,9 @@ Support AllReduceRmsNorm::check(const Arguments& call, int /*ranks*/) {
   if (!std::isnormal(arguments.epsilon) || arguments.epsilon < 0) {
     return refuse("the epsilon {} is not a positive normal number", arguments.epsilon);
   }
+  const bool has_wide_weights = arguments.weight_is_f32 && arguments.type != DataType::f32;
+  if (arguments.pre_weight != nullptr && (arguments.sharded_residual || has_wide_weights))
+    return refuse("a pre_weight goes with neither a sharded_residual nor weight_is_f32");
   const MoeFinalize& finalize = arguments.finalize;
   if (finalize.top_k < 0 || finalize.top_k > 64)
     return refuse("the finalize's top_k of {} is not from 1 to 64", finalize.top_k);
