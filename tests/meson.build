@@ -75,6 +75,7 @@ thread_tests = executable(
   'adapters/c_exchange_test.cpp',
   'adapters/c_experts_test.cpp',
   'adapters/c_groups_test.cpp',
+  'adapters/c_norm_test.cpp',
   'adapters/c_point_to_point_test.cpp',
   'adapters/c_reader_test.cpp',
   'adapters/c_registration_test.cpp',

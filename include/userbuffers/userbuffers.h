@@ -97,11 +97,17 @@ enum {
   UB_QUANTIZATION_FP8_STATIC = 1,
   UB_QUANTIZATION_FP8_PER_TOKEN = 2,
   UB_QUANTIZATION_FP8_PER_GROUP = 3,
-  UB_QUANTIZATION_NVFP4 = 4
+  UB_QUANTIZATION_NVFP4 = 4,
+  UB_QUANTIZATION_MXFP8 = 5
 };
 
 typedef int32_t ub_scale_layout;
-enum { UB_SCALES_ROW_MAJOR = 0, UB_SCALES_COLUMN_MAJOR = 1, UB_SCALES_SWIZZLED = 2 };
+enum {
+  UB_SCALES_ROW_MAJOR = 0,
+  UB_SCALES_COLUMN_MAJOR = 1,
+  UB_SCALES_SWIZZLED = 2,
+  UB_SCALES_PACKED = 3
+};
 
 /* In these five, 0 leaves the choice to the USERBUFFERS_ variable. */
 typedef int32_t ub_backend;
@@ -299,7 +305,8 @@ typedef struct ub_call_options {
   double scale; /* For UB_PREMUL_SUM alone. It has no default, so 0 multiplies by 0. */
 } ub_call_options;
 
-/* userbuffers/rms_norm.hpp has the formulas and the rules. The last four are true unless 0. */
+/* userbuffers/rms_norm.hpp has the formulas and the rules. The four members from
+ * sharded_residual on are true unless 0. */
 typedef struct ub_rms_norm_arguments {
   size_t struct_size;
   size_t rows;
@@ -322,6 +329,14 @@ typedef struct ub_rms_norm_arguments {
   int32_t weight_is_f32;
   int32_t one_plus_weight;
   int32_t power_of_two_scales;
+  const void* pre_weight;
+  /* The members of MoeFinalize. A finalize_top_k of 0 means that there is no finalize. */
+  const void* finalize_expert_rows;
+  size_t finalize_expert_row_count;
+  const int32_t* finalize_row_indices;
+  const float* finalize_weights;
+  int32_t finalize_top_k;
+  int32_t reserved;
 } ub_rms_norm_arguments;
 
 /* Collective. */

@@ -162,7 +162,14 @@ ub_rms_norm_arguments in_c(const RmsNormArguments& call) {
           number(call.sharded_residual),
           number(call.weight_is_f32),
           number(call.one_plus_weight),
-          number(call.power_of_two_scales)};
+          number(call.power_of_two_scales),
+          call.pre_weight,
+          call.finalize.expert_rows,
+          call.finalize.expert_row_count,
+          call.finalize.row_indices,
+          call.finalize.weights,
+          call.finalize.top_k,
+          0};
 }
 
 TEST_P(Pair, TheCInterfaceHasTheFusedCall) {

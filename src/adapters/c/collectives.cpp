@@ -30,7 +30,13 @@ RmsNormArguments convert(const ub_rms_norm_arguments* given) {
           .scales = arguments.scales,
           .scale_layout = static_cast<ScaleLayout>(arguments.scale_layout),
           .scale_stride = arguments.scale_stride,
-          .power_of_two_scales = arguments.power_of_two_scales != 0};
+          .power_of_two_scales = arguments.power_of_two_scales != 0,
+          .pre_weight = arguments.pre_weight,
+          .finalize = {.top_k = arguments.finalize_top_k,
+                       .expert_rows = arguments.finalize_expert_rows,
+                       .expert_row_count = arguments.finalize_expert_row_count,
+                       .row_indices = arguments.finalize_row_indices,
+                       .weights = arguments.finalize_weights}};
 }
 
 /// The caller's count for each rank.
