@@ -24,6 +24,13 @@ from userbuffers._requests import NOT_COMPILED
 
 _fakes: dict[str, Callable[..., object]] = {}
 
+# The elements that share a scale, where that is not a whole row, and the scale's dtype.
+_SCALES = {
+    "fp8_per_group": (128, torch.float32),
+    "nvfp4": (16, torch.float8_e4m3fn),
+    "mxfp8": (32, torch.float8_e8m0fnu),
+}
+
 
 def _on_one_device(operator: str, fake: Callable[..., object]) -> Callable[..., object]:
     """PyTorch runs the fake as soon as one tensor is on `meta`, which would skip a real call."""
@@ -184,27 +191,83 @@ def _quantize(
     scale_layout: str = "row_major",
     **keywords: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    quantization, scale_layout = _normalized(quantization), _normalized(scale_layout)
-    hidden = input.shape[-1]
-    rows = input.numel() // hidden
+    quantization = _normalized(quantization)
     if quantization == "nvfp4":
-        quantized = input.new_empty((*input.shape[:-1], hidden // 2), dtype=torch.uint8)
-        shape = (rows, hidden // 16)
-        if scale_layout == "swizzled":
-            shape = ((rows + 127) // 128 * 128, (hidden // 16 + 3) // 4 * 4)
-        scales = input.new_empty(shape, dtype=torch.float8_e4m3fn)
+        quantized = input.new_empty((*input.shape[:-1], input.shape[-1] // 2), dtype=torch.uint8)
     else:
         quantized = input.new_empty(input.shape, dtype=torch.float8_e4m3fn)
-        groups = hidden // 128 if quantization == "fp8_per_group" else 1
-        if quantization == "fp8_static":
-            scales = input.new_empty((0,), dtype=torch.float32)
-        elif scale_layout == "column_major":
-            scales = input.new_empty_strided(
-                (rows, groups), (1, torch.sym_max(rows, 1)), dtype=torch.float32
-            )
-        else:
-            scales = input.new_empty((rows, groups), dtype=torch.float32)
+    scales = _new_scales(input, quantization, _normalized(scale_layout))
     return quantized, scales, _new_residual(input, residual)
+
+
+@_describes("all_reduce_rms_norm_extended")
+def _extended_norm(
+    input: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    pre_weight: Tensor | None = None,
+    expert_rows: Tensor | None = None,
+    row_indices: Tensor | None = None,
+    router_weights: Tensor | None = None,
+    **keywords: object,
+) -> object:
+    sums = _partial_sums(input, expert_rows, row_indices)
+    return _fakes["all_reduce_rms_norm"](sums, weight, epsilon, residual)
+
+
+@_describes("all_reduce_rms_norm_quantize_extended")
+def _extended_quantize(
+    input: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    quantization: str,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    pre_weight: Tensor | None = None,
+    expert_rows: Tensor | None = None,
+    row_indices: Tensor | None = None,
+    router_weights: Tensor | None = None,
+    **keywords: object,
+) -> object:
+    sums = _partial_sums(input, expert_rows, row_indices)
+    quantize = _fakes["all_reduce_rms_norm_quantize"]
+    return quantize(sums, weight, epsilon, quantization, residual, **keywords)
+
+
+def _partial_sums(
+    input: Tensor | None, expert_rows: Tensor | None, row_indices: Tensor | None
+) -> Tensor:
+    if (expert_rows is None) != (row_indices is None):
+        raise RuntimeError("expert_rows and row_indices must be given together")
+    if expert_rows is not None and row_indices is not None:
+        return expert_rows.new_empty((*row_indices.shape[:-1], expert_rows.shape[-1]))
+    if input is None:
+        raise RuntimeError("input and expert_rows are both None")
+    return input
+
+
+def _new_scales(input: Tensor, quantization: str, layout: str) -> Tensor:
+    if quantization == "fp8_static":
+        return input.new_empty((0,), dtype=torch.float32)
+    hidden = input.shape[-1]
+    rows = input.numel() // hidden
+    group, dtype = _SCALES.get(quantization, (hidden, torch.float32))
+    groups = hidden // group
+    if layout == "swizzled":
+        return input.new_empty((_round_up(rows, 128), _round_up(groups, 4)), dtype=dtype)
+    if layout == "column_major":
+        return input.new_empty_strided((rows, groups), (1, torch.sym_max(rows, 1)), dtype=dtype)
+    if layout == "packed":
+        shape, strides = (rows, (groups + 3) // 4), (1, _round_up(rows, 4))
+        return input.new_empty_strided(shape, strides, dtype=torch.int32)
+    return input.new_empty((rows, groups), dtype=dtype)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
 
 
 def _normalized(choice: str) -> str:

@@ -23,6 +23,8 @@ FUNCTIONAL_FORMS = [
     "all_to_all_v",
     "all_reduce_rms_norm",
     "all_reduce_rms_norm_quantize",
+    "all_reduce_rms_norm_extended",
+    "all_reduce_rms_norm_quantize_extended",
     "dispatch",
     "combine",
     "recv",

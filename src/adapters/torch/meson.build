@@ -16,6 +16,7 @@ torch_adapter = declare_dependency(
     'memory_operators.cpp',
     'module.cpp',
     'new_tensor.cpp',
+    'norm_extended_operators.cpp',
     'norm_operands.cpp',
     'norm_operators.cpp',
     'open_requests.cpp',

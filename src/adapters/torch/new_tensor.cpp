@@ -28,6 +28,14 @@ Shape contiguous_strides(ShapeView shape) {
   return strides;
 }
 
+/// The bytes that a tensor covers, with the gap after its last row or column.
+std::size_t bytes_with_gaps(Dtype dtype, ShapeView shape, ShapeView strides) {
+  std::int64_t elements = 1;
+  for (std::size_t i = 0; i < shape.size(); ++i)
+    elements = std::max(elements, shape[i] * strides[i]);
+  return elements * dtype.size();
+}
+
 std::int32_t kind_of(int device) {
   return device < 0 ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
 }
@@ -41,8 +49,12 @@ Home home_beside(const Group& group, const Operand& input) {
 }
 
 Tensor new_tensor(Group& group, Home home, Dtype dtype, ShapeView shape, Shape strides) {
-  const std::size_t bytes = bytes_of(dtype, shape);
-  if (strides.empty()) strides = contiguous_strides(shape);
+  std::size_t bytes = bytes_of(dtype, shape);
+  if (strides.empty()) {
+    strides = contiguous_strides(shape);
+  } else if (bytes != 0) {
+    bytes = bytes_with_gaps(dtype, shape, strides);
+  }
   Region region;
   if (home != Home::pytorch) {
     const WhenFull when_full = home == Home::heap ? WhenFull::fail : WhenFull::empty;

@@ -14,8 +14,8 @@ enum class Home {
 /// never asks for the heap thus gets only tensors that PyTorch owns.
 Home home_beside(const Group& group, const Operand& input);
 
-/// Uninitialised, on the group's device and PyTorch's current stream. `strides` must be dense, and
-/// empty ones are contiguous.
+/// Uninitialised, on the group's device and PyTorch's current stream. `strides` may leave gaps but
+/// no overlaps, and empty ones are contiguous.
 Tensor new_tensor(Group& group, Home home, Dtype dtype, ShapeView shape, Shape strides = {});
 
 /// Zeroes a contiguous tensor as bytes, since PyTorch cannot fill every dtype.

@@ -9,6 +9,14 @@
 
 namespace ub::pytorch {
 
+/// What a rank's partial sums are made from: an input, the rows of its experts, or both.
+struct NormSource {
+  const std::optional<Tensor>& input;
+  const std::optional<Tensor>& expert_rows;
+  const std::optional<Tensor>& row_indices;
+  const std::optional<Tensor>& router_weights;
+};
+
 /// Collects the fused call's tensors, and checks each against the input. Call `set_norm`, then
 /// `set_quantization` if there is one, then for each result either `set_` or `new_`.
 class NormOperands {
@@ -16,9 +24,10 @@ class NormOperands {
   using Optional = std::optional<Tensor>;
 
   /// Has `fill(operands)` make those calls, launches the fused call, and gives what `fill` gave.
-  template <class Fill>
-  static auto run(Call& call, const Tensor& input, Fill fill) {
-    NormOperands operands(call, input);
+  /// `source` is the input, or a NormSource.
+  template <class Source, class Fill>
+  static auto run(Call& call, const Source& source, Fill fill) {
+    NormOperands operands(call, source);
     try {
       auto results = fill(operands);
       operands.launch();
@@ -32,6 +41,7 @@ class NormOperands {
 
   void set_norm(const Tensor& weight, double epsilon, const Optional& residual,
                 const Optional& bias, bool one_plus_weight, bool sharded_residual);
+  void set_pre_weight(const Optional& pre_weight);
   void set_quantization(std::string_view quantization, const Optional& global_scale,
                         std::string_view scale_layout, bool power_of_two_scales);
 
@@ -45,10 +55,14 @@ class NormOperands {
   [[nodiscard]] Tensor new_quantized();
   /// Empty for a quantisation that writes none.
   [[nodiscard]] Tensor new_scales();
+  /// For a call that returns no normed rows. A finalize cannot keep its sums in a sharded residual.
+  void make_room_for_sums();
 
  private:
   NormOperands(Call& call, const Tensor& input);
+  NormOperands(Call& call, const NormSource& source);
 
+  void set_finalize(const NormSource& source);
   void launch() const;
   /// The data of a tensor that must have the input's type and this shape, or null for none.
   [[nodiscard]] const void* read(std::string_view name, const Optional& tensor,
@@ -59,12 +73,20 @@ class NormOperands {
   void check_supported() const;
 
   [[nodiscard]] bool is_fp4() const { return arguments_.quantization == Quantization::nvfp4; }
+  [[nodiscard]] bool has_scale_columns() const;
+  /// Of the partial sums, and so of the normed rows.
+  [[nodiscard]] ShapeView shape() const {
+    return finalized_shape_.empty() ? input_.shape() : ShapeView(finalized_shape_);
+  }
   [[nodiscard]] Shape residual_shape() const;
   [[nodiscard]] Shape quantized_shape() const;
   [[nodiscard]] Shape scales_shape() const;
+  [[nodiscard]] Dtype scales_dtype() const;
 
   Call& call_;
-  Operand input_;
+  Operand input_;  ///< With a finalize, the experts' rows.
+  Shape finalized_shape_;
+  Optional sums_;
   RmsNormArguments arguments_;
   bool has_residual_ = false;
 };

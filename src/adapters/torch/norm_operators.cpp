@@ -3,6 +3,7 @@
 #include <string>
 #include <tuple>
 
+#include "adapters/torch/norm_extended_operators.hpp"
 #include "adapters/torch/norm_operands.hpp"
 #include "adapters/torch/operators.hpp"
 
@@ -89,6 +90,7 @@ void add_fused_collectives(CollectiveOperators& operators) {
       "str quantization, Tensor? residual=None, Tensor(c!)? residual_out=None, "
       "Tensor(d!)? output=None, Tensor? bias=None, Tensor? global_scale=None, " +
           scale_options);
+  add_extended_norms(operators, options, scale_options);
 }
 
 }  // namespace ub::pytorch

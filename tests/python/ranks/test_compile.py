@@ -28,6 +28,7 @@ def samples(manager):
     # Each token goes to every rank, so that no row of a result is left as it was.
     ids = torch.arange(ranks, device=manager.device).repeat(2, 1)
     _, received_ids, routing = ops.dispatch([], ids, ranks, 2, ranks)
+    experts = {"expert_rows": x, "row_indices": ids.int()}
     return [
         ("create_userbuffers_tensor", ((0, 3), torch.float16), {}),
         ("linear", (x, residual, new(rows)), {}),
@@ -93,6 +94,15 @@ def samples(manager):
                 "fp8_per_token",
             ),
             {"residual_out": new(rows, HIDDEN), "output": new(rows, HIDDEN)},
+        ),
+        ("all_reduce_rms_norm_quantize", (x, *norm, "fp8_per_group"), {"scale_layout": "packed"}),
+        ("all_reduce_rms_norm_extended", (x, *norm), {"pre_weight": weight}),
+        ("all_reduce_rms_norm_extended_out", (None, new(2, HIDDEN), *norm), experts),
+        ("all_reduce_rms_norm_quantize_extended", (None, *norm, "fp8_per_token"), experts),
+        (
+            "all_reduce_rms_norm_quantize_extended_out",
+            (None, new(2, HIDDEN, dtype=torch.uint8), new(2, 8, dtype=torch.uint8), *norm, "mxfp8"),
+            {"output": new(2, HIDDEN), **experts},
         ),
     ]
 
