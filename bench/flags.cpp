@@ -113,6 +113,10 @@ void require(bool condition, const std::string& flag, const std::string& complai
 
 void check_norm(const Flags& flags) {
   const NormOptions& norm = flags.norm;
+  const std::string only_in_library =
+      " is in the library, but the benchmark has no kernel or reference for it";
+  require(norm.quantization != Quantization::mxfp8, "--quantize", "mxfp8" + only_in_library);
+  require(norm.scale_layout != ScaleLayout::packed, "--scale-layout", "packed" + only_in_library);
   require(norm.scale_layout != ScaleLayout::column_major ||
               norm.quantization == Quantization::fp8_per_group,
           "--scale-layout", "column-major needs --quantize fp8-per-group");

@@ -457,6 +457,13 @@ test_bench_refuses_flags_that_do_not_fit_the_collective() {
   done
 }
 
+test_bench_refuses_quantisations_that_it_cannot_check() {
+  exits_with 2 ranks 1 "$bench" all_reduce_rms_norm --quantize mxfp8
+  printed '^--quantize: mxfp8 is in the library, but the benchmark has no'
+  exits_with 2 ranks 1 "$bench" all_reduce_rms_norm --quantize fp8-per-group --scale-layout packed
+  printed '^--scale-layout: packed is in the library, but the benchmark has no'
+}
+
 test_bench_refuses_bad_flags_by_name() {
   exits_with 2 ranks 1 "$bench" all_of_it
   printed all_of_it
