@@ -81,6 +81,8 @@ TEST_P(Pair, TheCInterfaceHasE8M0Scales) {
     Row row(c);
     const Guarded quantized(rank, c.manager, Row::hidden);
     const Guarded scales(rank, c.manager, 4);
+    quantized.clear();
+    scales.clear();
     row.arguments.quantized = quantized.data();
     row.arguments.scales = scales.data();
     constexpr std::uint8_t scale = 127 - 6;  // 7 is 448 times 2^-6.
@@ -92,6 +94,7 @@ TEST_P(Pair, TheCInterfaceHasE8M0Scales) {
 
     row.arguments.quantization = UB_QUANTIZATION_FP8_PER_GROUP;
     row.arguments.scale_layout = UB_SCALES_PACKED;
+    scales.clear();
     ok(row.call());
     EXPECT_TRUE(scales.holds(bytes_of<std::uint8_t>({scale, 0, 0, 0})));
   });

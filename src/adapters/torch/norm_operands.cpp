@@ -40,16 +40,16 @@ NormOperands::NormOperands(Call& call, const NormSource& source)
   arguments_.type = input_.expect_type({DataType::f32, DataType::f16, DataType::bf16});
   arguments_.rows = input_.rows();
   arguments_.hidden = input_.shape().back();
-  if (source.expert_rows) {
-    set_finalize(source);
+  if (source.row_indices) {
+    set_finalize(*source.row_indices, source);
   } else {
     arguments_.input = call.read(input_);
   }
 }
 
-void NormOperands::set_finalize(const NormSource& source) {
+void NormOperands::set_finalize(const Tensor& row_indices, const NormSource& source) {
   constexpr std::int64_t most_top_k = 64;
-  const Operand indices(call_.group(), "row_indices", *source.row_indices);
+  const Operand indices(call_.group(), "row_indices", row_indices);
   indices.expect_type({DataType::i32});
   arguments_.rows = indices.rows();
   const std::int64_t top_k = indices.shape().back();

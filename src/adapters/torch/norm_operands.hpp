@@ -62,7 +62,7 @@ class NormOperands {
   NormOperands(Call& call, const Tensor& input);
   NormOperands(Call& call, const NormSource& source);
 
-  void set_finalize(const NormSource& source);
+  void set_finalize(const Tensor& row_indices, const NormSource& source);
   void launch() const;
   /// The data of a tensor that must have the input's type and this shape, or null for none.
   [[nodiscard]] const void* read(std::string_view name, const Optional& tensor,
