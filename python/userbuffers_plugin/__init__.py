@@ -1,4 +1,4 @@
-"""Runs an inference engine's tensor parallelism on userbuffers, under USERBUFFERS_PLUGIN=on.
+"""Runs an inference engine's communication on userbuffers, under USERBUFFERS_PLUGIN=on.
 
 An engine loads every installed plug-in in each of its processes. This package therefore lies beside
 `userbuffers`, whose import would load PyTorch and the native module.

@@ -23,12 +23,15 @@ class Carrier:
     all ranks decide alike, and a row takes the same path in every batch.
     """
 
-    def __init__(self, manager: userbuffers.UserBuffersManager, logger: logging.Logger) -> None:
+    def __init__(
+        self, manager: userbuffers.UserBuffersManager, logger: logging.Logger, scope: str = ""
+    ) -> None:
         self.manager = manager
         self.counts = Counts()
         self._name = manager.name
         self._ranks = manager.world_size
         self._logger = logger
+        self._scope = scope
         self._process = os.getpid()
         self._graph_inputs: userbuffers.Registration | None = None
         self.is_open = True
@@ -94,6 +97,60 @@ class Carrier:
         )
         return part.movedim(0, dim).contiguous()
 
+    def all_gather_v(self, input: Tensor, dim: int, sizes: list[int]) -> Tensor:
+        """Rank `i` gives `sizes[i]` along `dim`."""
+        self.counts.carried += 1
+        whole: Tensor = _ops.all_gather_v(input.movedim(dim, 0), sizes, group_name=self._name)
+        return whole.movedim(0, dim).contiguous()
+
+    def reduce_scatter_v(self, input: Tensor, dim: int, sizes: list[int]) -> Tensor:
+        """Rank `i` gets `sizes[i]` along `dim`."""
+        self.counts.carried += 1
+        part: Tensor = _ops.reduce_scatter_v(
+            input.movedim(dim, 0), sizes, self.manager.rank, group_name=self._name
+        )
+        return part.movedim(0, dim).contiguous()
+
+    def dispatch(
+        self, payloads: list[Tensor], ids: Tensor, experts: int, capacity: int
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The received payloads, their ids, and the routing for `combine_into`.
+
+        An engine's kernels may read every row, and need not know the id -1. So a row that no token
+        landed in is a token of zeros, whose ids start at the next rank's experts.
+        """
+        self.counts.carried += 1
+        rows, top_k = self._ranks * capacity, ids.shape[1]
+        received = [one.new_zeros(rows, *one.shape[1:]) for one in payloads]
+        received_ids = ids.new_empty(rows, top_k)
+        routing_size = self.manager.routing_size(experts, capacity, top_k)
+        routing = ids.new_empty(routing_size, dtype=torch.int64)
+        _ops.dispatch_out(
+            payloads, ids, received, received_ids, routing, experts, group_name=self._name
+        )
+        first = self.manager.owned_rows(experts).stop
+        spare_ids = torch.arange(first, first + top_k, dtype=ids.dtype, device=ids.device) % experts
+        is_spare = (received_ids < 0).all(1, keepdim=True)
+        return received, torch.where(is_spare, spare_ids, received_ids), routing
+
+    def combine_into(
+        self, output: Tensor, rows: Tensor, routing: Tensor, ids: Tensor, experts: int
+    ) -> None:
+        """`ids` are those that this rank gave to `dispatch`, on the same stream. `output` must be
+        contiguous."""
+        self.counts.carried += 1
+        _ops.combine_out(rows, output, routing, ids, experts, group_name=self._name)
+
+    def send(self, inputs: list[Tensor], peer: int) -> None:
+        """It ends only once `peer` has received them all."""
+        self.counts.carried += 1
+        _ops.send_recv(inputs, [peer] * len(inputs), [], [], group_name=self._name)
+
+    def receive_into(self, outputs: list[Tensor], peer: int) -> None:
+        """The outputs must be contiguous."""
+        self.counts.carried += 1
+        _ops.send_recv([], [], outputs, [peer] * len(outputs), group_name=self._name)
+
     def all_reduce_rms_norm(
         self,
         input: Tensor,
@@ -147,7 +204,7 @@ class Carrier:
         self.is_open = False
         atexit.unregister(self.close)
         if self.manager.rank == 0:
-            self._logger.info("userbuffers %s", self.counts)
+            self._logger.info("userbuffers%s %s", self._scope, self.counts)
         self.forget_graph_inputs()
         userbuffers.finalize(self._name)
 

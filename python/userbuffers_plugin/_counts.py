@@ -14,6 +14,11 @@ class Counts:
     declined: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     """The calls that went back to the engine, by reason."""
 
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(
+            self.carried + other.carried, self.fused + other.fused, self.declined + other.declined
+        )
+
     def as_dict(self) -> dict[str, object]:
         return {"carried": self.carried, "fused": self.fused, "declined": dict(self.declined)}
 

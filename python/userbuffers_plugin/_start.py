@@ -25,16 +25,24 @@ _UNLESS_SET = {
 _numbers = itertools.count()
 
 
-def warn_of_declining(logger: logging.Logger, objection: str) -> None:
-    logger.warning("userbuffers is not in use, and the engine runs without it: %s", objection)
+def warn_of_declining(logger: logging.Logger, objection: str, scope: str = "") -> None:
+    logger.warning(
+        "userbuffers is not in use%s, and the engine runs without it: %s", scope, objection
+    )
 
 
 def start(
-    group: dist.ProcessGroup, device: torch.device, logger: logging.Logger, objection: str | None
+    group: dist.ProcessGroup,
+    device: torch.device,
+    logger: logging.Logger,
+    objection: str | None,
+    scope: str = "",
 ) -> "Carrier | None":
     """Collective. If any rank has an objection or cannot start, one rank warns and all get None.
 
     The carrier takes all of its memory here, so call this before the engine sizes its KV cache.
+    `scope` tells a further group's lines in the log from those of tensor parallelism, as in
+    " for experts".
     """
     manager = None
     verdict = agree(group, objection or _why_library_cannot_run(device))
@@ -45,13 +53,13 @@ def start(
         if manager is not None:
             importlib.import_module("userbuffers").finalize(manager.name)
         if verdict.speaker == group.rank():
-            warn_of_declining(logger, verdict.objection)
+            warn_of_declining(logger, verdict.objection, scope)
         return None
 
     from userbuffers_plugin._carrier import Carrier
 
     assert manager is not None
-    return Carrier(manager, logger)
+    return Carrier(manager, logger, scope)
 
 
 def _why_library_cannot_run(device: torch.device) -> str | None:

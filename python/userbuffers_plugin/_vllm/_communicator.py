@@ -8,15 +8,23 @@ from userbuffers_plugin._carrier import Carrier
 from userbuffers_plugin._patching import override_methods
 
 
-class _InFront:
-    """A base class ahead of vLLM's own, which gets each declined call. The names of the parameters
-    are vLLM's, since its callers use them."""
+class WithCarrier:
+    """A base class ahead of vLLM's own, for a communicator whose carrier ends with it."""
 
     userbuffers_carrier: Carrier
 
     @property
     def _vllm(self) -> Any:
         return super()
+
+    def destroy(self) -> None:
+        self.userbuffers_carrier.close()
+        self._vllm.destroy()
+
+
+class Collectives(WithCarrier):
+    """vLLM's own class gets each declined call. The names of the parameters are vLLM's, since its
+    callers use them."""
 
     def all_reduce(self, input_: Tensor) -> Any:
         if self.userbuffers_carrier.takes(input_, to_sum=True):
@@ -44,15 +52,21 @@ class _InFront:
     ) -> Any:
         carrier = self.userbuffers_carrier
         inputs = [input_] if isinstance(input_, Tensor) else input_
-        if self._takes_parts(sizes) and all(carrier.takes(one, to_sum=False) for one in inputs):
+        if not all(carrier.takes(one, to_sum=False) for one in inputs):
+            return self._vllm.all_gatherv(input_, dim, sizes)
+        if sizes is None or _are_even(sizes):
             wholes = [carrier.all_gather(one, dim) for one in inputs]
-            return wholes[0] if isinstance(input_, Tensor) else wholes
-        return self._vllm.all_gatherv(input_, dim, sizes)
+        else:
+            wholes = [carrier.all_gather_v(one, dim, sizes) for one in inputs]
+        return wholes[0] if isinstance(input_, Tensor) else wholes
 
     def reduce_scatterv(self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None) -> Any:
-        if self._takes_parts(sizes) and self.userbuffers_carrier.takes(input_, to_sum=True):
-            return self.userbuffers_carrier.reduce_scatter(input_, dim)
-        return self._vllm.reduce_scatterv(input_, dim, sizes)
+        carrier = self.userbuffers_carrier
+        if not carrier.takes(input_, to_sum=True):
+            return self._vllm.reduce_scatterv(input_, dim, sizes)
+        if sizes is None or _are_even(sizes):
+            return carrier.reduce_scatter(input_, dim)
+        return carrier.reduce_scatter_v(input_, dim, sizes)
 
     def custom_all_gather(self, input_: Tensor) -> Tensor | None:
         """After None, the caller goes on to `all_gather`."""
@@ -63,17 +77,11 @@ class _InFront:
         carrier = self.userbuffers_carrier
         return carrier.reduce_scatter(input_, 0) if carrier.takes(input_, to_sum=True) else None
 
-    def destroy(self) -> None:
-        self.userbuffers_carrier.close()
-        self._vllm.destroy()
 
-    def _takes_parts(self, sizes: list[int] | None) -> bool:
-        if sizes is None or len(set(sizes)) == 1:
-            return True
-        self.userbuffers_carrier.decline("parts of different sizes")
-        return False
+def _are_even(sizes: list[int]) -> bool:
+    return len(set(sizes)) == 1
 
 
-def put_in_front(communicator: Any, carrier: Carrier) -> None:
+def put_in_front(communicator: Any, carrier: Carrier, methods: type[WithCarrier]) -> None:
     communicator.userbuffers_carrier = carrier
-    override_methods(communicator, _InFront)
+    override_methods(communicator, methods)

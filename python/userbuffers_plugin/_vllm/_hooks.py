@@ -31,7 +31,33 @@ NEEDED = [
     "vllm.ir.ops:fused_add_rms_norm",
 ]
 
-_COMMUNICATOR_METHODS = [
+EXPERT_GROUP = "vllm.distributed.parallel_state:get_ep_group"
+FORWARD_CONTEXT = "vllm.forward_context:get_forward_context"
+_EXPERTS = "vllm.model_executor.layers.fused_moe"
+GATHERING_EXCHANGE = (
+    f"{_EXPERTS}.prepare_finalize.naive_dp_ep:MoEPrepareAndFinalizeNaiveDPEPModular"
+)
+SET_UP_EXCHANGE = f"{GATHERING_EXCHANGE}.post_init_setup"
+QUANTIZE = f"{_EXPERTS}.prepare_finalize.naive_dp_ep:_quantize_and_setup_dispatch"
+LAY_OUT_SCALES = f"{_EXPERTS}.prepare_finalize.naive_dp_ep:_unwrap_scale_and_prepare_for_moe"
+SUM_LEFT_TO_EXCHANGE = f"{_EXPERTS}.topk_weight_and_reduce:TopKWeightAndReduceDelegate"
+WEIGHTED_SUM = f"{_EXPERTS}.topk_weight_and_reduce:TopKWeightAndReduceContiguous"
+NEEDED_FOR_EXPERTS = [
+    EXPERT_GROUP,
+    FORWARD_CONTEXT,
+    SET_UP_EXCHANGE,
+    QUANTIZE,
+    LAY_OUT_SCALES,
+    SUM_LEFT_TO_EXCHANGE,
+    WEIGHTED_SUM,
+    f"{GATHERING_EXCHANGE}.allocate_fused_expert_output",
+    "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank",
+]
+
+STAGE_GROUP = "vllm.distributed.parallel_state:get_pp_group"
+NEEDED_FOR_STAGES = [STAGE_GROUP, f"{GROUP}.send_object", f"{GROUP}.recv_object"]
+
+COLLECTIVE_METHODS = [
     "all_reduce",
     "all_gather",
     "all_gatherv",
@@ -42,17 +68,17 @@ _COMMUNICATOR_METHODS = [
 ]
 
 
-def why_unsuitable(communicator: object) -> str | None:
-    for method in _COMMUNICATOR_METHODS:
+def why_unsuitable(communicator: object, methods: list[str]) -> str | None:
+    for method in methods:
         if not hasattr(communicator, method):
             return f"vLLM's communicator, a {type(communicator).__name__}, has no {method}"
     return None
 
 
-def current_carrier() -> "Carrier | None":
-    """That of the tensor-parallel group, if the group exists and uses the plug-in."""
+def current_carrier(group_hook: str = CURRENT_GROUP) -> "Carrier | None":
+    """That of a group, by default the tensor-parallel one, if it exists and uses the plug-in."""
     try:
-        group = find(CURRENT_GROUP)()
+        group = find(group_hook)()
     except AssertionError:  # This is how vLLM says that there is no group.
         return None
     return getattr(group.device_communicator, "userbuffers_carrier", None)

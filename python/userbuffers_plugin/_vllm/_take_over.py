@@ -6,7 +6,7 @@ from typing import Any
 from userbuffers_plugin._carrier import Carrier
 from userbuffers_plugin._patching import find, wrap
 from userbuffers_plugin._vllm import _hooks
-from userbuffers_plugin._vllm._communicator import put_in_front
+from userbuffers_plugin._vllm._communicator import Collectives, put_in_front
 from userbuffers_plugin._vllm._fusion import FusionPass, fingerprint
 from userbuffers_plugin._vllm._model_helpers import take_over_helpers
 
@@ -21,7 +21,7 @@ _EARLIER_PASSES = {
 
 
 def take_over(group: Any, carrier: Carrier) -> None:
-    put_in_front(group.device_communicator, carrier)
+    put_in_front(group.device_communicator, carrier, Collectives)
     # On CPUs the compiler would otherwise trace into the carrier, and save its name and counts.
     group.use_custom_op_call = True
     _wrap_hooks()

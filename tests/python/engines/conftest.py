@@ -96,6 +96,7 @@ def configure_vllm(folder):
         VLLM_CACHE_ROOT=str(folder / "cache"),
         VLLM_CONFIG_ROOT=str(folder / "config"),
         VLLM_CPU_OMP_THREADS_BIND="nobind",
+        VLLM_CPU_SIM_MULTI_NUMA="0",  # If it is unset, each data-parallel rank needs a NUMA node.
         VLLM_DISABLE_PYNCCL="1",
         VLLM_HOST_IP="127.0.0.1",
         VLLM_NO_USAGE_STATS="1",

@@ -1,7 +1,9 @@
 """Real vLLM on CPUs, with a small Llama of random weights, against the tokens of transformers."""
 
 import concurrent.futures
+import os
 import re
+import signal
 
 import pytest
 import serving
@@ -26,10 +28,10 @@ class Vllm(serving.Server):
         return int(re.search(rf"\(Worker\S* pid=(\d+)\).*\brank={rank} local_rank", self.log)[1])
 
 
-def serve(model, log, *arguments, **variables):
+def serve(model, log, *arguments, split="tensor", **variables):
     command = [
         *("vllm", "serve", model, *arguments),
-        *("--tensor-parallel-size=2", "--dtype=float32"),
+        *(f"--{split}-parallel-size=2", "--dtype=float32"),
         *("--max-num-seqs=4", "--max-num-batched-tokens=256", "--kv-cache-memory-bytes=64M"),
         *("--no-enable-prefix-caching", '--kernel-config={"enable_jit_warmup": false}'),
         "--shutdown-timeout=30",  # By default vLLM kills its workers before they can log.
@@ -67,6 +69,48 @@ def test_vllm_on_cpus_gives_the_right_tokens_and_a_killed_worker_is_named(
             assert not answer.done()
         server.check_that_a_killed_worker_is_named()
         assert answer.exception(60) or not answer.result().ok
+
+
+def test_two_pipeline_stages_give_the_right_tokens_and_none_once_a_stage_is_killed(
+    model, expected, tmp_path
+):
+    with (
+        concurrent.futures.ThreadPoolExecutor() as clients,
+        serve(
+            model, tmp_path / "log", "--enforce-eager", split="pipeline", USERBUFFERS_PLUGIN="on"
+        ) as server,
+    ):
+        # Requests that come at different times keep both stages busy at once.
+        answers = [clients.submit(server.generate, [one], TOKENS) for one in 3 * PROMPTS]
+        assert [answer.result()[0] for answer in answers] == 3 * expected
+        assert len(re.findall("carries the tensors between pipeline stages", server.log)) == 1
+        first, second = server.counts()
+        assert first == second
+        assert first["carried"] >= TOKENS
+
+        answer = clients.submit(server.complete, PROMPTS, 4000)
+        while server.counts()[0]["carried"] == first["carried"]:
+            assert not answer.done()
+        os.kill(server.process_id_of(1), signal.SIGKILL)
+        assert answer.exception(60) or not answer.result().ok
+        server.process.wait(120)
+
+
+def test_a_mixtral_that_is_split_by_expert_gives_the_right_tokens(tmp_path):
+    model = serving.save_model(tmp_path / "mixtral", "mixtral")
+    expected = serving.tokens_of_transformers(model)
+    arguments = ["--enforce-eager", "--enable-expert-parallel", "--api-server-count=1"]
+    variables = {"USERBUFFERS_PLUGIN": "on", "TEST_PLAIN_EXPERTS": "1"}
+    with serve(model, tmp_path / "log", *arguments, split="data", **variables) as server:
+        assert server.generate(PROMPTS, TOKENS) == expected
+        assert server.generate(PROMPTS[:1], TOKENS) == expected[:1]  # One rank has no request.
+        assert len(re.findall("carries the dispatches and combines", server.log)) == 1
+        counts = server.counts()[0]
+        assert counts["carried"] >= 2 * TOKENS * 2 * LAYERS
+        assert counts["declined"] == {}
+        server.stop()
+    assert "userbuffers for experts carried" in server.log
+    assert "this worker ends" not in server.log
 
 
 def test_compiled_vllm_fuses_every_norm_whatever_its_cache_holds(model, expected, tmp_path):

@@ -70,6 +70,17 @@ def test_even_parts_are_carried_by_every_method(group, counts):
     assert counts.carried == 6
 
 
+@pytest.mark.parametrize("sizes", [[3, 1], [0, 700]])
+def test_parts_of_different_sizes_are_carried(group, counts, sizes):
+    rank, inputs = group.rank, parts(sum(sizes), 5)
+    mine, part = inputs[0].split(sizes)[rank], sum(inputs).split(sizes)[rank]
+    assert torch.equal(group.all_gatherv(mine, sizes=sizes), inputs[0])
+    assert torch.equal(group.all_gatherv([mine, mine > 9], sizes=sizes)[1], inputs[0] > 9)
+    assert torch.equal(group.reduce_scatterv(inputs[rank], 0, sizes), part)
+    assert torch.equal(group.reduce_scatterv(inputs[rank].t(), -1, sizes), part.t())
+    assert counts.as_dict() == {"carried": 5, "fused": 0, "declined": {}}
+
+
 def test_a_declined_sum_goes_to_vllm_and_is_counted_with_its_reason(group, counts):
     inputs = parts(7, dtype=torch.uint8)
     mine = inputs[group.rank].clone()

@@ -235,7 +235,7 @@ def test_the_cache_serves_a_graph_only_to_the_code_that_built_it(
     assert torch.equal(run(tmp_path)[0], cold)
     assert graphs_in(tmp_path) == 2
 
-    monkeypatch.setattr("userbuffers_plugin._vllm._objection_to", lambda group: "it is off")
+    monkeypatch.setattr("userbuffers_plugin._vllm._objection", lambda *_: "it is off")
     stock, is_fused = run(tmp_path)
     assert not is_fused
     assert graphs_in(tmp_path) == 3

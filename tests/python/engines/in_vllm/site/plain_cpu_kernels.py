@@ -48,6 +48,8 @@ def combine_sampled_and_draft_tokens_cpu(ids, slots, sampled, starts, lengths, p
 def post_update_cpu(
     slots, computed, last, _bins, sampled, counts, _rejected, starts, history, total
 ):
+    if starts is None:  # An earlier stage has counted its computed tokens already.
+        starts = torch.zeros(len(slots) + 1, dtype=torch.int32)
     for index, slot, tokens in requests_of(slots, starts):
         if slot < 0:
             continue
@@ -78,9 +80,15 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
         ).transpose(0, 1)
 
 
+def dynamic_per_token_scaled_fp8_quant(output, rows, scales, _limit):
+    scales.copy_(rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / torch.finfo(output.dtype).max)
+    output.copy_(rows / scales)
+
+
 OPERATORS = {
     **{name: value for name, value in dict(globals()).items() if name.endswith("_cpu")},
     "cpu_attn_reshape_and_cache": cpu_attn_reshape_and_cache,
+    "dynamic_per_token_scaled_fp8_quant": dynamic_per_token_scaled_fp8_quant,
     "gumbel_sample_cpu": lambda logits, *_: logits.argmax(-1),
     "get_scheduler_metadata": lambda *_, **__: torch.empty(0),
     "init_cpu_memory_env": lambda nodes: None,
