@@ -39,8 +39,8 @@ struct Recv {
 inline constexpr std::size_t max_open_transfers = 1024;
 
 /// A send or receive that is open until `Communicator::wait` takes it. Its buffer must stay until
-/// then. Destroying one that no wait has covered aborts its communicator, since the peer would otherwise be matched
-/// with a later message.
+/// then. Destroying one that no wait has covered aborts its communicator, since the peer would
+/// otherwise be matched with a later message.
 class USERBUFFERS_API Request {
  public:
   Request() noexcept = default;
