@@ -117,9 +117,10 @@ void CommunicatorCore::consult_tuning_table(Group& group) {
 }
 
 std::size_t CommunicatorCore::fifo_offset() const {
-  return team_.staging_offset() + (nodes().are_several()
-                                       ? internode_staging_bytes(planner_, nodes())
-                                       : team_.size * team_.section_bytes);
+  const std::size_t staging_bytes = nodes().are_several()
+                                        ? internode_staging_bytes(planner_, nodes())
+                                        : team_.size * team_.section_bytes;
+  return round_up(team_.staging_offset() + staging_bytes, cut_bytes);
 }
 
 void CommunicatorCore::map_workspaces(Group& group, std::size_t fifo_bytes) {
