@@ -107,14 +107,14 @@ class Fifos {
 
   /// Moves chunks until no end is awaited. False if the communicator has failed.
   template <concepts::Flow Flow>
-  UB_DEVICE bool run(const Flow& flow) const {
+  [[nodiscard]] UB_DEVICE bool run(const Flow& flow) const {
     return run_while(flow, [] { return false; });
   }
 
   /// The same, and also for as long as `goes_on()`, which one thread asks. That has to be for the
   /// sake of another block, whose wait has a deadline.
   template <concepts::Flow Flow, class GoesOn>
-  UB_DEVICE bool run_while(const Flow& flow, GoesOn goes_on) const {
+  [[nodiscard]] UB_DEVICE bool run_while(const Flow& flow, GoesOn goes_on) const {
     UB_NO_UNROLL
     for (Outlook outlook{}; await_a_move(flow, goes_on, outlook);) {
       if (!outlook.can_move) return true;
@@ -153,7 +153,7 @@ class Fifos {
   /// The acquire, and the barrier after it, order the block's accesses to a slot behind those that
   /// the other end has counted.
   template <class Flow, class GoesOn>
-  UB_DEVICE Outlook look(const Flow& flow, GoesOn goes_on) const {
+  [[nodiscard]] UB_DEVICE Outlook look(const Flow& flow, GoesOn goes_on) const {
     FifoState& fifos = state();
     for_each_end(
         [&](int end) { fifos.other_counts[end] = load_acquire(fifos.ends[end].other_count); });
@@ -169,7 +169,8 @@ class Fifos {
 
   /// The block waits as one, for any of its ends. One thread judges the wait for all.
   template <class Flow, class GoesOn>
-  UB_DEVICE bool await_a_move(const Flow& flow, GoesOn goes_on, Outlook& outlook) const {
+  [[nodiscard]] UB_DEVICE bool await_a_move(const Flow& flow, GoesOn goes_on,
+                                            Outlook& outlook) const {
     const auto is_stuck = [&] {
       outlook = look(flow, goes_on);
       return outlook.must_go_on && !outlook.can_move ? 1U : 0U;
@@ -207,7 +208,7 @@ class Fifos {
   /// Writes the header of each chunk that leaves, and checks that of each that has come. No data is
   /// read before all of them have passed.
   template <class Flow>
-  UB_DEVICE bool exchange_headers(const Flow& flow) const {
+  [[nodiscard]] UB_DEVICE bool exchange_headers(const Flow& flow) const {
     bool has_failed = false;
     block_.spread(0, 2 * call_.fifos.ranks * ring_slots, [&](unsigned task) {
       const auto end = static_cast<int>(task / ring_slots);
@@ -238,8 +239,8 @@ class Fifos {
   }
 
   template <class Flow>
-  UB_DEVICE bool check_header(const Flow& flow, int end, std::uint32_t chunk,
-                              const Word (&signature)[field::signature]) const {
+  [[nodiscard]] UB_DEVICE bool check_header(const Flow& flow, int end, std::uint32_t chunk,
+                                            const Word (&signature)[field::signature]) const {
     const ChunkHeader& header = *state().header(end, chunk);
     Word theirs[field::signature];
     bool differs = false;
@@ -257,7 +258,7 @@ class Fifos {
 
   /// The barrier orders the block's accesses to the slots before the fence.
   template <class Flow>
-  UB_DEVICE bool publish(const Flow& flow) const {
+  [[nodiscard]] UB_DEVICE bool publish(const Flow& flow) const {
     block_.sync();
     bool has_failed = false;
     for_each_end([&](int end) {

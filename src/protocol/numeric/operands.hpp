@@ -87,7 +87,7 @@ class Operands {
   using Bits = typename Format::Bits;
   using Number = typename Format::Number;
   static constexpr int lanes = fragment_bytes / sizeof(Bits);
-  static constexpr std::uint32_t widening = sizeof(Number) / sizeof(Bits);
+  static constexpr std::uint32_t widening = sizeof(Number[lanes]) / fragment_bytes;
 
   struct Elements {
     Bits of[lanes];
