@@ -123,7 +123,7 @@ UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw,
 
 /// Those that the last rank can have in mapping memory.
 std::vector<Flaw> flaws_of_mapping(const Rank& rank) {
-  const Layout layout = rank.layout();
+  const Layout& layout = rank.layout();
   if (std::ranges::count(layout, layout.back()) == 1) return {Flaw::create};
   return {Flaw::create, Flaw::share, Flaw::map};
 }
