@@ -16,11 +16,15 @@ auto among_members(ManagerCore& manager, const Roster& roster, Steps steps) {
     Group group = manager.group_of(roster);
     return steps(group);
   } catch (const Error& error) {
-    const std::optional<int> rank = error.rank();
+    // A number past the members' is the local index of a culprit outside the group.
+    const std::optional<int> number = error.rank();
+    const bool is_member = number && *number < std::ssize(roster.members());
+    std::optional<int> world_rank;
+    if (number) world_rank = is_member ? roster.members()[*number] : roster.world_rank_at(*number);
     const Error named(
         error.code(),
         fmt::format("in the group of the world ranks {}: {}", roster.describe(), error.what()),
-        rank ? std::optional(roster.members()[*rank]) : std::nullopt, rank);
+        world_rank, is_member ? number : std::nullopt);
     // Ranks outside the group hear of the cause in this way. Otherwise they would blame this rank,
     // once it has given up and left.
     if (error.code() == ErrorCode::peer_lost || error.code() == ErrorCode::timeout)
