@@ -38,8 +38,17 @@ TEST(Nodes, AreNumberedByTheirLowestRanksAndIndexTheirOwnFirst) {
   EXPECT_EQ(nodes.describe(), "0 4 | 1 3 5 | 2");
   EXPECT_EQ(nodes.local_index_of(3), 1);
   EXPECT_EQ(nodes.rank_at(3), 0);
+  EXPECT_EQ(nodes.local_mask_of(0b100001), 0b001100U);
   EXPECT_EQ(detail::Roster(nodes).local_mask_of(0b100001), 0b001100U);
   EXPECT_EQ(detail::Roster(nodes).world_ranks_at(0b001100), 0b100001U);
+}
+
+TEST(Roster, SetUpCanNameEveryWorldRankAlsoOutsideTheGroup) {
+  const detail::Roster roster(detail::Nodes(std::array{0, 1, 0, 1}, 3), {2, 3});
+  for (int world_rank = 0; const int set_up_rank : {2, 3, 0, 1}) {
+    EXPECT_EQ(roster.set_up_rank_of(world_rank), set_up_rank);
+    EXPECT_EQ(roster.world_rank_of(set_up_rank), world_rank++);
+  }
 }
 
 TEST(Nodes, CounterpartsAreMutual) {

@@ -50,6 +50,15 @@ std::optional<int> Roster::group_rank_of(int world_rank) const {
   return static_cast<int>(found - members_.begin());
 }
 
+int Roster::set_up_rank_of(int world_rank) const {
+  const int known = std::clamp(world_rank, 0, ranks_in_world() - 1);
+  return group_rank_of(known).value_or(local_index_of(known));
+}
+
+int Roster::world_rank_of(int set_up_rank) const {
+  return set_up_rank < std::ssize(members_) ? members_[set_up_rank] : world_rank_at(set_up_rank);
+}
+
 int Roster::local_index_of(int world_rank) const {
   return static_cast<int>(std::ranges::find(by_local_index_, world_rank) - by_local_index_.begin());
 }

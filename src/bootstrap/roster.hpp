@@ -30,6 +30,10 @@ class Roster {
   [[nodiscard]] int ranks_in_world() const { return static_cast<int>(by_local_index_.size()); }
 
   [[nodiscard]] std::optional<int> group_rank_of(int world_rank) const;
+  /// The errors of set-up number ranks within the group. There a culprit outside the group goes by
+  /// its local index, which is higher than any member's rank. `world_rank` may come from a peer.
+  [[nodiscard]] int set_up_rank_of(int world_rank) const;
+  [[nodiscard]] int world_rank_of(int set_up_rank) const;
   [[nodiscard]] int local_index_of(int world_rank) const;
   [[nodiscard]] int world_rank_at(int local_index) const { return by_local_index_[local_index]; }
   /// These turn a bit for each world rank into a bit for each local index, and back.

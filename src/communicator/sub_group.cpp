@@ -16,15 +16,12 @@ auto among_members(ManagerCore& manager, const Roster& roster, Steps steps) {
     Group group = manager.group_of(roster);
     return steps(group);
   } catch (const Error& error) {
-    // A number past the members' is the local index of a culprit outside the group.
-    const std::optional<int> number = error.rank();
-    const bool is_member = number && *number < std::ssize(roster.members());
     std::optional<int> world_rank;
-    if (number) world_rank = is_member ? roster.members()[*number] : roster.world_rank_at(*number);
+    if (const auto rank = error.rank()) world_rank = roster.world_rank_of(*rank);
     const Error named(
         error.code(),
         fmt::format("in the group of the world ranks {}: {}", roster.describe(), error.what()),
-        world_rank, is_member ? number : std::nullopt);
+        world_rank, world_rank ? roster.group_rank_of(*world_rank) : std::nullopt);
     // Ranks outside the group hear of the cause in this way. Otherwise they would blame this rank,
     // once it has given up and left.
     if (error.code() == ErrorCode::peer_lost || error.code() == ErrorCode::timeout)
@@ -37,13 +34,11 @@ auto among_members(ManagerCore& manager, const Roster& roster, Steps steps) {
 
 std::shared_ptr<CommunicatorCore> make_sub_group(const std::shared_ptr<ManagerCore>& manager,
                                                  const std::vector<int>& members,
-                                                 const CommunicatorOptions& options,
-                                                 const std::optional<Sizing>& sizing) {
+                                                 const CommunicatorOptions& options) {
   const Roster roster(manager->nodes(), members);
-  const Sizing usual = sub_group_sizing(manager->placement().backend, roster.nodes().world_size());
+  const Sizing sizing = sub_group_sizing(manager->placement().backend, roster.nodes().world_size());
   return among_members(*manager, roster, [&](Group& group) {
-    return make_fork_safe<CommunicatorCore>(manager, roster, group, options,
-                                            sizing.value_or(usual));
+    return make_fork_safe<CommunicatorCore>(manager, roster, group, options, sizing);
   });
 }
 

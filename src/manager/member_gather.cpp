@@ -12,21 +12,6 @@
 #include "base/stopwatch.hpp"
 
 namespace ub::detail {
-namespace {
-
-/// Set-up numbers ranks within its group. A culprit outside it goes by its local index, which is
-/// higher than any member's rank.
-int number_of(const Roster& roster, int world_rank) {
-  const int known = std::clamp(world_rank, 0, roster.ranks_in_world() - 1);
-  return roster.group_rank_of(known).value_or(roster.local_index_of(known));
-}
-
-int world_rank_of(const Roster& roster, int number) {
-  return number < std::ssize(roster.members()) ? roster.members()[number]
-                                               : roster.world_rank_at(number);
-}
-
-}  // namespace
 
 /// What a Notice holds. Its topic is its number.
 struct MemberGather::Piece {
@@ -52,7 +37,7 @@ void MemberGather::check_not_withdrawn(const Roster& roster) const {
   if (const auto why = attendance_->withdrawal()) {
     throw Error(why->code(),
                 fmt::format("{}; since then, set-up calls need a new manager", why->what()),
-                number_of(roster, why->rank().value_or(rank_)));
+                roster.set_up_rank_of(why->rank().value_or(rank_)));
   }
 }
 
@@ -74,8 +59,7 @@ void MemberGather::all_gather(const Roster& roster, std::span<const std::byte> m
   } catch (const Error& error) {
     awaited_ = 0;
     const std::optional<int> rank = error.rank();
-    attendance_->withdraw(
-        {error.code(), error.what(), rank ? world_rank_of(roster, *rank) : rank_});
+    attendance_->withdraw({error.code(), error.what(), rank ? roster.world_rank_of(*rank) : rank_});
     throw;
   } catch (...) {
     awaited_ = 0;
@@ -146,7 +130,7 @@ bool MemberGather::take(const Roster& roster, int rank, const Piece& mine, Piece
     throw Error(code_from_peer(theirs.error_code),
                 fmt::format("{} has given up: {}", roster.name_of(member),
                             std::bit_cast<Piece::Reason>(theirs.bytes).str()),
-                number_of(roster, theirs.culprit));
+                roster.set_up_rank_of(theirs.culprit));
   }
   if (theirs.group == mine.group) return true;
   throw Error(ErrorCode::mismatch,
