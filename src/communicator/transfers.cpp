@@ -68,9 +68,10 @@ void Transfers::run(std::span<const Send> sends, std::span<const Recv> recvs, St
   if (sends.empty() && recvs.empty()) return core_.check();
   WaitHook::check_not_inside();
   const std::scoped_lock turn(wait_mutex_);
-  const std::vector<Ticket> tickets = add(capture_of(stream), entries_of(sends, recvs, stream));
+  const std::uint64_t capture = capture_of(stream);
+  const std::vector<Ticket> tickets = add(capture, entries_of(sends, recvs, stream));
   try {
-    wait_in_turn(tickets, stream);
+    wait_in_turn(tickets, capture, stream);
   } catch (...) {
     for (const Ticket& ticket : tickets) drop(ticket);
     throw;
@@ -103,11 +104,11 @@ void Transfers::count_request(int end, int change, Stream stream) {
 void Transfers::wait(std::span<const Ticket> tickets, Stream stream) {
   WaitHook::check_not_inside();
   const std::scoped_lock turn(wait_mutex_);
-  wait_in_turn(tickets, stream);
+  wait_in_turn(tickets, capture_of(stream), stream);
 }
 
-void Transfers::wait_in_turn(std::span<const Ticket> tickets, Stream stream) {
-  const std::uint64_t capture = capture_of(stream);
+void Transfers::wait_in_turn(std::span<const Ticket> tickets, std::uint64_t capture,
+                             Stream stream) {
   if (std::ranges::any_of(tickets, [&](const Ticket& one) { return one.capture != capture; })) {
     fail(ErrorCode::invalid_argument,
          "a request must be waited for in the capture in which it was opened, and an eager one "
@@ -138,7 +139,8 @@ void Transfers::wait_in_turn(std::span<const Ticket> tickets, Stream stream) {
   std::ranges::sort(entries, {},
                     [](const Entry& one) { return std::pair(one.end, one.message.id); });
   // Where an earlier wait has covered them all, it may have been on another stream.
-  std::ranges::max(awaited) == 0 ? core_.follow_calls(stream) : launch(entries, awaited, stream);
+  std::ranges::max(awaited) == 0 ? core_.follow_calls(stream)
+                                 : launch(entries, awaited, capture, stream);
   for (const Entry& entry : entries) {
     if (awaited[entry.end] == 0) continue;
     --awaited[entry.end];
@@ -148,12 +150,12 @@ void Transfers::wait_in_turn(std::span<const Ticket> tickets, Stream stream) {
 }
 
 void Transfers::launch(const Entries& entries, std::span<const std::uint16_t> awaited,
-                       Stream stream) {
+                       std::uint64_t capture, Stream stream) {
   Prepared<SendRecv> call{};
   CallBuilder builder = core_.builder_of(call, stream);
   plan_by_fifos(core_, core_.fifos().for_transfers, call);
   call.running = core_.fifos().running;
-  call.is_captured = capture_of(stream) != 0;
+  call.is_captured = capture != 0;
   std::ranges::copy(awaited, call.awaited);
   std::vector<Message> messages;
   for (const Entry& entry : entries) {

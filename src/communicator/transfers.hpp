@@ -60,10 +60,11 @@ class Transfers {
                                    Stream stream) const;
   /// Checks them against those that are open, and adds all of them or none.
   std::vector<Ticket> add(std::uint64_t capture, Entries entries);
-  /// It needs the `wait_mutex_`.
-  void wait_in_turn(std::span<const Ticket> tickets, Stream stream);
+  /// It needs the `wait_mutex_`. `capture` is that of `stream`.
+  void wait_in_turn(std::span<const Ticket> tickets, std::uint64_t capture, Stream stream);
   void count_request(int end, int change, Stream stream);
-  void launch(const Entries& entries, std::span<const std::uint16_t> awaited, Stream stream);
+  void launch(const Entries& entries, std::span<const std::uint16_t> awaited, std::uint64_t capture,
+              Stream stream);
 
   CommunicatorCore& core_;
   /// Held from opening a batch, or taking a kernel's list, until what it has waited for is closed.
