@@ -34,16 +34,14 @@ inline bool is_barrier(Operation operation) { return traits_of(operation).size =
 inline bool is_norm(Operation operation) {
   return traits_of(operation).size == Size::rows && traits_of(operation).reduces();
 }
-inline bool has_parts(Operation operation) {
-  return traits_of(operation).has_parts() && !is_moe(operation);
-}
+inline bool has_parts(Operation operation) { return traits_of(operation).has_parts(); }
 /// `sendrecv`, in which each rank sends to the next.
 inline bool is_ring(Operation operation) {
   return traits_of(operation).size == Size::counts && !has_parts(operation);
 }
 /// Whether what a rank gets from a peer is meant for that rank alone.
 inline bool is_pairwise(Operation operation) {
-  return is_ring(operation) || (has_parts(operation) && traits_of(operation).has(Holds::per_peer));
+  return is_ring(operation) || traits_of(operation).has(Holds::per_peer);
 }
 inline bool has_in_place_form(Operation operation) {
   return !is_barrier(operation) && !is_pairwise(operation) && !is_moe(operation);

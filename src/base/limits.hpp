@@ -20,4 +20,9 @@ inline constexpr std::size_t max_bytes = std::size_t{1} << 48;
 /// gap means that the process did not run.
 inline constexpr long longest_tick_nanoseconds = 50'000'000;
 
+/// Of a mixture of experts: a rank's tokens, all ranks' experts, and a token's experts.
+inline constexpr std::size_t max_tokens = 1 << 20;
+inline constexpr int max_experts = 1 << 20;
+inline constexpr int max_top_k = 64;
+
 }  // namespace ub::detail

@@ -11,17 +11,6 @@
 namespace ub::detail {
 namespace {
 
-/// A message of `parts` times `count` elements.
-Support judge_size(std::size_t parts, std::size_t count, DataType type) {
-  if (!is_known(type)) return refuse("{} is not a DataType", name_of(type));
-  const std::size_t most_elements = max_bytes / size_in_bytes(type, 2) * 2;
-  if (parts != 0 && count > most_elements / parts) {
-    return refuse("a count of {}{} {} elements overflows the limit of 2^48 bytes",
-                  parts == 1 ? "" : fmt::format("{} times ", parts), count, name_of(type));
-  }
-  return {};
-}
-
 Support judge_op(const Traits& traits, DataType type, const CallOptions& options) {
   if (std::ranges::count(traits.reduced_types, type) == 0)
     return refuse("the type {} cannot be reduced; every type but f4_e2m1 can", name_of(type));
@@ -47,10 +36,16 @@ Partition partition_of(const Traits& traits, const PlainArguments& arguments, in
 
 }  // namespace
 
-Support judge_count(std::size_t count, DataType type) {
+Support judge_count(std::size_t count, DataType type, std::size_t parts) {
   if (type == DataType::f4_e2m1 && count % 2 != 0)
     return refuse("{} f4_e2m1 elements would share bytes with what follows", count);
-  return judge_size(1, count, type);
+  if (!is_known(type)) return refuse("{} is not a DataType", name_of(type));
+  const std::size_t most_elements = max_bytes / size_in_bytes(type, 2) * 2;
+  if (parts != 0 && count > most_elements / parts) {
+    return refuse("a count of {}{} {} elements overflows the limit of 2^48 bytes",
+                  parts == 1 ? "" : fmt::format("{} times ", parts), count, name_of(type));
+  }
+  return {};
 }
 
 Support judge_counts(std::string_view name, std::span<const std::size_t> counts, DataType type,
@@ -60,7 +55,7 @@ Support judge_counts(std::string_view name, std::span<const std::size_t> counts,
   for (const std::size_t count : counts) {
     if (Support support = judge_count(count, type); !support) return support;
   }
-  return judge_size(1, std::reduce(counts.begin(), counts.end()), type);
+  return judge_count(std::reduce(counts.begin(), counts.end()), type);
 }
 
 Support check_plain(const Traits& traits, const PlainArguments& arguments, int ranks) {
@@ -71,9 +66,8 @@ Support check_plain(const Traits& traits, const PlainArguments& arguments, int r
   if (traits.size == Size::counts) return judge_counts("counts", counts, type, ranks);
   const bool has_rows = traits.size == Size::rows;
   const std::size_t each = has_rows ? hidden : count;
-  if (Support one = judge_count(each, type); !one) return one;
   const std::size_t parts = traits.has_parts() ? ranks : 1;
-  if (Support size = judge_size(has_rows ? std::max<std::size_t>(count, 1) : parts, each, type);
+  if (Support size = judge_count(each, type, has_rows ? std::max<std::size_t>(count, 1) : parts);
       !size)
     return size;
   return judge_rank("the root", root, ranks);

@@ -21,7 +21,8 @@ struct PlainArguments {
 /// One for each rank, of parts that follow each other in a buffer. `name` is the argument's.
 Support judge_counts(std::string_view name, std::span<const std::size_t> counts, DataType type,
                      int ranks);
-Support judge_count(std::size_t count, DataType type);
+/// A message of `parts` times `count` elements.
+Support judge_count(std::size_t count, DataType type, std::size_t parts = 1);
 
 Support check_plain(const Traits& traits, const PlainArguments& arguments, int ranks);
 Partition set_plain_sizes(const Traits& traits, Call& call, const PlainArguments& arguments,

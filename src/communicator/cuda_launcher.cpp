@@ -37,8 +37,8 @@ std::set<const void*> kernels_for(const Nodes& nodes) {
     int forms = 1;
     if constexpr (requires { K::forms; }) forms = K::forms;
     for (const DataType type : traits.reduces() ? traits.reduced_types : float_types) {
-      for (const ReduceOp op :
-           {ReduceOp::sum, ReduceOp::max}) {  // All but a sum share their variants.
+      // All ops but the sum share their variants.
+      for (const ReduceOp op : {ReduceOp::sum, ReduceOp::max}) {
         for (const bool is_aligned : {false, true}) {
           for (int form = 0; form < forms; ++form) {
             const KernelKey key = key_of(traits, type, op, ranks, is_aligned, form);

@@ -3,16 +3,13 @@
 #include <algorithm>
 
 #include "communicator/prepare.hpp"
+#include "protocol/unaligned.hpp"
 
 namespace ub::detail {
 namespace {
 
 using collective::AllReduce;
 using collective::AllReduceRmsNorm;
-
-bool is_aligned(const void* pointer, std::size_t alignment = sizeof(Vector)) {
-  return reinterpret_cast<std::uintptr_t>(pointer) % alignment == 0;
-}
 
 /// One call that has a finalize, a first norm, or both.
 class FusedCall {
@@ -92,8 +89,8 @@ class FusedCall {
     finalize_.top_k = finalize.top_k;
     finalize_.rows = static_cast<std::uint32_t>(given_.rows);
     finalize_.pitch = static_cast<std::uint32_t>(pitch_);
-    finalize_.is_aligned = pitch_ % sizeof(Vector) == 0 && is_aligned(shared.data) &&
-                           is_aligned(rows.data) && is_aligned(spare_.data);
+    finalize_.is_aligned = pitch_ % sizeof(Vector) == 0 && is_aligned<Vector>(shared.data) &&
+                           is_aligned<Vector>(rows.data) && is_aligned<Vector>(spare_.data);
     finalize_.plan.grid =
         local_grid(divide_up(given_.rows * divide_up<std::size_t>(pitch_, strip_bytes),
                              core_.planner().workers_per_block(FinalizeKernel::cuda_threads)));
@@ -111,7 +108,7 @@ class FusedCall {
     for (int which = slot::output; which < slot::total; ++which)
       check_overlap(weight, {"an output", norms.buffers[which], norms.extents[which]},
                     std::nullopt);
-    norms.is_aligned = norms.is_aligned && is_aligned(weight.data);
+    norms.is_aligned = norms.is_aligned && is_aligned<Vector>(weight.data);
     norms.buffers[slot::input] = spare_.pointer();
     norms.plan.grid = local_grid(given_.rows);
 

@@ -61,12 +61,6 @@ std::int64_t capacity_of(const Call& call, const Operand& received) {
                   to_text(received.shape()), ranks));
 }
 
-void* writable(const Operand& output, Dtype dtype, ShapeView shape) {
-  output.expect(dtype, shape);
-  output.expect_contiguous();
-  return output.data();
-}
-
 /// A dispatch whose inputs have been checked, and whose outputs are still to be found.
 class Dispatch {
  public:
@@ -106,8 +100,8 @@ class Dispatch {
       arguments_.payloads[i].output = given_received(inputs_[i], operands[i]);
     }
     void* ids = given_received(exchange_.ids(), received_ids);
-    run(ids, writable(Operand(call_.group(), "routing", routing), routing_dtype(),
-                      exchange_.routing_shape()));
+    run(ids, Operand(call_.group(), "routing", routing)
+                 .writable(routing_dtype(), exchange_.routing_shape()));
   }
 
  private:
@@ -116,7 +110,7 @@ class Dispatch {
   }
 
   [[nodiscard]] void* given_received(const Operand& sent, const Operand& received) const {
-    return writable(received, sent.dtype(), sent.with_first_size(exchange_.received_rows()));
+    return received.writable(sent.dtype(), sent.with_first_size(exchange_.received_rows()));
   }
 
   void run(void* received_ids, void* routing) {
@@ -195,7 +189,7 @@ Tensor combine(Call& call, const Tensor& input, const Tensor& routing, const Ten
 void combine_out(Call& call, const Tensor& input, const Tensor& output, const Tensor& routing,
                  const Tensor& expert_ids, std::int64_t experts) {
   run_combine(call, input, routing, expert_ids, experts, [&](const Operand& rows, ShapeView shape) {
-    return writable(Operand(call.group(), "output", output), rows.dtype(), shape);
+    return Operand(call.group(), "output", output).writable(rows.dtype(), shape);
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "adapters/torch/choice.hpp"
 #include "base/arithmetic.hpp"
+#include "base/limits.hpp"
 
 namespace ub::pytorch {
 
@@ -27,19 +28,19 @@ Operand leading_operand(const Group& group, const NormSource& source) {
 
 }  // namespace
 
-NormOperands::NormOperands(Call& call, const Tensor& input)
-    : call_(call), input_(call.group(), "input", input) {
+NormOperands::NormOperands(Call& call, Operand leading) : call_(call), input_(std::move(leading)) {
   arguments_.type = input_.expect_type({DataType::f32, DataType::f16, DataType::bf16});
   arguments_.rows = input_.rows();
   arguments_.hidden = input_.shape().back();
+}
+
+NormOperands::NormOperands(Call& call, const Tensor& input)
+    : NormOperands(call, Operand(call.group(), "input", input)) {
   arguments_.input = call.read(input_);
 }
 
 NormOperands::NormOperands(Call& call, const NormSource& source)
-    : call_(call), input_(leading_operand(call.group(), source)) {
-  arguments_.type = input_.expect_type({DataType::f32, DataType::f16, DataType::bf16});
-  arguments_.rows = input_.rows();
-  arguments_.hidden = input_.shape().back();
+    : NormOperands(call, leading_operand(call.group(), source)) {
   if (source.row_indices) {
     set_finalize(*source.row_indices, source);
   } else {
@@ -48,14 +49,13 @@ NormOperands::NormOperands(Call& call, const NormSource& source)
 }
 
 void NormOperands::set_finalize(const Tensor& row_indices, const NormSource& source) {
-  constexpr std::int64_t most_top_k = 64;
   const Operand indices(call_.group(), "row_indices", row_indices);
   indices.expect_type({DataType::i32});
   arguments_.rows = indices.rows();
   const std::int64_t top_k = indices.shape().back();
-  if (top_k < 1 || top_k > most_top_k) {
+  if (top_k < 1 || top_k > detail::max_top_k) {
     indices.refuse(fmt::format("has the shape {}, but its last size must be from 1 to {}",
-                               to_text(indices.shape()), most_top_k));
+                               to_text(indices.shape()), detail::max_top_k));
   }
   finalized_shape_.assign(indices.shape().begin(), indices.shape().end());
   finalized_shape_.back() = input_.shape().back();
@@ -88,10 +88,7 @@ const void* NormOperands::read(std::string_view name, const Optional& tensor,
 
 void* NormOperands::write(std::string_view name, const Optional& tensor, ShapeView shape) const {
   if (!tensor) return nullptr;
-  const Operand operand(call_.group(), name, *tensor);
-  operand.expect(input_.dtype(), shape);
-  operand.expect_contiguous();
-  return operand.data();
+  return Operand(call_.group(), name, *tensor).writable(input_.dtype(), shape);
 }
 
 void NormOperands::set_norm(const Tensor& weight, double epsilon, const Optional& residual,

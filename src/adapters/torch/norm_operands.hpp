@@ -59,6 +59,8 @@ class NormOperands {
   void make_room_for_sums();
 
  private:
+  /// `leading` gives the dtype and the hidden size.
+  NormOperands(Call& call, Operand leading);
   NormOperands(Call& call, const Tensor& input);
   NormOperands(Call& call, const NormSource& source);
 

@@ -124,6 +124,12 @@ void Operand::expect(Dtype dtype, ShapeView shape) const {
   expect_shape(shape);
 }
 
+void* Operand::writable(Dtype dtype, ShapeView shape) const {
+  expect(dtype, shape);
+  expect_contiguous();
+  return data();
+}
+
 void Operand::expect_dimensions() const {
   if (shape_.empty()) refuse("has the shape (), but must have at least one dimension");
 }

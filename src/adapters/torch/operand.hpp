@@ -50,6 +50,8 @@ class Operand {
   /// At least one.
   void expect_dimensions() const;
   void expect_contiguous() const;
+  /// The data of an output, which must be contiguous and have this dtype and shape.
+  [[nodiscard]] void* writable(Dtype dtype, ShapeView shape) const;
 
   [[noreturn]] void refuse(std::string_view complaint) const;
 

@@ -38,10 +38,7 @@ Tensor Transfer::into_new() const {
 
 void Transfer::into(const Tensor& output) const {
   if (!has_output_) return run(nullptr);
-  const Operand to(call_.group(), "output", output);
-  to.expect(input_.dtype(), shape_);
-  to.expect_contiguous();
-  run(to.data());
+  run(Operand(call_.group(), "output", output).writable(input_.dtype(), shape_));
 }
 
 void Transfer::run(void* to) const {

@@ -4,14 +4,12 @@
 #include <array>
 
 #include "base/hash.hpp"
+#include "base/limits.hpp"
 #include "collectives/checks.hpp"
 
 namespace ub::detail {
 namespace {
 
-constexpr std::size_t most_tokens = 1 << 20;
-constexpr int most_experts = 1 << 20;
-constexpr int largest_top_k = 64;
 constexpr std::size_t largest_row_bytes = 1 << 24;
 
 /// In a signature's `count`, each member of the layout has so many bits.
@@ -74,12 +72,12 @@ void bind_tokens(CallBuilder& builder, ExpertCall& call, const ExpertLayout& lay
 }  // namespace
 
 Support judge_layout(const ExpertLayout& layout) {
-  if (layout.capacity < 1 || layout.capacity > most_tokens)
-    return refuse("a capacity of {} tokens is not from 1 to {}", layout.capacity, most_tokens);
-  if (layout.experts < 1 || layout.experts > most_experts)
-    return refuse("the number of experts, {}, is not from 1 to {}", layout.experts, most_experts);
-  if (layout.top_k < 1 || layout.top_k > largest_top_k)
-    return refuse("a top_k of {} is not from 1 to {}", layout.top_k, largest_top_k);
+  if (layout.capacity < 1 || layout.capacity > max_tokens)
+    return refuse("a capacity of {} tokens is not from 1 to {}", layout.capacity, max_tokens);
+  if (layout.experts < 1 || layout.experts > max_experts)
+    return refuse("the number of experts, {}, is not from 1 to {}", layout.experts, max_experts);
+  if (layout.top_k < 1 || layout.top_k > max_top_k)
+    return refuse("a top_k of {} is not from 1 to {}", layout.top_k, max_top_k);
   return {};
 }
 

@@ -101,10 +101,7 @@ NormBuffers buffers_of(const RmsNormArguments& arguments, const Epilogue& epilog
 
 void check_buffers(const NormBuffers& buffers) {
   for (const Buffer* buffer : buffers.read()) check_address(*buffer);
-  if (reinterpret_cast<std::uintptr_t>(buffers.global_scale.pointer()) % alignof(float) != 0) {
-    fail(ErrorCode::invalid_argument, "the global_scale ({}) is not aligned as a float is",
-         buffers.global_scale.data);
-  }
+  check_alignment(buffers.global_scale, alignof(float));
   const auto written = buffers.written();
   for (const auto* one = written.begin(); one != written.end(); ++one) {
     const Buffer& to = **one;

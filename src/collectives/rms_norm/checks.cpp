@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/limits.hpp"
 #include "collectives/checks.hpp"
 #include "collectives/rms_norm/all_reduce_rms_norm.hpp"
 
@@ -65,8 +66,8 @@ Support AllReduceRmsNorm::check(const Arguments& call, int /*ranks*/) {
   if (arguments.pre_weight != nullptr && (arguments.sharded_residual || has_wide_weights))
     return refuse("a pre_weight goes with neither a sharded_residual nor weight_is_f32");
   const MoeFinalize& finalize = arguments.finalize;
-  if (finalize.top_k < 0 || finalize.top_k > 64)
-    return refuse("the finalize's top_k of {} is not from 1 to 64", finalize.top_k);
+  if (finalize.top_k < 0 || finalize.top_k > max_top_k)
+    return refuse("the finalize's top_k of {} is not from 1 to {}", finalize.top_k, max_top_k);
   if (finalize.top_k == 0 && (finalize.expert_rows != nullptr || finalize.row_indices != nullptr))
     return refuse("a finalize is given, and its top_k is 0");
   if (finalize.expert_row_count >= max_rows)
