@@ -19,11 +19,6 @@
 namespace ub::bench {
 namespace {
 
-// The limits of an ExpertLayout.
-constexpr std::size_t most_tokens = 1 << 20;
-constexpr int most_experts = 1 << 20;
-constexpr int most_ids_of_a_token = 64;
-
 std::size_t size_from(const std::string& flag, const std::string& text) {
   const auto size = detail::parse_size(text);
   if (!size || *size > detail::max_bytes) {
@@ -138,8 +133,8 @@ void check_rows(const Flags& flags) {
 void check_moe(const Flags& flags) {
   require(flags.moe.top_k <= flags.moe.experts, "--top-k",
           fmt::format("{} is more than the {} experts", flags.moe.top_k, flags.moe.experts));
-  require(flags.most_rows() <= most_tokens, "-e",
-          fmt::format("the last size holds more than {} tokens", most_tokens));
+  require(flags.most_rows() <= detail::max_tokens, "-e",
+          fmt::format("the last size holds more than {} tokens", detail::max_tokens));
   require(flags.memory != Memory::registered, "--registered", "does not apply to moe");
 }
 
@@ -300,9 +295,9 @@ Command parse_flags(int argc, char** argv, int world_size, bool is_speaker) {
   app.add_flag("--sharded-residual", flags.norm.sharded_residual,
                "Each rank holds only its own rows of the norm's residual");
   app.add_option("--experts", flags.moe.experts, "The experts of all ranks together, for moe (256)")
-      ->check(CLI::Range(1, most_experts));
+      ->check(CLI::Range(1, detail::max_experts));
   app.add_option("--top-k", flags.moe.top_k, "The experts of a token, for moe (8)")
-      ->check(CLI::Range(1, most_ids_of_a_token));
+      ->check(CLI::Range(1, detail::max_top_k));
 
   try {
     app.parse(argc, argv);

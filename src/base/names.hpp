@@ -48,11 +48,14 @@ constexpr bool is_known(Enum value) {
   return static_cast<std::size_t>(value) < names_of(value).size();
 }
 
-/// The value that `normalized_name` stands for, if any.
+/// The value that `normalized_name` stands for, if any. It has '-' also where a name has '_'.
 template <class Enum>
 std::optional<Enum> value_named(std::string_view normalized_name) {
   constexpr auto names = names_of(Enum{});
-  const auto found = std::ranges::find(names, normalized_name);
+  const auto with_hyphens = [](char letter) { return letter == '_' ? '-' : letter; };
+  const auto found = std::ranges::find_if(names, [&](std::string_view name) {
+    return std::ranges::equal(name, normalized_name, {}, with_hyphens);
+  });
   if (found == names.end()) return std::nullopt;
   return static_cast<Enum>(found - names.begin());
 }

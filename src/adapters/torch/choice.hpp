@@ -13,11 +13,9 @@ namespace ub::pytorch {
 /// The value of an enumeration that `text` names, with '_' or '-' between its words.
 template <class Enum>
 Enum parse_choice(std::string_view argument, std::string_view text) {
-  constexpr auto names = detail::names_of(Enum{});
-  const auto found = std::ranges::find(names, detail::normalized(text), detail::normalized);
-  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  if (const auto value = detail::value_named<Enum>(detail::normalized(text))) return *value;
   std::string choices;
-  for (const std::string_view name : names) {
+  for (const std::string_view name : detail::names_of(Enum{})) {
     choices += fmt::format("{}'{}'", choices.empty() ? "" : ", ", name);
   }
   std::ranges::replace(choices, '-', '_');
