@@ -166,75 +166,48 @@ def _request(*arguments: object, **keywords: object) -> NoReturn:
     raise RuntimeError(NOT_COMPILED)
 
 
-@_describes("all_reduce_rms_norm")
+@_describes("all_reduce_rms_norm", "all_reduce_rms_norm_extended")
 def _norm(
-    input: Tensor,
+    input: Tensor | None,
     weight: Tensor,
     epsilon: float,
     residual: Tensor | None = None,
     bias: Tensor | None = None,
+    pre_weight: Tensor | None = None,
+    expert_rows: Tensor | None = None,
+    row_indices: Tensor | None = None,
+    router_weights: Tensor | None = None,
     **keywords: object,
 ) -> tuple[Tensor, Tensor]:
-    return input.new_empty(input.shape), _new_residual(input, residual)
+    sums = _partial_sums(input, expert_rows, row_indices)
+    return sums.new_empty(sums.shape), _new_residual(sums, residual)
 
 
-@_describes("all_reduce_rms_norm_quantize")
+@_describes("all_reduce_rms_norm_quantize", "all_reduce_rms_norm_quantize_extended")
 def _quantize(
-    input: Tensor,
+    input: Tensor | None,
     weight: Tensor,
     epsilon: float,
     quantization: str,
     residual: Tensor | None = None,
     bias: Tensor | None = None,
     global_scale: Tensor | None = None,
+    pre_weight: Tensor | None = None,
+    expert_rows: Tensor | None = None,
+    row_indices: Tensor | None = None,
+    router_weights: Tensor | None = None,
     *,
     scale_layout: str = "row_major",
     **keywords: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    sums = _partial_sums(input, expert_rows, row_indices)
     quantization = _normalized(quantization)
     if quantization == "nvfp4":
-        quantized = input.new_empty((*input.shape[:-1], input.shape[-1] // 2), dtype=torch.uint8)
+        quantized = sums.new_empty((*sums.shape[:-1], sums.shape[-1] // 2), dtype=torch.uint8)
     else:
-        quantized = input.new_empty(input.shape, dtype=torch.float8_e4m3fn)
-    scales = _new_scales(input, quantization, _normalized(scale_layout))
-    return quantized, scales, _new_residual(input, residual)
-
-
-@_describes("all_reduce_rms_norm_extended")
-def _extended_norm(
-    input: Tensor | None,
-    weight: Tensor,
-    epsilon: float,
-    residual: Tensor | None = None,
-    bias: Tensor | None = None,
-    pre_weight: Tensor | None = None,
-    expert_rows: Tensor | None = None,
-    row_indices: Tensor | None = None,
-    router_weights: Tensor | None = None,
-    **keywords: object,
-) -> object:
-    sums = _partial_sums(input, expert_rows, row_indices)
-    return _fakes["all_reduce_rms_norm"](sums, weight, epsilon, residual)
-
-
-@_describes("all_reduce_rms_norm_quantize_extended")
-def _extended_quantize(
-    input: Tensor | None,
-    weight: Tensor,
-    epsilon: float,
-    quantization: str,
-    residual: Tensor | None = None,
-    bias: Tensor | None = None,
-    global_scale: Tensor | None = None,
-    pre_weight: Tensor | None = None,
-    expert_rows: Tensor | None = None,
-    row_indices: Tensor | None = None,
-    router_weights: Tensor | None = None,
-    **keywords: object,
-) -> object:
-    sums = _partial_sums(input, expert_rows, row_indices)
-    quantize = _fakes["all_reduce_rms_norm_quantize"]
-    return quantize(sums, weight, epsilon, quantization, residual, **keywords)
+        quantized = sums.new_empty(sums.shape, dtype=torch.float8_e4m3fn)
+    scales = _new_scales(sums, quantization, _normalized(scale_layout))
+    return quantized, scales, _new_residual(sums, residual)
 
 
 def _partial_sums(

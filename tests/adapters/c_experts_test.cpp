@@ -6,18 +6,12 @@ namespace {
 /// Each rank has two of the experts.
 constexpr ub_expert_layout layout{sizeof layout, 2, 4, 2};
 
-template <class Id>
-Bytes ids(const std::vector<Id>& values) {
-  const auto bytes = std::as_bytes(std::span(values));
-  return {bytes.begin(), bytes.end()};
-}
-
 /// Rank 0 has a token for both ranks and a token for rank 1. Rank 1 has one token, for rank 0.
 template <class Id>
 void exchange_tokens(CRank& c, ub_data_type id_type) {
   const bool is_first = c.rank.index() == 0;
   const Guarded expert_ids(c.rank, c.manager, 4 * sizeof(Id));
-  expert_ids.load(is_first ? ids<Id>({1, 2, 3, -1}) : ids<Id>({0, 0, 9, 9}));
+  expert_ids.load(is_first ? bytes_of<Id>({1, 2, 3, -1}) : bytes_of<Id>({0, 0, 9, 9}));
   const Guarded received_ids(c.rank, c.manager, 8 * sizeof(Id));
   received_ids.clear();
   const Guarded states = is_first ? c.buffer({1, 2, 3, 4}) : c.buffer({5, 6});
@@ -39,8 +33,8 @@ void exchange_tokens(CRank& c, ub_data_type id_type) {
   dispatch.payloads[3] = {scales.data(), received_scales.data(), 4};
   dispatch.routing = routing.data();
   ok(ub_dispatch(c.comm, &dispatch, c.stream, nullptr));
-  EXPECT_TRUE(received_ids.holds(is_first ? ids<Id>({1, 2, -1, -1, 0, 0, -1, -1})
-                                          : ids<Id>({1, 2, 3, -1, -1, -1, -1, -1})));
+  EXPECT_TRUE(received_ids.holds(is_first ? bytes_of<Id>({1, 2, -1, -1, 0, 0, -1, -1})
+                                          : bytes_of<Id>({1, 2, 3, -1, -1, -1, -1, -1})));
   EXPECT_TRUE(received_states.holds(is_first ? floats({1, 2, 0, 0, 5, 6, 0, 0})
                                              : floats({1, 2, 3, 4, 0, 0, 0, 0})));
   EXPECT_TRUE(received_scales.holds(is_first ? floats({10, 0, 30, 0}) : floats({10, 20, 0, 0})));

@@ -10,12 +10,6 @@ namespace {
 static_assert(UB_QUANTIZATION_MXFP8 == static_cast<int>(Quantization::mxfp8) &&
               UB_SCALES_PACKED == static_cast<int>(ScaleLayout::packed));
 
-template <class T>
-Bytes bytes_of(const std::vector<T>& values) {
-  const auto bytes = std::as_bytes(std::span(values));
-  return {bytes.begin(), bytes.end()};
-}
-
 /// One row of a pair of ranks, in which all elements are alike. Its sum is 4.
 struct Row {
   static constexpr std::size_t hidden = 128;

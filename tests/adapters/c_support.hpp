@@ -50,6 +50,12 @@ struct CRank {
   ub_stream stream = rank.stream().handle();
 };
 
+template <class T>
+Bytes bytes_of(const std::vector<T>& values) {
+  const auto bytes = std::as_bytes(std::span(values));
+  return {bytes.begin(), bytes.end()};
+}
+
 inline Bytes floats(const std::vector<double>& values) { return encoded(DataType::f32, values); }
 
 /// On a pair of ranks: `call` is refused with `words` in its error. The ranks carry on if both made

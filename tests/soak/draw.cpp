@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "protocol/numeric/reduction.hpp"
 #include "support/expert_trial.hpp"
 #include "support/norm_trial.hpp"
 #include "support/pairwise.hpp"
@@ -11,12 +12,6 @@
 
 namespace ub::soak {
 namespace {
-
-/// The first three are normed and combined.
-constexpr std::array types{DataType::f32,    DataType::f16, DataType::bf16,    DataType::f64,
-                           DataType::i32,    DataType::i64, DataType::i8,      DataType::u8,
-                           DataType::u32,    DataType::u64, DataType::f8_e4m3, DataType::f8_e5m2,
-                           DataType::boolean};
 
 void require(const testing::AssertionResult& result) {
   if (!result) throw std::logic_error(std::string("a wrong result: ") + result.message());
@@ -91,7 +86,7 @@ class Draw {
     std::size_t most = rarity < 64 ? 8192 : 128;
     if (rarity == 0) most = (1 << 20) / rank_.size();
     most >>= common_() % 4;
-    const DataType type = one_of(types);
+    const DataType type = one_of(detail::reducible_types);
     return {common_() % (1 + most), type, one_of(test::ops_of(type)), common_()};
   }
 
@@ -120,7 +115,7 @@ class Draw {
     const std::size_t rows = common_() % most_rows;
     std::size_t hidden = common_() % 2 == 0 ? 1 + common_() % 100 : 128 * (1 + common_() % 3);
     if (common_() % 64 == 0) hidden = 1024 << common_() % 4;
-    const DataType type = types[common_() % 3];
+    const DataType type = one_of(detail::float_types);
     test::NormTrial trial(rank_, manager_, test::NormCase::mixed(rows, hidden, type, common_()),
                           test::NormPlacing::mixed(rank_, own_() % 1024, own_() % 16));
     require(trial.learn(comm_));
@@ -187,7 +182,7 @@ class Draw {
     step.layout = {1 + common_() % (rarity == 0 ? 150 : 6), 1 + static_cast<int>(common_() % 20),
                    1 + static_cast<int>(common_() % 4)};
     step.hidden = 1 + common_() % (rarity == 1 ? 8192 : 64);
-    step.type = types[common_() % 3];
+    step.type = one_of(detail::float_types);
     step.id_type = one_of(std::array{DataType::i32, DataType::i64});
     for (std::size_t& bytes : step.further_bytes) bytes = common_() % 2 == 0 ? 0 : common_() % 40;
     const auto tokens = [all = counts(rank_.size(), step.layout.capacity)](int rank) {
