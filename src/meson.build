@@ -107,6 +107,7 @@ sources = host_kernel_sources + other_kernels + files(
   'communicator/host_launcher.cpp',
   'communicator/internode_links.cpp',
   'communicator/point_to_point.cpp',
+  'communicator/polling.cpp',
   'communicator/set_up.cpp',
   'communicator/sub_group.cpp',
   'communicator/transfers.cpp',

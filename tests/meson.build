@@ -40,6 +40,7 @@ suite_objects = static_library(
   'suite/norm_epilogues_test.cpp',
   'suite/norm_test.cpp',
   'suite/point_to_point_test.cpp',
+  'suite/polling_test.cpp',
   'suite/refusals_test.cpp',
   'suite/regions_test.cpp',
   'suite/registration_test.cpp',

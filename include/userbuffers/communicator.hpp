@@ -224,8 +224,8 @@ class USERBUFFERS_API Communicator {
   void send_recv(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream = {});
 
   /// These open a send or receive, and wait for nothing. It may use its buffer after what `stream`
-  /// holds now. Open requests advance during every `wait`, `send`, `recv` and `send_recv`, and only
-  /// then. A request that is opened in a capture must be waited for in that capture.
+  /// holds now. Open requests advance during every `wait`, `poll`, `send`, `recv` and `send_recv`,
+  /// and only then. A request that is opened in a capture must be waited for in that capture.
   [[nodiscard]] Request isend(const Send& send, Stream stream = {});
   [[nodiscard]] Request irecv(const Recv& recv, Stream stream = {});
 
@@ -235,6 +235,18 @@ class USERBUFFERS_API Communicator {
   /// not open are skipped.
   void wait(std::span<Request> requests, Stream stream = {});
   void wait(Request& request, Stream stream = {}) { wait({&request, 1}, stream); }
+
+  /// The next three are for the host backend, where one thread can serve many messages with them.
+  /// They never wait for a peer, so their caller needs a deadline of its own.
+  ///
+  /// Advances all open requests a little, and closes those of `requests` that have ended. Gives
+  /// whether anything moved. A request whose peer has left before its end fails the communicator.
+  bool poll(std::span<Request> requests);
+  /// The next message from `peer`, once it has begun to arrive. Nothing while a receive from that
+  /// rank is open.
+  [[nodiscard]] std::optional<Envelope> probe(int peer);
+  /// Whether that rank's process or manager has ended. `probe` sees all that it sent before.
+  [[nodiscard]] bool has_left(int peer) const;
 
   /// What follows on `stream` starts after what came before it on every rank's, and sees what that
   /// stored into any rank's shared region. Collective.

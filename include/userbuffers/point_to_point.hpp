@@ -35,6 +35,13 @@ struct Recv {
   CallOptions options{};
 };
 
+/// What `Communicator::probe` tells of a message that no receive has taken yet.
+struct Envelope {
+  std::size_t count = 0;
+  DataType type{};
+  CallOptions options{};
+};
+
 /// How many sends and receives a communicator can have open at once, in a batch and as requests.
 inline constexpr std::size_t max_open_transfers = 1024;
 

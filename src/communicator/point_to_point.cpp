@@ -87,4 +87,22 @@ void Communicator::wait(std::span<Request> requests, Stream stream) {
   for (Request& request : requests) request = {};
 }
 
+bool Communicator::poll(std::span<Request> requests) {
+  detail::CommunicatorCore& core = *Access::core(*this);
+  const bool has_moved = core.transfers().poll();
+  for (Request& request : requests) {
+    if (request.is_open() && !core.transfers().is_open(Access::core(request)->ticket_in(core)))
+      request = {};
+  }
+  return has_moved;
+}
+
+std::optional<Envelope> Communicator::probe(int peer) {
+  return Access::core(*this)->transfers().probe(peer);
+}
+
+bool Communicator::has_left(int peer) const {
+  return Access::core(*this)->transfers().has_left(peer);
+}
+
 }  // namespace ub

@@ -37,6 +37,14 @@ Transfers::Entries Transfers::entries_of(std::span<const Send> sends, std::span<
   return entries;
 }
 
+Transfers::Entries Transfers::listed_in(std::uint64_t capture) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = open_.find(capture);
+  Entries entries = found == open_.end() ? Entries() : found->second;
+  std::ranges::stable_sort(entries, {}, &Entry::end);
+  return entries;
+}
+
 std::vector<Transfers::Ticket> Transfers::add(std::uint64_t capture, Entries entries) {
   const std::scoped_lock lock(mutex_);
   if (const auto eager = open_.find(0); capture != 0 && eager != open_.end() &&
@@ -114,11 +122,7 @@ void Transfers::wait_in_turn(std::span<const Ticket> tickets, std::uint64_t capt
          "a request must be waited for in the capture in which it was opened, and an eager one "
          "outside any capture");
   }
-  Entries entries = [&] {
-    const std::scoped_lock lock(mutex_);
-    const auto found = open_.find(capture);
-    return found == open_.end() ? Entries() : found->second;
-  }();
+  const Entries entries = listed_in(capture);
 
   std::array<std::uint16_t, max_fifo_ends> listed{};
   std::array<std::uint16_t, max_fifo_ends> awaited{};
@@ -136,8 +140,6 @@ void Transfers::wait_in_turn(std::span<const Ticket> tickets, std::uint64_t capt
          listed[to_self], listed[from_self]);
   }
 
-  std::ranges::sort(entries, {},
-                    [](const Entry& one) { return std::pair(one.end, one.message.id); });
   // Where an earlier wait has covered them all, it may have been on another stream.
   std::ranges::max(awaited) == 0 ? core_.follow_calls(stream)
                                  : launch(entries, awaited, capture, stream);
@@ -172,11 +174,19 @@ void Transfers::launch(const Entries& entries, std::span<const std::uint16_t> aw
   } else {
     std::ranges::copy(messages, call.listed);
   }
-  // For errors and the log, the call goes by the first message that it waits for.
-  builder.sign(std::ranges::find_if(entries, [&](const Entry& one) {
+  // For errors and the log, the call goes by the first message that it waits for, if there is one.
+  builder.sign(std::ranges::max_element(entries, {}, [&](const Entry& one) {
                  return awaited[one.end] != 0;
                })->signature);
   core_.launch(call, call.launch, stream);
+}
+
+bool Transfers::is_open(const Ticket& ticket) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = open_.find(ticket.capture);
+  return found != open_.end() && std::ranges::any_of(found->second, [&](const Entry& one) {
+           return one.message.id == ticket.id;
+         });
 }
 
 bool Transfers::drop(const Ticket& ticket) {

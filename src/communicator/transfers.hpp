@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -42,6 +43,14 @@ class Transfers {
   /// Whether it was still open.
   bool drop(const Ticket& ticket);
 
+  // The next three are for the host backend, and are in polling.cpp.
+  /// Advances all that are open, and closes those that have ended. Gives whether anything moved.
+  bool poll();
+  [[nodiscard]] std::optional<Envelope> probe(int peer);
+  [[nodiscard]] bool has_left(int peer) const;
+
+  [[nodiscard]] bool is_open(const Ticket& ticket);
+
  private:
   struct Entry {
     int end;
@@ -58,6 +67,8 @@ class Transfers {
   [[nodiscard]] std::uint64_t capture_of(Stream stream) const;
   [[nodiscard]] Entries entries_of(std::span<const Send> sends, std::span<const Recv> recvs,
                                    Stream stream) const;
+  /// Those that are open, by end and then in the order of their opening.
+  [[nodiscard]] Entries listed_in(std::uint64_t capture);
   /// Checks them against those that are open, and adds all of them or none.
   std::vector<Ticket> add(std::uint64_t capture, Entries entries);
   /// It needs the `wait_mutex_`. `capture` is that of `stream`.

@@ -74,6 +74,17 @@ void bind_requests(py::class_<Handle>& handle) {
     group->enqueue(
         [&](Communicator& comm, Stream stream) { group->requests().wait(tickets, comm, stream); });
   });
+  handle.def("poll", [](const Handle& self) {
+    const auto group = self.get();
+    const py::gil_scoped_release release;
+    return group->requests().poll(group->communicator());
+  });
+  handle.def("probe", [](const Handle& self, int peer) -> py::object {
+    const auto envelope = self.get()->communicator().probe(peer);
+    return envelope ? py::make_tuple(envelope->count, envelope->options.tag) : py::object(py::none());
+  });
+  handle.def("has_left",
+             [](const Handle& self, int peer) { return self.get()->communicator().has_left(peer); });
 }
 
 /// Runs a collective set-up call of the manager, without the GIL.

@@ -53,4 +53,32 @@ void OpenRequests::wait(std::span<const Ticket> tickets, Communicator& communica
   lock.unlock();
 }
 
+std::pair<std::vector<OpenRequests::Ticket>, bool> OpenRequests::poll(Communicator& communicator) {
+  std::vector<std::shared_ptr<const void>> released;  // It outlives the lock.
+  const std::scoped_lock lock(mutex_);
+  std::vector<Request> requests;
+  requests.reserve(entries_.size());
+  for (auto& [ticket, entry] : entries_) requests.push_back(std::move(entry.request));
+  const auto put_back = [&] {
+    auto request = requests.begin();
+    for (auto& [ticket, entry] : entries_) entry.request = std::move(*request++);
+  };
+  bool has_moved = false;
+  try {
+    has_moved = communicator.poll(requests);
+  } catch (...) {
+    put_back();
+    throw;
+  }
+  put_back();
+
+  std::vector<Ticket> ended;
+  for (const auto& [ticket, entry] : entries_) {
+    if (!entry.request.is_open()) ended.push_back(ticket);
+  }
+  for (const Ticket ticket : ended)
+    released.push_back(std::move(entries_.extract(ticket).mapped().buffer));
+  return {std::move(ended), has_moved};
+}
+
 }  // namespace ub::pytorch

@@ -5,6 +5,8 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include <userbuffers/communicator.hpp>
 
@@ -21,6 +23,9 @@ class OpenRequests {
   [[nodiscard]] Ticket add(Request request, std::shared_ptr<const void> buffer);
   /// Throws if one of them is not open, or another thread is waiting for it.
   void wait(std::span<const Ticket> tickets, Communicator& communicator, Stream stream);
+  /// Communicator::poll for all of them, in a host group that only one thread uses. Gives the
+  /// tickets of all that have ended, and whether anything moved.
+  std::pair<std::vector<Ticket>, bool> poll(Communicator& communicator);
 
  private:
   struct Entry {

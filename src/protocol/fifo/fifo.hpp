@@ -54,6 +54,10 @@ struct FifoEnd {
     Word chunks;
     Word first_id;
   } progress;
+
+  [[nodiscard]] UB_DEVICE ChunkHeader* header_at(Word slot) const {
+    return reinterpret_cast<ChunkHeader*>(slots + (slot + 1) * slot_bytes) - 1;
+  }
 };
 
 /// For the sends and receives of one rank, which draw no sequence number.

@@ -41,8 +41,7 @@ struct FifoState {
   }
   /// These two are of the end's chunks that it moves now, from 0 on.
   [[nodiscard]] UB_DEVICE ChunkHeader* header(int end, std::uint32_t chunk) const {
-    std::byte* next_slot = ends[end].slots + (slot_of(end, chunk) + 1) * ends[end].slot_bytes;
-    return reinterpret_cast<ChunkHeader*>(next_slot) - 1;
+    return ends[end].header_at(slot_of(end, chunk));
   }
   [[nodiscard]] UB_DEVICE std::byte* data(int end, std::uint32_t chunk, std::size_t bytes) const {
     return reinterpret_cast<std::byte*>(header(end, chunk)) - round_up(bytes, sizeof(Vector));
