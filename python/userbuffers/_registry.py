@@ -73,6 +73,16 @@ def initialize(
     options = {option: str(value) for option, value in given.items() if value is not None}
     _native.plug_standard_descriptors()
     bootstrap = _bootstrap_over(group, f"{name!r} {options.get('timeout')}")
+    return start(name, bootstrap, options, on_error)
+
+
+def start(
+    name: str | None,
+    bootstrap: Bootstrap,
+    options: dict[str, str],
+    on_error: Callable[[Error], object] | None,
+) -> UserBuffersManager:
+    """Makes a manager under a name that is free, and takes over `bootstrap`. Collective."""
     try:
         manager = UserBuffersManager(name, bootstrap, options, on_error)
     except BaseException:

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from userbuffers._bootstrap import Bootstrap, LateError, finish
+from userbuffers._error import Error
 from userbuffers._waiting import wait_until
 
 if dist.is_available():
@@ -72,22 +73,22 @@ class _Handshake(NamedTuple):
 
 
 class StoreBootstrap(Bootstrap):
-    """`request` is any text that describes the manager that this rank asks for."""
+    """`members` tells the group from others that share its store, as the parts of a split may.
 
-    def __init__(self, group: "dist.ProcessGroup", store: Any, request: str) -> None:
-        super().__init__(group.rank(), group.size())
-        self._group = weakref.ref(group)
+    `request` is any text that describes the manager that this rank asks for.
+    """
+
+    def __init__(
+        self, store: Any, rank: int, world_size: int, members: object, request: str = ""
+    ) -> None:
+        super().__init__(rank, world_size)
         self._store = _ImpatientStore(store)
-        self._instead: GroupBootstrap | None = None
+        self._lobby = f"userbuffers/{_digest(members)}"
         self._request = _digest(request)
         self._channel: str | None = None
         self._step = 0
-        members = None
-        with contextlib.suppress(
-            KeyError, ValueError
-        ):  # Engines make groups that it does not list.
-            members = dist.get_process_group_ranks(group)
-        self._lobby = f"userbuffers/{_digest(members)}"  # The parts of a split may share a store.
+        self.check_peers: Callable[[], None] = lambda: None
+        """It may raise to end a wait for a rank that will never come."""
 
     def _keys(self, prefix: str) -> list[str]:
         return [f"{prefix}/{rank}" for rank in range(self.world_size)]
@@ -100,15 +101,12 @@ class StoreBootstrap(Bootstrap):
             values = [self._store.get(key) if self._store.check([key]) else b"" for key in keys]
         return [_Handshake(*value.decode().split(",")) for value in values]
 
-    def _meet(self, seconds: float) -> str:
+    def _meet(self, seconds: float, failures: int = 0) -> str:
         """Waits for all ranks, and gives a prefix for keys that no other start-up has used.
 
         The store may hold handshakes of an earlier manager, or of a job that was restarted. A rank
         proves that it is here now by having seen this rank's new token.
         """
-        group: Any = self._group()
-        failures = _failures.get(group, 0)
-        _failures[group] = failures + 1
         own_key = self._keys(self._lobby)[self.rank]
         mine = _Handshake(os.urandom(16).hex(), str(failures), self._request)
         late: list[int] = []
@@ -129,10 +127,55 @@ class StoreBootstrap(Bootstrap):
             return not late
 
         self._store.set(own_key, ",".join(mine))
-        if not wait_until(have_all_met, seconds):
+        if not self._wait_until(have_all_met, seconds):
             raise LateError(seconds, sorted(set(late)))
-        _failures[group] = 0
         return f"userbuffers/{mine.tokens_seen}"
+
+    def _wait_until(self, have_all_come: Callable[[], bool], seconds: float) -> bool:
+        def is_done() -> bool:
+            try:
+                self.check_peers()
+            except Error:
+                if not have_all_come():  # A rank may leave once it has had its part in this.
+                    raise
+            return have_all_come()
+
+        return wait_until(is_done, seconds)
+
+    def all_gather(self, mine: bytes, seconds: float) -> bytes:
+        self._store.seconds = seconds
+        if self._channel is None:
+            self._channel = self._meet(seconds)
+        self._step += 1
+        keys = self._keys(f"{self._channel}/{self._step}")
+        self._store.set(keys[self.rank], mine)
+        if not self._wait_until(lambda: self._store.check(keys), seconds):
+            late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            raise LateError(seconds, late)
+        everyones = b"".join(self._store.multi_get(keys))
+        if self._step > 1:  # Every rank has read the last step's keys by now.
+            self._store.delete_key(f"{self._channel}/{self._step - 1}/{self.rank}")
+        return everyones
+
+
+class _GroupStoreBootstrap(StoreBootstrap):
+    """Over the store of a group that exists already, and outlives a start-up that fails."""
+
+    def __init__(self, group: "dist.ProcessGroup", request: str) -> None:
+        members = None
+        with contextlib.suppress(KeyError, ValueError):  # Engines make groups that are not listed.
+            members = dist.get_process_group_ranks(group)
+        super().__init__(group.get_group_store(), group.rank(), group.size(), members, request)
+        self._group: Any = weakref.ref(group)
+        self._instead: GroupBootstrap | None = None
+
+    def _meet(self, seconds: float, failures: int = 0) -> str:
+        group = self._group()
+        failures += _failures.get(group, 0)
+        _failures[group] = failures + 1
+        channel = super()._meet(seconds, failures)
+        _failures[group] = 0
+        return channel
 
     def _has_a_live_store(self, group: Any) -> bool:
         """Its host may have ended. A group that can gather on the CPU does without it."""
@@ -146,23 +189,10 @@ class StoreBootstrap(Bootstrap):
 
     def all_gather(self, mine: bytes, seconds: float) -> bytes:
         self._store.seconds = seconds
-        group: Any = self._group()
+        group = self._group()
         if not (self._channel or self._instead or self._has_a_live_store(group)):
             self._instead = GroupBootstrap(group)
-        if self._instead:
-            return self._instead.all_gather(mine, seconds)
-        if self._channel is None:
-            self._channel = self._meet(seconds)
-        self._step += 1
-        keys = self._keys(f"{self._channel}/{self._step}")
-        self._store.set(keys[self.rank], mine)
-        if not wait_until(lambda: self._store.check(keys), seconds):
-            late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-            raise LateError(seconds, late)
-        everyones = b"".join(self._store.multi_get(keys))
-        if self._step > 1:  # Every rank has read the last step's keys by now.
-            self._store.delete_key(f"{self._channel}/{self._step - 1}/{self.rank}")
-        return everyones
+        return (self._instead or super()).all_gather(mine, seconds)
 
 
 class GroupBootstrap(Bootstrap):
@@ -184,6 +214,6 @@ class GroupBootstrap(Bootstrap):
 
 def bootstrap_over_group(group: "dist.ProcessGroup", request: str) -> Bootstrap:
     try:
-        return StoreBootstrap(group, group.get_group_store(), request)
+        return _GroupStoreBootstrap(group, request)
     except (AttributeError, RuntimeError):
         return GroupBootstrap(group)

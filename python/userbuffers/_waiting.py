@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 # A longer gap between two looks at the clock means that this process was suspended.
-_LONGEST_GAP = 0.05
+LONGEST_GAP = 0.05
 
 
 def wait_until(is_done: Callable[[], bool], seconds: float = float("inf")) -> bool:
@@ -16,7 +16,7 @@ def wait_until(is_done: Callable[[], bool], seconds: float = float("inf")) -> bo
     waited, last = 0.0, time.monotonic()
     while not is_done():
         now = time.monotonic()
-        waited, last = waited + min(now - last, _LONGEST_GAP), now
+        waited, last = waited + min(now - last, LONGEST_GAP), now
         if waited > seconds:
             return False
         # A real sleep takes 50 µs at the least. Later ones add at most a 32nd to the wait.
