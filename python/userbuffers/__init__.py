@@ -1,6 +1,7 @@
 """Registered buffers and fast collectives for multi-GPU inference with PyTorch.
 
-Importing this registers the operators in `torch.ops.userbuffers`.
+Importing this registers the operators in `torch.ops.userbuffers`, and the torch.distributed backend
+"userbuffers".
 """
 
 # The native module needs PyTorch's libraries to be loaded.
@@ -8,6 +9,7 @@ import torch as _torch  # noqa: F401
 
 from userbuffers import (
     _autograd,
+    _c10d,
     _dispatch,
     _fake,
     _front,
@@ -16,6 +18,7 @@ from userbuffers import (
     _ordering,
     _requests,
 )
+from userbuffers._c10d import group_of
 from userbuffers._error import Error, ErrorCode
 from userbuffers._group import Group
 from userbuffers._manager import Descriptor, Usage, UserBuffersManager
@@ -33,6 +36,7 @@ _autograd.register()
 _ordering.register()
 _inductor.register()
 _requests.register()
+_c10d.register()
 
 __version__: str = _native.version
 __all__ = [
@@ -52,6 +56,7 @@ __all__ = [
     "finalize",
     "get_group",
     "get_instance",
+    "group_of",
     "initialize",
     "is_initialized",
 ]

@@ -44,6 +44,7 @@ python_package = [python.extension_module(
 foreach name : python_sources
   python_package += fs.copyfile(name)
 endforeach
+subdir('_c10d')
 if get_option('wheel')
   python.install_sources(python_sources, subdir: 'userbuffers')
   # The engines' plug-in is pure Python, and the tests import it from the source tree.

@@ -1,0 +1,59 @@
+"""The torch.distributed backend "userbuffers".
+
+A call comes in through `methods`, is checked and planned in `collectives`, and runs in a queue:
+`host_queue` or `gpu_queue`. Sends and receives go to `mailbox` or `gpu_messages` instead. `member`
+holds these for one process group, and `heaps` finds that group a manager.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from userbuffers._error import Error, ErrorCode
+from userbuffers._group import Group
+
+NAME = "userbuffers"
+
+
+def _create(group: Any, options: Any) -> Any:
+    """It imports the rest, which a PyTorch without torch.distributed could not."""
+    from userbuffers._c10d.member import Member
+
+    ranks = list(group.global_ranks_in_group)
+    member = Member(group.store, group.group_rank, group.group_size, group.timeout, ranks)
+    if torch.__version__ >= "2.14.0a0":
+        from userbuffers._c10d.backend import Backend
+
+        return Backend(member)
+    from userbuffers._c10d.process_group import ProcessGroup
+
+    return ProcessGroup(member, group.store, group.group_id)
+
+
+def register() -> None:
+    if dist.is_available():
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def group_of(
+    process_group: "dist.ProcessGroup | None" = None, device: torch.device | str | None = None
+) -> Group:
+    """The group that operators can run over, for a process group of the backend "userbuffers".
+
+    Every member makes the first call. `process_group` defaults to the world, and `device` to the
+    current GPU if the program uses one, and otherwise to the CPU. The result lasts as long as the
+    process group, so do not finalize it.
+    """
+    from userbuffers._c10d.methods import Methods
+
+    process_group = process_group or dist.distributed_c10d._get_default_group()
+    kinds = process_group._device_types if isinstance(process_group, dist.ProcessGroup) else []
+    for kind in kinds:
+        backend: Any = process_group._get_backend(kind)
+        if isinstance(backend, Methods):
+            return backend.member.group_for_operators(torch.device(device) if device else None)
+    raise Error(
+        f"process_group is {process_group!r}, but must have the backend '{NAME}' and this rank",
+        ErrorCode.INVALID_ARGUMENT,
+    )

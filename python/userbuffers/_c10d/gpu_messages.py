@@ -1,0 +1,103 @@
+"""Sends and receives on a GPU, under NCCL's rules: in order for each pair, and with no tags.
+
+Each direction of each pair has a communicator and a stream of its own. So a message starts at once,
+and holds up no other.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from userbuffers._c10d.errors import refuse
+from userbuffers._c10d.gpu_queue import GpuQueue, GpuWork
+from userbuffers._c10d.tensors import alias, flat, room_for, write_back
+from userbuffers._group import Group
+
+ops = torch.ops.userbuffers
+
+Connect = Callable[[int, torch.device], tuple[Group, Group]]
+"""Makes two groups with a peer: for the messages of the lower rank, and for those of the higher."""
+
+
+class _Message(NamedTuple):
+    peer: int
+    is_send: bool
+    tensor: Tensor
+    work: GpuWork
+
+
+class GpuMessages:
+    def __init__(self, rank: int, connect: Connect) -> None:
+        self._rank = rank
+        self._connect = connect
+        self.queues: dict[int, list[GpuQueue]] = {}  # By peer.
+        self._batch: list[_Message] = []
+        self._missing: float = 0
+
+    def expect_batch(self, messages: float = math.inf) -> None:
+        """Holds back that many messages, or all up to `launch_batch`."""
+        self.launch_batch()
+        self._missing = messages
+
+    def post(self, tensor: Tensor, peer: int, is_send: bool) -> GpuWork:
+        queues = self.queues.get(peer)
+        data = alias("the tensor", tensor, queues[0].group.device if queues else tensor.device)
+        work = GpuWork([tensor], self.launch_batch)
+        self._batch.append(_Message(peer, is_send, data, work))
+        self._missing -= 1
+        if self._missing <= 0:
+            self.launch_batch()
+        return work
+
+    def launch_batch(self) -> None:
+        """All ranks connect and launch in one order, that of the pairs and then of the senders.
+
+        So no ring of ranks waits for itself, even if the GPU runs their streams one after another.
+        """
+        batch, self._batch, self._missing = self._batch, [], 0
+        batch.sort(key=lambda one: (one.peer, self._direction(one)))
+        for message in batch:
+            if message.peer not in self.queues:
+                groups = self._connect(message.peer, message.tensor.device)
+                self.queues[message.peer] = [GpuQueue(group) for group in groups]
+        self._copy([one for one in batch if one.peer == self._rank])
+        for message in batch:
+            if message.peer != self._rank:
+                self._launch(message)
+
+    def _direction(self, message: _Message) -> int:
+        return int(message.is_send == (self._rank > message.peer))
+
+    def _launch(self, message: _Message) -> None:
+        queue = self.queues[message.peer][self._direction(message)]
+        peer, name = 1 - queue.group.rank, queue.group.name
+
+        def job() -> None:
+            if message.is_send:
+                ops.send.default(flat(message.tensor), peer, group_name=name)
+            else:
+                data = room_for(message.tensor)
+                ops.recv_out.default(data, peer, group_name=name)
+                write_back(message.tensor, data)
+
+        queue.launch(job, message.work, [message.tensor])
+
+    def _copy(self, messages: list[_Message]) -> None:
+        """These are from this rank to itself."""
+        sends = [one for one in messages if one.is_send]
+        receives = [one for one in messages if not one.is_send]
+        if len(sends) != len(receives):
+            refuse("a rank's send to itself needs its receive in the same batch")
+        for send, receive in zip(sends, receives, strict=True):
+            queue = self.queues[self._rank][0]
+
+            def job(source: Tensor = send.tensor, target: Tensor = receive.tensor) -> None:
+                data, name = room_for(target), self.queues[self._rank][0].group.name
+                ops.send_recv.default([flat(source)], [0], [data], [0], group_name=name)
+                write_back(target, data)
+
+            queue.launch(job, receive.work, [send.tensor, receive.tensor])
+            send.work.queue, send.work.event = queue, receive.work.event

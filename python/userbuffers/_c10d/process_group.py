@@ -1,0 +1,198 @@
+"""Before PyTorch 2.14, only a whole ProcessGroup can be written in Python.
+
+It then has to supply what ProcessGroup would ask its backend for, and the short forms of the calls.
+"""
+
+import dataclasses
+import datetime
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import _register_work, _resolve_process_group
+from torch.distributed import ReduceOp, distributed_c10d
+
+from userbuffers._c10d.member import Member
+from userbuffers._c10d.methods import Methods, Result
+from userbuffers._import_hook import when_imported
+
+
+@dataclasses.dataclass
+class _Options:
+    """It stands in for any of c10d's options, whose names it has."""
+
+    reduceOp: Any  # noqa: N815
+    rootRank: int  # noqa: N815
+    timeout: datetime.timedelta
+    asyncOp: bool = True  # noqa: N815
+
+
+def _options(
+    *given: Any, opts: Any = None, op: Any = ReduceOp.SUM, root: int = 0, timeout: Any = None
+) -> Any:
+    """A call takes its options as one object, or a root, an op and a time-out one by one."""
+    for value in given:
+        if isinstance(value, int):
+            root = value
+        elif isinstance(value, datetime.timedelta):
+            timeout = value
+        elif hasattr(value, "asyncOp"):
+            return value
+        elif value is not None:
+            op = value
+    return opts or _Options(ReduceOp(op), root, timeout or datetime.timedelta(milliseconds=-1))
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _nested(tensors: Any) -> Any:
+    return [tensors] if tensors and isinstance(tensors[0], Tensor) else tensors
+
+
+def _as_given(argument: Any) -> Any:
+    return argument
+
+
+def _with_short_forms(method: Any, *forms: Any) -> Any:
+    """`forms` normalise the arguments that come before the options."""
+
+    def call(self: Methods, *arguments: Any, **keywords: Any) -> Any:
+        own = [form(argument) for form, argument in zip(forms, arguments, strict=False)]
+        return method(self, *own, _options(*arguments[len(forms) :], **keywords))
+
+    return call
+
+
+class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
+    allreduce = _with_short_forms(Methods.allreduce, _listed)
+    allreduce_coalesced = _with_short_forms(Methods.allreduce_coalesced, _as_given)
+    reduce = _with_short_forms(Methods.reduce, _listed)
+    broadcast = _with_short_forms(Methods.broadcast, _listed)
+    allgather = _with_short_forms(Methods.allgather, _nested, _listed)
+    allgather_coalesced = _with_short_forms(Methods.allgather_coalesced, _as_given, _as_given)
+    gather = _with_short_forms(Methods.gather, _nested, _listed)
+    scatter = _with_short_forms(Methods.scatter, _listed, _nested)
+    reduce_scatter = _with_short_forms(Methods.reduce_scatter, _listed, _nested)
+    alltoall = _with_short_forms(Methods.alltoall, _as_given, _as_given)
+    barrier = _with_short_forms(Methods.barrier)
+
+    # PyTorch 2.13 renamed these.
+    all_gather_single = _allgather_base = _with_short_forms(
+        Methods.all_gather_single, _as_given, _as_given
+    )
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _with_short_forms(
+        Methods.all_gather_single_coalesced, _as_given, _as_given
+    )
+    reduce_scatter_single = _reduce_scatter_base = _with_short_forms(
+        Methods.reduce_scatter_single, _as_given, _as_given
+    )
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _with_short_forms(
+        Methods.reduce_scatter_single_coalesced, _as_given, _as_given
+    )
+    all_to_all_single = alltoall_base = _with_short_forms(
+        Methods.all_to_all_single, _as_given, _as_given, _as_given, _as_given
+    )
+
+    options = None
+    supports_coalescing = False
+
+    def __init__(self, member: Member, store: Any, name: str) -> None:
+        dist.ProcessGroup.__init__(self, member.rank, member.size)
+        self.member = member
+        self._store = store
+        self._name = name
+        self._description = ""
+        _adapt_pytorch()
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def getGroupName(self) -> str:  # noqa: N802 (c10d's name)
+        return self._name
+
+    def setGroupName(self, name: str) -> None:  # noqa: N802
+        self._name = name
+
+    def getGroupDesc(self) -> str:  # noqa: N802
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:  # noqa: N802
+        self._description = description
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.start_coalescing()
+
+    def _end_coalescing(self, device: torch.device) -> Result:  # type: ignore[override]
+        return self.end_coalescing()
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        self.bound_device_id = device
+        super().eager_connect_single_device(device)
+
+    def split_group(  # type: ignore[override]
+        self,
+        ranks: Sequence[int],
+        timeout: datetime.timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "ProcessGroup | None":
+        name = group_name or f"{self._name}:split:{ranks}"
+        store = dist.PrefixStore(f"{name}/", self._store)
+        member = self._member_of_split(store, ranks, timeout or self.member.timeout)
+        if member is None:
+            return None
+        group = ProcessGroup(member, store, name)
+        group.setGroupDesc(group_desc or f"{self._description}:split")
+        return group
+
+
+def _all_gather_into_tensor_out(input: Tensor, size: int, name: Any, *, out: Tensor) -> Tensor:
+    group: Any = _resolve_process_group(name) if isinstance(name, str) else name
+    _register_work(out, group._allgather_base(out, input.contiguous()))
+    return out
+
+
+def _let_dynamo_see_subclasses(variables: ModuleType) -> None:
+    if variable := getattr(variables, "ProcessGroupVariable", None):
+        original = variable.is_process_group
+        variable.is_process_group = staticmethod(
+            lambda value: isinstance(value, ProcessGroup) or original(value)
+        )
+
+
+@functools.cache
+def _adapt_pytorch() -> torch.library.Library:
+    """Three parts of these releases overlook a subclass. It gives what has to be kept alive."""
+    when_imported("torch._dynamo.variables.distributed", _let_dynamo_see_subclasses)
+
+    # batch_isend_irecv begins with this check, and then hands the messages over one by one.
+    check_batch = distributed_c10d._check_p2p_op_list
+
+    def announce_batch(messages: Any) -> None:
+        check_batch(messages)
+        group = messages[0].group if messages else None
+        if isinstance(group, ProcessGroup) and group._coalesced is None:
+            group.member.gpu_messages.expect_batch(sum(one.tensor.is_cuda for one in messages))
+
+    distributed_c10d._check_p2p_op_list = announce_batch  # type: ignore[assignment]
+
+    # Inductor emits this operator, whose own kernel calls a method that Python cannot override.
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for key in ["CPU", "CUDA"]:
+        library.impl("all_gather_into_tensor_out", _all_gather_into_tensor_out, key)
+    return library

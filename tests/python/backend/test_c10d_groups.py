@@ -1,0 +1,95 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
+
+import userbuffers
+
+ops = torch.ops.userbuffers
+
+
+def sum_of_ranks(group, device):
+    x = torch.tensor([dist.get_rank()], device=device)
+    dist.all_reduce(x, group=group)
+    return int(x)
+
+
+def test_seven_groups_and_their_operators_share_the_worlds_heap(device, rank, size):
+    manager = userbuffers.group_of(device=device).manager
+    lists = [list(range(first % 2, size)) for first in range(7)]
+    groups = [dist.new_group(ranks) for ranks in lists]
+    for ranks, group in zip(lists, groups, strict=True):
+        if rank in ranks:
+            assert sum_of_ranks(group, device) == sum(ranks)
+            ours = userbuffers.group_of(group, device)
+            assert (ours.manager, ours.world_ranks) == (manager, tuple(ranks))
+            x = ops.create_userbuffers_tensor((2,), torch.float32, ours.name).fill_(1)
+            assert ops.all_reduce(x, group_name=ours.name).tolist() == [len(ranks)] * 2
+        dist.destroy_process_group(group)
+    assert sum_of_ranks(None, device) == sum(range(size))
+
+
+def test_only_the_members_make_a_group_with_local_synchronization(device, rank):
+    if rank < 2:
+        group = dist.new_group([0, 1], use_local_synchronization=True)
+        assert sum_of_ranks(group, device) == 1
+        dist.destroy_process_group(group)
+    dist.barrier()
+
+
+def test_split_group(device, rank, size):
+    world, lists = dist.group.WORLD, [[0], list(range(1, size))]
+    world.bound_device_id = torch.device("cuda", device.index or 0)  # Older releases insist on one.
+    try:
+        group = dist.split_group(split_ranks=lists)
+    finally:
+        world.bound_device_id = None
+    ranks = lists[min(rank, 1)]
+    assert dist.get_process_group_ranks(group) == ranks
+    assert sum_of_ranks(group, device) == sum(ranks)
+    assert userbuffers.group_of(group, device).manager is userbuffers.group_of(None, device).manager
+    dist.destroy_process_group(group)
+
+
+def test_destroying_a_group_lets_its_calls_end_and_refuses_later_ones(size):
+    group, x = dist.new_group(), torch.ones(1 << 20)
+    dist.all_reduce(x, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert torch.equal(x, torch.full_like(x, size))
+    with pytest.raises(dist.DistBackendError, match="has been destroyed"):
+        group.allreduce([x])
+
+
+def test_a_manager_of_ones_own_starts_from_such_a_group(device, size):
+    manager = userbuffers.initialize(name="own", device=device, heap_size="2M", log="off")
+    assert ops.all_reduce(torch.ones(1, device=device), group_name="own").item() == size
+    assert manager is not userbuffers.group_of(device=device).manager
+    userbuffers.finalize("own")
+
+
+def test_group_of_refuses_a_group_of_another_backend(gloo):
+    with pytest.raises(userbuffers.Error, match="must have the backend 'userbuffers'"):
+        userbuffers.group_of(gloo)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_collectives_compile_into_one_graph(device, rank, size):
+    def step(x, group):
+        x = x + 1
+        dist.all_reduce(x, group=group)
+        whole = functional.all_gather_tensor(x * 2, 0, group) + 1
+        swapped = functional.all_to_all_single(whole, None, None, group)
+        return functional.reduce_scatter_tensor(swapped - 1, "sum", 0, group) / size
+
+    x = torch.full((4,), float(rank), device=device)
+    expected = torch.full_like(x, size * (size + 1))
+    for function in [step, torch.compile(step, fullgraph=True)]:
+        assert torch.equal(function(x, dist.group.WORLD), expected)
+
+
+def test_the_gather_into_a_given_tensor_that_inductor_emits(device, gloo, rank, size):
+    operators = torch.ops._c10d_functional
+    for group, place in [(dist.group.WORLD, device), (gloo, "cpu")]:
+        x, whole = torch.tensor([rank], device=place), torch.full((size,), -1, device=place)
+        operators.all_gather_into_tensor_out(x, size, group.group_name, out=whole)
+        assert operators.wait_tensor(whole).tolist() == list(range(size))

@@ -1,0 +1,90 @@
+"""What only a GPU can show."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+
+@pytest.fixture(autouse=True)
+def _connected(gpu):
+    dist.all_reduce(torch.zeros(1, device=gpu))
+
+
+def hold_up_stream():
+    torch.cuda._sleep(500_000_000)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_barrier_stops_the_thread_until_all_ranks_and_their_streams_are_there(
+    tmp_path, rank, is_async
+):
+    paths = [tmp_path / "note"]
+    dist.broadcast_object_list(paths, 0)
+    if rank == 0:
+        time.sleep(1)
+        paths[0].touch()
+    hold_up_stream()
+    earlier = torch.cuda.current_stream().record_event()
+    if work := dist.barrier(async_op=is_async):
+        work.wait()
+    assert paths[0].exists()
+    assert earlier.query()
+
+
+def test_the_tensor_of_an_asynchronous_call_gets_no_new_owner_too_soon(gpu, rank):
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(first):
+        x = torch.ones(1 << 20, device=gpu)
+    second.wait_stream(first)
+    with torch.cuda.stream(second):
+        if rank == 1:
+            hold_up_stream()
+        dist.all_reduce(x, async_op=True).wait()
+    del x
+    with torch.cuda.stream(first):
+        sevens = torch.full((1 << 20,), 7.0, device=gpu)
+    torch.cuda.synchronize()
+    assert sevens.eq(7).all()
+
+
+def test_calls_that_nobody_waits_for_hold_no_memory_for_long(gpu):
+    def reserved_after(calls):
+        for number in range(calls):
+            dist.all_reduce(torch.ones(1 << 16, device=gpu), async_op=True)
+            if number % 100 == 99:
+                torch.cuda.synchronize()
+        return torch.cuda.memory_reserved()
+
+    assert reserved_after(1000) + (32 << 20) >= reserved_after(9000)
+
+
+def test_both_forms_of_a_call_and_a_batch_replay_in_a_graph(gpu, rank, size):
+    x, received = torch.zeros(4096, device=gpu), torch.zeros(4096, device=gpu)
+
+    def step():
+        dist.all_reduce(x)
+        dist.all_reduce(x, async_op=True).wait()
+        send = dist.P2POp(dist.isend, x + rank, (rank + 1) % size)
+        receive = dist.P2POp(dist.irecv, received, (rank - 1) % size)
+        for work in dist.batch_isend_irecv([receive, send]):
+            work.wait()
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    for value in [1, 2]:
+        x.fill_(value)
+        graph.replay()
+        assert received.eq(value * size**2 + (rank - 1) % size).all()
+
+
+def test_a_groups_first_call_is_refused_in_a_capture(gpu):
+    group, x = dist.new_group(), torch.ones(1, device=gpu)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x += 1
+        with pytest.raises(dist.DistBackendError, match="before the capture"):
+            dist.all_reduce(x, group=group)
+    dist.destroy_process_group(group)
