@@ -47,6 +47,7 @@ class Mailbox:
 
     def close(self, seconds: float) -> None:
         """Sends, and receives that have begun, get that long to end."""
+        self._step()
         with self._lock:
             for message in self._transfers.take_unmatched_receives():
                 self._end(message, BackendError("its group has ended", ErrorCode.INVALID_STATE))

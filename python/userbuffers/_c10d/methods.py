@@ -1,5 +1,6 @@
 """The methods that c10d calls, under the names that PyTorch gives them from 2.14 on."""
 
+import contextlib
 import datetime
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from userbuffers._group import Group
 Result = dist.Work | None
 """A synchronous call gives no work, as under NCCL."""
 
+_UNPROFILED = contextlib.nullcontext()
+
 
 def _only(name: str, items: Sequence[Any]) -> Any:
     if len(items) != 1:
@@ -35,24 +38,33 @@ def _flattened(lists: Sequence[Tensors]) -> list[Tensor]:
     return [tensor for tensors in lists for tensor in tensors]
 
 
+def _profiled(title: str, tensors: Tensors) -> contextlib.AbstractContextManager[Any]:
+    """A range for PyTorch's profiler, named as those of gloo and NCCL are."""
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return _UNPROFILED
+    return torch._C._profiler._RecordFunctionFast(f"{NAME}:{title}", list(tensors))
+
+
 class Methods:
     member: Member
     _coalesced: list[dist.Work] | None = None
 
     def _call(
-        self, options: Any, outputs: Tensors, inputs: Tensors, plan: Callable[[Group], Job]
+        self, title: str, opts: Any, outputs: Tensors, inputs: Tensors, plan: Callable[[Group], Job]
     ) -> Result:
-        if not (inputs or outputs):
+        tensors = inputs or outputs
+        if not tensors:
             refuse("the call has no tensor")
-        queue = self.member.queue_for((inputs or outputs)[0])
-        try:
-            job = plan(queue.group)
-        except Exception as error:
-            self.member.count_refusal(error)
-            raise
-        if options.asyncOp:
-            return self._noted(queue.start(job, outputs, inputs))
-        queue.run(job)
+        with _profiled(title, tensors):
+            queue = self.member.queue_for(tensors[0])
+            try:
+                job = plan(queue.group)
+            except Exception as error:
+                self.member.count_refusal(error)
+                raise
+            if opts.asyncOp:
+                return self._noted(queue.start(job, outputs, inputs))
+            queue.run(job)
         return None
 
     def _noted(self, work: dist.Work) -> dist.Work:
@@ -64,7 +76,7 @@ class Methods:
         def plan(group: Group) -> Job:
             return collectives.all_reduce(group, _only("tensors", tensors), opts.reduceOp)
 
-        return self._call(opts, tensors, (), plan)
+        return self._call("all_reduce", opts, tensors, (), plan)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Result:
         return self.allreduce(tensors, opts)
@@ -74,26 +86,26 @@ class Methods:
             jobs = [collectives.all_reduce(group, one, opts.reduceOp) for one in tensors]
             return one_after_another(jobs)
 
-        return self._call(opts, tensors, (), plan)
+        return self._call("all_reduce", opts, tensors, (), plan)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Result:
         def plan(group: Group) -> Job:
             tensor = _only("tensors", tensors)
             return collectives.reduce(group, tensor, opts.rootRank, opts.reduceOp)
 
-        return self._call(opts, tensors, (), plan)
+        return self._call("reduce", opts, tensors, (), plan)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Result:
         def plan(group: Group) -> Job:
             return collectives.broadcast(group, _only("tensors", tensors), opts.rootRank)
 
-        return self._call(opts, tensors, (), plan)
+        return self._call("broadcast", opts, tensors, (), plan)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Result:
         def plan(group: Group) -> Job:
             return collectives.all_gather(group, _only("outputs", outputs), _only("inputs", inputs))
 
-        return self._call(opts, _flattened(outputs), inputs, plan)
+        return self._call("all_gather", opts, _flattened(outputs), inputs, plan)
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Result:
         """`outputs` has a list for each rank."""
@@ -103,11 +115,15 @@ class Methods:
             pairs = _pairs(list(zip(*by_rank, strict=True)), inputs)
             return one_after_another([collectives.all_gather(group, *pair) for pair in pairs])
 
-        return self._call(opts, _flattened(outputs), inputs, plan)
+        return self._call("all_gather", opts, _flattened(outputs), inputs, plan)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Result:
         return self._call(
-            opts, [output], [input], lambda on: collectives.all_gather_single(on, output, input)
+            "all_gather",
+            opts,
+            [output],
+            [input],
+            lambda on: collectives.all_gather_single(on, output, input),
         )
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Result:
@@ -115,7 +131,7 @@ class Methods:
             jobs = [collectives.all_gather_single(group, *pair) for pair in _pairs(outputs, inputs)]
             return one_after_another(jobs)
 
-        return self._call(opts, outputs, inputs, plan)
+        return self._call("all_gather", opts, outputs, inputs, plan)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Result:
         parts = _flattened(outputs)
@@ -123,13 +139,13 @@ class Methods:
         def plan(group: Group) -> Job:
             return collectives.gather(group, parts, _only("inputs", inputs), opts.rootRank)
 
-        return self._call(opts, parts, inputs, plan)
+        return self._call("gather", opts, parts, inputs, plan)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Result:
         root = opts.rootRank
         outputs = [output] if self.member.rank == root else []
         return self._call(
-            opts, outputs, [input], lambda on: collectives.gather(on, output, input, root)
+            "gather", opts, outputs, [input], lambda on: collectives.gather(on, output, input, root)
         )
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Result:
@@ -138,20 +154,20 @@ class Methods:
         def plan(group: Group) -> Job:
             return collectives.scatter(group, _only("outputs", outputs), parts, opts.rootRank)
 
-        return self._call(opts, outputs, parts, plan)
+        return self._call("scatter", opts, outputs, parts, plan)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Result:
         def plan(group: Group) -> Job:
             output, parts = _only("outputs", outputs), _only("inputs", inputs)
             return collectives.reduce_scatter(group, output, parts, opts.reduceOp)
 
-        return self._call(opts, outputs, _flattened(inputs), plan)
+        return self._call("reduce_scatter", opts, outputs, _flattened(inputs), plan)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Result:
         def plan(group: Group) -> Job:
             return collectives.reduce_scatter_single(group, output, input, opts.reduceOp)
 
-        return self._call(opts, [output], [input], plan)
+        return self._call("reduce_scatter", opts, [output], [input], plan)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any
@@ -161,7 +177,7 @@ class Methods:
             jobs = [collectives.reduce_scatter_single(group, *pair, op) for pair in pairs]
             return one_after_another(jobs)
 
-        return self._call(opts, outputs, inputs, plan)
+        return self._call("reduce_scatter", opts, outputs, inputs, plan)
 
     def all_to_all_single(
         self,
@@ -174,18 +190,23 @@ class Methods:
         def plan(group: Group) -> Job:
             return collectives.all_to_all_single(group, output, input, output_rows, input_rows)
 
-        return self._call(opts, [output], [input], plan)
+        return self._call("all_to_all", opts, [output], [input], plan)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Result:
         return self._call(
-            opts, outputs, inputs, lambda on: collectives.all_to_all(on, outputs, inputs)
+            "all_to_all",
+            opts,
+            outputs,
+            inputs,
+            lambda on: collectives.all_to_all(on, outputs, inputs),
         )
 
     def barrier(self, opts: Any) -> Result:
-        job = self.member.barrier(opts.timeout)
-        if opts.asyncOp:
-            return self._noted(self.member.host.start(job, []))
-        self.member.host.run(job)
+        with _profiled("barrier", ()):
+            job = self.member.barrier(opts.timeout)
+            if opts.asyncOp:
+                return self._noted(self.member.host.start(job, []))
+            self.member.host.run(job)
         return None
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
@@ -193,13 +214,16 @@ class Methods:
         self.member.host.run(self.member.barrier(opts.timeout))
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Result:
-        return self._noted(self.member.send(_only("tensors", tensors), peer, tag))
+        with _profiled("send", tensors):
+            return self._noted(self.member.send(_only("tensors", tensors), peer, tag))
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Result:
-        return self._noted(self.member.receive(_only("tensors", tensors), peer, tag))
+        with _profiled("recv", tensors):
+            return self._noted(self.member.receive(_only("tensors", tensors), peer, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Result:
-        return self._noted(self.member.receive_from_any(_only("tensors", tensors), tag))
+        with _profiled("recvAnySource", tensors):
+            return self._noted(self.member.receive_from_any(_only("tensors", tensors), tag))
 
     def start_coalescing(self) -> None:
         self._coalesced = []

@@ -216,6 +216,13 @@ def test_a_futures_callback_may_make_a_call_and_wait_for_it(device, size):
     same([future.wait() for future in futures], [torch.full_like(x, size**2) for x in tensors])
 
 
+def test_the_profiler_shows_each_call_with_its_shape():
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(torch.ones(2, 3))
+    events = [one for one in profile.function_events if one.name == "userbuffers:all_reduce"]
+    assert [one.input_shapes for one in events] == [[[2, 3]]]
+
+
 BAD_CALLS = {
     "has 3 elements, but must have": lambda x: dist.all_gather_into_tensor(x[:3], x),
     "has the dtype torch.int32": lambda x: dist.reduce_scatter_tensor(x, x.int()),

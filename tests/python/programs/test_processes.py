@@ -1,5 +1,6 @@
 """What ends a process: Ctrl-C, a failure under an engine, and a plain exit."""
 
+import os
 import re
 import signal
 import subprocess
@@ -14,7 +15,7 @@ START = """
 import signal, sys, torch, torch.distributed as dist, userbuffers
 signal.signal(signal.SIGINT, signal.default_int_handler)
 rank, store, device = int(sys.argv[1]), sys.argv[2], sys.argv[3]
-dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+dist.init_process_group(sys.argv[4], f"file://{store}", rank=rank, world_size=2)
 ops = torch.ops.userbuffers
 """
 
@@ -31,10 +32,10 @@ def launch(tmp_path):
     """Starts two ranks, whose output and errors come through one pipe each."""
     ranks = []
 
-    def start(program, device):
+    def start(program, device, backend="gloo"):
         for rank in "01":
             text = START + textwrap.dedent(program)
-            command = [sys.executable, "-u", "-c", text, rank, tmp_path / "store", device]
+            command = [sys.executable, "-u", "-c", text, rank, tmp_path / "store", device, backend]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             ranks.append(subprocess.Popen(command, text=True, stderr=subprocess.STDOUT, **pipes))
         return ranks
@@ -281,3 +282,72 @@ def test_no_thread_of_a_destroyed_group_lives_into_the_interpreters_end(work):
     command = [sys.executable, "-c", textwrap.dedent(program)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
     assert (done.returncode, done.stdout) == (0, "True\nFalse\n"), done.stderr
+
+
+def test_the_backend_names_a_rank_that_was_killed(launch, device):
+    is_under_mps = "CUDA_MPS_PIPE_DIRECTORY" in os.environ or os.path.exists("/tmp/nvidia-mps")
+    if device == "cuda" and is_under_mps:
+        pytest.skip("killing a client of MPS can harm the others")
+    survivor, victim = launch(
+        """
+        x = torch.ones(8, device=device)
+        dist.all_reduce(x)
+        listening = dist.irecv(torch.ones(1), 1 - rank)
+        dist.barrier()
+        print("waiting")
+        if rank == 1:
+            input()
+        try:
+            listening.wait()
+        except userbuffers.Error as error:
+            print("receive:", error.code.name, error.rank)
+        dist.all_reduce(x)
+        print("sum:", x.tolist())
+        dist.destroy_process_group()
+        """,
+        device,
+        "userbuffers",
+    )
+    signal_once_waiting(victim, signal.SIGKILL)
+    status, output = finish(survivor)
+    assert status == 1, output
+    assert "receive: PEER_LOST 1" in output
+    assert re.search("(BackendError|this process ends): rank 1 has died", output), output
+
+
+@pytest.mark.parametrize("call", ["dist.all_reduce(x)", "dist.recv(x, 1)"])
+def test_ctrl_c_ends_a_call_of_the_backend(launch, call):
+    waiter, _ = launch(
+        f"""
+        x = torch.ones(8)
+        if rank == 1:
+            input()
+        print("waiting")
+        {call}
+        """,
+        "cpu",
+        "userbuffers",
+    )
+    signal_once_waiting(waiter, signal.SIGINT)
+    status, output = finish(waiter)
+    assert status == -signal.SIGINT, output
+    assert output.endswith("KeyboardInterrupt\n")
+
+
+def test_a_program_may_exit_with_calls_of_the_backend_under_way(launch, device):
+    ranks = launch(
+        """
+        x, y = (torch.full((1 << 20,), rank + 1.0, device=device) for _ in range(2))
+        dist.irecv(torch.ones(1), 1 - rank, tag=1)
+        work = dist.all_reduce(x, async_op=True)
+        if rank == 0:
+            dist.isend(y, 1)
+        else:
+            dist.recv(y, 0)
+            work.wait()
+            print(x.max().item(), y.max().item())
+        """,
+        device,
+        "userbuffers",
+    )
+    assert [finish(process) for process in ranks] == [(0, ""), (0, "3.0 1.0\n")]

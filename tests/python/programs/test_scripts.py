@@ -56,6 +56,13 @@ def test_the_benchmark_checks_and_times_each_implementation():
     assert re.search(r"^torch.distributed.all_reduce +[\d.]+$", done.stdout, re.M)
 
 
+def test_the_benchmark_of_backends_checks_and_times_both():
+    done = torchrun(2, "bench/pytorch/backends.py", "--device=cpu", "--sizes", "16", "--rounds=1")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^ +16 +[\d.]+ +[\d.]+ +[\d.]+$", done.stdout, re.M)
+    assert re.search(r"^# Geometric mean of the ratios: [\d.]+$", done.stdout, re.M)
+
+
 def test_the_sweep_checks_and_times_each_size(tmp_path):
     small = ["--device=cpu", "--sizes", "16", "4096", "--calls=2", "--rounds=1"]
     done = torchrun(2, "bench/pytorch/sweep.py", *small, "--json", tmp_path / "times")
