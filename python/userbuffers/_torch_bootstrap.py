@@ -192,7 +192,9 @@ class _GroupStoreBootstrap(StoreBootstrap):
         group = self._group()
         if not (self._channel or self._instead or self._has_a_live_store(group)):
             self._instead = GroupBootstrap(group)
-        return (self._instead or super()).all_gather(mine, seconds)
+        if self._instead:
+            return self._instead.all_gather(mine, seconds)
+        return super().all_gather(mine, seconds)
 
 
 class GroupBootstrap(Bootstrap):

@@ -31,6 +31,8 @@ x = torch.ops.userbuffers.create_userbuffers_tensor((4,), torch.bfloat16).fill_(
 all_reduce = torch.compile(torch.ops.userbuffers.all_reduce, fullgraph=True, backend="aot_eager")
 total = all_reduce(x, "sum")
 manager.synchronize()
+dist.all_reduce(x, group=dist.new_group(backend="userbuffers"))
+assert torch.equal(x, total)
 sys.stdout.write(f"rank {manager.rank} has {total.tolist()}\n")
 dist.destroy_process_group()
 PYTHON
@@ -51,6 +53,12 @@ test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
   printed userbuffers/py.typed userbuffers/_native.pyi 'userbuffers/libuserbuffers\.so\.[0-9]+ '
   exits_with 0 "$python" -m pip install userbuffers-*.whl
   reduces_with "$python" "$stage/clean"
+  exits_with 0 "$python" -c 'import torch.distributed as dist
+dist.init_process_group("userbuffers", store=dist.HashStore(), rank=0, world_size=1)'
+  exits_with 0 "$python" -m pip install pytest numpy
+  exits_with 0 "$python" -m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 \
+    --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 \
+    -m pytest --exitfirst -p no:cacheprovider "$root/tests/python/backend"
 
   exits_with 0 "$python" -m pip install --no-deps --target for_oldest userbuffers-*.whl
   PYTHONPATH=$PWD/for_oldest reduces_with "$oldest" "$PWD/for_oldest"

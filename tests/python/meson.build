@@ -13,7 +13,6 @@ python_test = {
 
 # Once a rank has failed, its peers are out of step with it.
 ranks = meson.current_source_dir() / 'ranks'
-backend = meson.current_source_dir() / 'backend'
 on_each_rank = [pytest, '--exitfirst', ranks]
 torchrun = [
   '-m', 'torch.distributed.run', '--local-addr=127.0.0.1', '--rdzv-backend=c10d',
@@ -25,13 +24,13 @@ test('Python sub-groups and experts on 4 ranks', python, kwargs: python_test, ar
   torchrun, '--nproc-per-node=4', pytest, '--exitfirst', ranks / 'test_groups.py',
   ranks / 'test_mixtral.py',
 ])
-foreach size, suite : {'2': [], '3': 'slow'}
-  test(f'The torch.distributed backend on @size@ ranks', python, kwargs: python_test, suite: suite,
-       args: [torchrun, f'--nproc-per-node=@size@', pytest, '--exitfirst', backend])
-endforeach
-test('quick, the torch.distributed backend', python, kwargs: python_test, suite: 'quick', args: [
-  torchrun, '--nproc-per-node=2', pytest, '--exitfirst', backend, '-k', 'not compile and not training',
-])
+c10d_tests = [pytest, '--exitfirst', meson.current_source_dir() / 'backend']
+test('The torch.distributed backend', python, kwargs: python_test,
+     args: [torchrun, '--nproc-per-node=2', c10d_tests])
+test('The torch.distributed backend on 3 ranks', python, kwargs: python_test,
+     args: [torchrun, '--nproc-per-node=3', c10d_tests, '-k', 'not compile and not collectives'])
+test('quick, the torch.distributed backend', python, kwargs: python_test, suite: 'quick',
+     args: [torchrun, '--nproc-per-node=2', c10d_tests, '-k', 'not compile and not training'])
 test('quick, Python', python, kwargs: python_test, suite: 'quick',
      args: [under_torchrun, '-k', 'not compile and not llama and not mixtral'])
 alias_target('python-package', python_package)

@@ -5,6 +5,7 @@ A call comes in through `methods`, is checked and planned in `collectives`, and 
 holds these for one process group, and `heaps` finds that group a manager.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -15,14 +16,39 @@ from userbuffers._group import Group
 
 NAME = "userbuffers"
 
+_TAKES_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
+
+
+class _Plugins(dict[str, Any]):
+    """While `keys` lists any plug-in, older releases leave a group such as "cpu:gloo" without a
+    default backend. Importing this package must not do that to a program."""
+
+    def keys(self) -> Any:
+        return [name for name in self if name != NAME.upper()]
+
+
+@functools.cache
+def _keep_nccl_from_splitting(ours: type) -> None:
+    """Up to 2.14, a new NCCL group takes the world's backend for its parent, whatever that is."""
+    c10d: Any = dist.distributed_c10d
+    original = c10d._get_split_source
+
+    def source_of_split(*arguments: Any) -> Any:
+        source = original(*arguments)
+        return None if isinstance(source, ours) else source
+
+    c10d._get_split_source = source_of_split
+
 
 def _create(group: Any, options: Any) -> Any:
     """It imports the rest, which a PyTorch without torch.distributed could not."""
     from userbuffers._c10d.member import Member
+    from userbuffers._c10d.methods import Methods
 
+    _keep_nccl_from_splitting(Methods)
     ranks = list(group.global_ranks_in_group)
     member = Member(group.store, group.group_rank, group.group_size, group.timeout, ranks)
-    if torch.__version__ >= "2.14.0a0":
+    if _TAKES_PYTHON_BACKENDS:
         from userbuffers._c10d.backend import Backend
 
         return Backend(member)
@@ -32,8 +58,11 @@ def _create(group: Any, options: Any) -> Any:
 
 
 def register() -> None:
-    if dist.is_available():
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    if not dist.is_available():
+        return
+    if not _TAKES_PYTHON_BACKENDS:
+        dist.Backend._plugins = _Plugins(dist.Backend._plugins.items())
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def group_of(

@@ -24,7 +24,7 @@ class Backend(Methods, C10dBackend):  # type: ignore[misc]
     @property
     def supports_coalescing(self) -> bool:
         """Only a GPU has to see a batch whole. Without it each message has a work, as on gloo."""
-        return torch.cuda.is_initialized()
+        return bool(torch.cuda.is_initialized())
 
     def split(self, store: Any, ranks: Sequence[int], options: Any) -> "Backend | None":
         member = self._member_of_split(store, ranks, options._timeout)

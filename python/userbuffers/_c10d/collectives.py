@@ -137,16 +137,18 @@ def all_gather(group: Group, outputs: Tensors, input: Tensor) -> Job:
     return job
 
 
-def gather(group: Group, outputs: Tensors | Tensor | None, input: Tensor, root: int) -> Job:
+def gather(group: Group, outputs: Tensors | Tensor, input: Tensor, root: int) -> Job:
     """`outputs` is a list, or one tensor for all parts. Only the root's counts."""
     _check_root(group, root)
     input = alias("the input", input, group.device)
     count, ranks = input.numel(), group.world_size
     parts = []
-    if group.rank == root and isinstance(outputs, Tensor):
-        parts = [alias_beside("the output", outputs, input, count * ranks)]
-    elif group.rank == root:
-        parts = aliases_by_rank("the output list", outputs or [], input, ranks, count)
+    if group.rank == root:
+        parts = (
+            [alias_beside("the output", outputs, input, count * ranks)]
+            if isinstance(outputs, Tensor)
+            else aliases_by_rank("the output list", outputs, input, ranks, count)
+        )
 
     def job() -> None:
         whole = input.new_empty(count * ranks if parts else 0)

@@ -63,7 +63,13 @@ class GpuMessages:
             if message.peer not in self.queues:
                 groups = self._connect(message.peer, message.tensor.device)
                 self.queues[message.peer] = [GpuQueue(group) for group in groups]
-        self._copy([one for one in batch if one.peer == self._rank])
+        own = [one for one in batch if one.peer == self._rank]
+        sends, receives = ([one for one in own if one.is_send == way] for way in (True, False))
+        if len(sends) != len(receives):
+            refuse("a rank's send to itself needs its receive in the same batch")
+        for send, receive in zip(sends, receives, strict=True):
+            self._launch(receive, send.tensor)
+            send.work.queue, send.work.event = receive.work.queue, receive.work.event
         for message in batch:
             if message.peer != self._rank:
                 self._launch(message)
@@ -71,33 +77,16 @@ class GpuMessages:
     def _direction(self, message: _Message) -> int:
         return int(message.is_send == (self._rank > message.peer))
 
-    def _launch(self, message: _Message) -> None:
+    def _launch(self, message: _Message, *from_self: Tensor) -> None:
         queue = self.queues[message.peer][self._direction(message)]
-        peer, name = 1 - queue.group.rank, queue.group.name
+        peer, name = int(message.peer > self._rank), queue.group.name
 
         def job() -> None:
             if message.is_send:
                 ops.send.default(flat(message.tensor), peer, group_name=name)
-            else:
-                data = room_for(message.tensor)
-                ops.recv_out.default(data, peer, group_name=name)
-                write_back(message.tensor, data)
+                return
+            data, sent = room_for(message.tensor), [flat(one) for one in from_self]
+            ops.send_recv.default(sent, [peer] * len(sent), [data], [peer], group_name=name)
+            write_back(message.tensor, data)
 
-        queue.launch(job, message.work, [message.tensor])
-
-    def _copy(self, messages: list[_Message]) -> None:
-        """These are from this rank to itself."""
-        sends = [one for one in messages if one.is_send]
-        receives = [one for one in messages if not one.is_send]
-        if len(sends) != len(receives):
-            refuse("a rank's send to itself needs its receive in the same batch")
-        for send, receive in zip(sends, receives, strict=True):
-            queue = self.queues[self._rank][0]
-
-            def job(source: Tensor = send.tensor, target: Tensor = receive.tensor) -> None:
-                data, name = room_for(target), self.queues[self._rank][0].group.name
-                ops.send_recv.default([flat(source)], [0], [data], [0], group_name=name)
-                write_back(target, data)
-
-            queue.launch(job, receive.work, [send.tensor, receive.tensor])
-            send.work.queue, send.work.event = queue, receive.work.event
+        queue.launch(job, message.work, [message.tensor, *from_self])

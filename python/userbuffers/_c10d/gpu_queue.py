@@ -71,7 +71,8 @@ class GpuQueue:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.stream = torch.cuda.Stream(group.device)
+        # PyTorch hands out a few streams of each priority in turn. These are seldom a program's.
+        self.stream = torch.cuda.Stream(group.device, priority=-1)
         self.last_event: torch.cuda.Event | None = None
         """It follows the last asynchronous call outside a capture."""
 

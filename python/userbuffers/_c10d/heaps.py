@@ -27,6 +27,15 @@ def _new_name() -> str:
     return f"torch.distributed {next(_serials)}"
 
 
+def _options_for(device: torch.device) -> dict[str, str]:
+    if device.type == "cuda":
+        return {"backend": "cuda", "device": str(device.index)}
+    options = {"backend": "host", "mapping": "ipc"}
+    if torch.cuda.device_count() > 0:  # The environment's settings are meant for the GPU then.
+        options.update(heap_size="16M", tuning_table="none")
+    return options
+
+
 class Heap:
     """A manager that the backend has started. It lasts while a `Place` is on it."""
 
@@ -36,11 +45,10 @@ class Heap:
         # As under NCCL, whose watchdog ends the process unless this variable forbids that.
         handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
         self._is_fatal = on_gpu and handling not in ("0", "2")
-        options = {"backend": "cuda", "device": str(device.index)} if on_gpu else _ON_HOST
         self.manager = _registry.start(
             _new_name(),
             bootstrap,
-            {**options, "timeout": str(spell_duration(timeout))},
+            {**_options_for(device), "timeout": str(spell_duration(timeout))},
             self._end_the_process if self._is_fatal else None,
         )
         self.places = 0
@@ -78,8 +86,6 @@ class Heap:
             os._exit(1)
 
 
-# The settings in the environment are for the GPU's manager, where there is one.
-_ON_HOST = {"backend": "host", "mapping": "ipc"}
 _heaps: dict[str, Heap] = {}  # By a token that is the same on all of a heap's ranks.
 os.register_at_fork(after_in_child=_heaps.clear)
 
@@ -134,7 +140,7 @@ def exchange(bootstrap: Bootstrap, mine: Any, timeout: float) -> list[Any]:
 
 
 def find_place(bootstrap: Bootstrap, device: torch.device, timeout: float) -> Place:
-    """On the oldest healthy heap that all of the group's ranks have, or on a new one. Collective."""
+    """On the oldest healthy heap that all members have, or else on a new one. Collective."""
     own = {
         token: [heap.manager.rank, heap.next_number, heap.is_communicator_taken]
         for token, heap in _heaps.items()

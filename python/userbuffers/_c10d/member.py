@@ -40,7 +40,8 @@ def _gpu_in_use() -> torch.device | None:
     if not torch.cuda.is_initialized():
         return None
     index = torch.cuda.current_device()
-    return torch.device("cuda", index) if torch._C._cuda_hasPrimaryContext(index) else None
+    has_context = torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
+    return torch.device("cuda", index) if has_context else None
 
 
 class Member:
@@ -77,6 +78,7 @@ class Member:
 
     def hold_heap_on(self, device: torch.device) -> None:
         """Starts a manager there, unless there is one, for later groups to share. Collective."""
+        self.check_is_open()
         self._take_place(self._bootstrap, device)
 
     def queue_for(self, tensor: Tensor) -> HostQueue | GpuQueue:
@@ -225,6 +227,7 @@ class Member:
     def _leave(self) -> None:
         while self._places:
             self._places.pop().leave()
+        del self._store, self._bootstrap  # The next group may need the store's port or file.
 
 
 @atexit.register

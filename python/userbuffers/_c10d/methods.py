@@ -245,9 +245,6 @@ class Methods:
         if device.type == "cuda":
             self.member.hold_heap_on(device)
 
-    def perform_nocolor_split(self, device: torch.device) -> None:
-        """Only its members make a group."""
-
     def _set_sequence_number_for_group(self) -> None:
         """The kernels count the calls."""
 

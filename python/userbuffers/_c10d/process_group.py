@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _register_work, _resolve_process_group
+from torch._C._distributed_c10d import PrefixStore, _register_work, _resolve_process_group
 from torch.distributed import ReduceOp, distributed_c10d
 
 from userbuffers._c10d.member import Member
@@ -103,7 +103,7 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
     supports_coalescing = False
 
     def __init__(self, member: Member, store: Any, name: str) -> None:
-        dist.ProcessGroup.__init__(self, member.rank, member.size)
+        dist.ProcessGroup.__init__(self, member.rank, member.size)  # type: ignore[call-arg]
         self.member = member
         self._store = store
         self._name = name
@@ -142,7 +142,7 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
         self.bound_device_id = device
         super().eager_connect_single_device(device)
 
-    def split_group(  # type: ignore[override]
+    def split_group(
         self,
         ranks: Sequence[int],
         timeout: datetime.timedelta | None = None,
@@ -152,7 +152,7 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
         device_types: Any = None,
     ) -> "ProcessGroup | None":
         name = group_name or f"{self._name}:split:{ranks}"
-        store = dist.PrefixStore(f"{name}/", self._store)
+        store = PrefixStore(f"{name}/", self._store)
         member = self._member_of_split(store, ranks, timeout or self.member.timeout)
         if member is None:
             return None
@@ -162,7 +162,7 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
 
 
 def _all_gather_into_tensor_out(input: Tensor, size: int, name: Any, *, out: Tensor) -> Tensor:
-    group: Any = _resolve_process_group(name) if isinstance(name, str) else name
+    group: Any = name if isinstance(name, dist.ProcessGroup) else _resolve_process_group(name)
     _register_work(out, group._allgather_base(out, input.contiguous()))
     return out
 

@@ -42,6 +42,7 @@ def test_split_group(device, rank, size):
     world.bound_device_id = torch.device("cuda", device.index or 0)  # Older releases insist on one.
     try:
         group = dist.split_group(split_ranks=lists)
+        dist.destroy_process_group(dist.new_group([0], backend="gloo"))  # It must not split ours.
     finally:
         world.bound_device_id = None
     ranks = lists[min(rank, 1)]

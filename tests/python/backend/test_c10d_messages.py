@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from userbuffers._c10d import gpu_messages
+
 
 def filled(value, count=4, device="cpu"):
     return torch.full((count,), float(value), device=device)
@@ -19,6 +21,32 @@ def test_a_ring_in_one_batch_ends_whatever_comes_first(device, rank, size, count
     for work in dist.batch_isend_irecv(batch if first == "receive" else batch[::-1]):
         work.wait()
     assert torch.equal(received, filled(before, count, device))
+
+
+class SerialQueue:
+    """A GPU may run the kernels of different streams one after another, as the CPU does here."""
+
+    def __init__(self, group):
+        self.group = group
+
+    def launch(self, job, work, tensors):
+        job()
+        work.queue, work.event = self, None
+
+
+def test_a_batch_for_a_gpu_ends_even_if_its_messages_run_one_by_one(monkeypatch, rank, size):
+    monkeypatch.setattr(gpu_messages, "GpuQueue", SerialQueue)
+    group = dist.new_group()
+    messages = group._get_backend(torch.device("cpu")).member.gpu_messages
+    received = [filled(-1) for _ in range(size)]
+    peers = [(rank + step) % size for step in range(size)]
+    messages.expect_batch(2 * size)
+    for peer in peers:
+        messages.post(received[peer], peer, is_send=False)
+    for peer in peers:
+        messages.post(filled(10 * rank + peer), peer, is_send=True)
+    assert [x.tolist() for x in received] == [[10 * peer + rank] * 4 for peer in range(size)]
+    dist.destroy_process_group(group)
 
 
 def test_a_rank_may_send_to_itself_in_a_batch(device, rank):

@@ -351,3 +351,10 @@ def test_a_program_may_exit_with_calls_of_the_backend_under_way(launch, device):
         "userbuffers",
     )
     assert [finish(process) for process in ranks] == [(0, ""), (0, "3.0 1.0\n")]
+
+
+def test_the_import_leaves_groups_of_other_backends_as_they_were(launch):
+    program = "print(dist.group.WORLD.name()); dist.barrier(); dist.destroy_process_group()"
+    assert [finish(process) for process in launch(program, "cpu", "cpu:gloo")] == [
+        (0, "gloo\n")
+    ] * 2
