@@ -16,7 +16,7 @@ from userbuffers._group import Group
 
 NAME = "userbuffers"
 
-_TAKES_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
+_TAKES_PYTHON_BACKENDS = torch.__version__ >= "2.16.0a0"
 
 
 class _Plugins(dict[str, Any]):

@@ -1,4 +1,4 @@
-"""From PyTorch 2.14 on, a backend can be written in Python."""
+"""From PyTorch 2.16 on, a whole backend can be written in Python."""
 
 from collections.abc import Sequence
 from typing import Any

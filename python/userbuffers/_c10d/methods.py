@@ -1,4 +1,4 @@
-"""The methods that c10d calls, under the names that PyTorch gives them from 2.14 on."""
+"""The methods that c10d calls, under the names that PyTorch gives them from 2.13 on."""
 
 import contextlib
 import datetime
@@ -47,6 +47,7 @@ def _profiled(title: str, tensors: Tensors) -> contextlib.AbstractContextManager
 
 class Methods:
     member: Member
+    _calls = 0
     _coalesced: list[dist.Work] | None = None
 
     def _call(
@@ -55,6 +56,7 @@ class Methods:
         tensors = inputs or outputs
         if not tensors:
             refuse("the call has no tensor")
+        self._calls += 1
         with _profiled(title, tensors):
             queue = self.member.queue_for(tensors[0])
             try:
@@ -246,7 +248,10 @@ class Methods:
             self.member.hold_heap_on(device)
 
     def _set_sequence_number_for_group(self) -> None:
-        """The kernels count the calls."""
+        """Every rank counts from 0."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self.member.set_timeout(timeout)

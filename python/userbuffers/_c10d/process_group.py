@@ -1,6 +1,7 @@
-"""Before PyTorch 2.14, only a whole ProcessGroup can be written in Python.
+"""The backend as a whole ProcessGroup, for PyTorch before 2.16.
 
-It then has to supply what ProcessGroup would ask its backend for, and the short forms of the calls.
+Up to 2.13 a Backend cannot be written in Python, and up to 2.15 its works never show as completed.
+This class supplies what a ProcessGroup would ask its backend for, and the calls' short forms.
 """
 
 import dataclasses
@@ -16,9 +17,13 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, _register_work, _resolve_process_group
 from torch.distributed import ReduceOp, distributed_c10d
 
+from userbuffers._c10d import NAME
 from userbuffers._c10d.member import Member
 from userbuffers._c10d.methods import Methods, Result
 from userbuffers._import_hook import when_imported
+
+
+_UNSET = datetime.timedelta(milliseconds=-1)
 
 
 @dataclasses.dataclass
@@ -44,7 +49,7 @@ def _options(
             return value
         elif value is not None:
             op = value
-    return opts or _Options(ReduceOp(op), root, timeout or datetime.timedelta(milliseconds=-1))
+    return opts or _Options(ReduceOp(op), root, _UNSET if timeout is None else timeout)
 
 
 def _listed(tensors: Any) -> Any:
@@ -99,6 +104,10 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
         Methods.all_to_all_single, _as_given, _as_given, _as_given, _as_given
     )
 
+    gather_single = gather_into_tensor = _with_short_forms(
+        Methods.gather_single, _as_given, _as_given
+    )
+
     options = None
     supports_coalescing = False
 
@@ -131,6 +140,9 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:  # noqa: N802
         self._description = description
+
+    def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
+        super().monitored_barrier(_options(opts), wait_all_ranks)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self.start_coalescing()
@@ -177,7 +189,7 @@ def _let_dynamo_see_subclasses(variables: ModuleType) -> None:
 
 @functools.cache
 def _adapt_pytorch() -> torch.library.Library:
-    """Three parts of these releases overlook a subclass. It gives what has to be kept alive."""
+    """Some parts of these releases overlook a subclass. It gives what has to be kept alive."""
     when_imported("torch._dynamo.variables.distributed", _let_dynamo_see_subclasses)
 
     # batch_isend_irecv begins with this check, and then hands the messages over one by one.
@@ -190,6 +202,9 @@ def _adapt_pytorch() -> torch.library.Library:
             group.member.gpu_messages.expect_batch(sum(one.tensor.is_cuda for one in messages))
 
     distributed_c10d._check_p2p_op_list = announce_batch  # type: ignore[assignment]
+
+    # The flight recorder of 2.15 cannot attach itself to a group that has no Backend.
+    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
 
     # Inductor emits this operator, whose own kernel calls a method that Python cannot override.
     library = torch.library.Library("_c10d_functional", "IMPL")

@@ -37,9 +37,11 @@ def test_only_the_members_make_a_group_with_local_synchronization(device, rank):
     dist.barrier()
 
 
-def test_split_group(device, rank, size):
+def test_split_group(monkeypatch, device, rank, size):
+    """Older releases split only where there is a GPU, and the world is bound to it."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     world, lists = dist.group.WORLD, [[0], list(range(1, size))]
-    world.bound_device_id = torch.device("cuda", device.index or 0)  # Older releases insist on one.
+    world.bound_device_id = torch.device("cuda", device.index or 0)
     try:
         group = dist.split_group(split_ranks=lists)
         dist.destroy_process_group(dist.new_group([0], backend="gloo"))  # It must not split ours.
