@@ -30,11 +30,10 @@ def test_seven_groups_and_their_operators_share_the_worlds_heap(device, rank, si
 
 
 def test_only_the_members_make_a_group_with_local_synchronization(device, rank):
-    if rank < 2:
-        group = dist.new_group([0, 1], use_local_synchronization=True)
-        assert sum_of_ranks(group, device) == 1
-        dist.destroy_process_group(group)
-    dist.barrier()
+    ranks = [0, 1] if rank < 2 else [rank]  # All ranks must make equally many groups.
+    group = dist.new_group(ranks, use_local_synchronization=True)
+    assert sum_of_ranks(group, device) == sum(ranks)
+    dist.destroy_process_group(group)
 
 
 def test_split_group(monkeypatch, device, rank, size):

@@ -72,7 +72,7 @@ def losses_of(parallelize, group, device):
     model, step = parallelize(model, group, device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     losses = []
-    for _ in range(8):
+    for _ in range(16):
         optimizer.zero_grad()
         losses.append(step(x, x.flip(1)).item())
         optimizer.step()
