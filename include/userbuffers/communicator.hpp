@@ -44,6 +44,15 @@ struct CommunicatorOptions {
   /// call `check` before they use a result, and that exit after a failure anyway. Exit from
   /// `on_error`: a thread that is inside CUDA at the trap may never return.
   bool trap_on_failure = false;
+  /// A rank that has spent this long waiting logs a warning that names the awaited rank, and waits
+  /// on. For programs with a long time-out. If it is left out, no wait is logged.
+  std::optional<std::chrono::milliseconds> warn_after{};
+};
+
+/// What may still run on a communicator.
+struct Backlog {
+  bool has_calls = false;   ///< An eager call is queued or running.
+  bool has_graphs = false;  ///< A graph that holds a call is alive.
 };
 
 /// For `Communicator::supports`. The values are fixed.
@@ -232,7 +241,8 @@ class USERBUFFERS_API Communicator {
   /// What follows on `stream` starts once these requests have ended, with all earlier ones of the
   /// same peer and direction. Other open requests advance meanwhile, and their peers hold nothing
   /// up. The call does start after what their streams held when they were opened. Requests that are
-  /// not open are skipped.
+  /// not open are skipped. With none at all, `stream` still takes a turn in the order of calls: it
+  /// waits for the earlier ones, and later ones wait for what it holds now.
   void wait(std::span<Request> requests, Stream stream = {});
   void wait(Request& request, Stream stream = {}) { wait({&request, 1}, stream); }
 
@@ -258,6 +268,9 @@ class USERBUFFERS_API Communicator {
   /// Throws if the communicator has failed, also in a replay. Local: it reads three words of host
   /// memory, and does not wait.
   void check() const;
+
+  /// Local, from any thread, and does not wait.
+  [[nodiscard]] Backlog backlog() const;
 
   /// Counts a call as refused, in the order of `stream`. For a layer above this class that rejects
   /// a collective's arguments by itself. The calls above count their own refusals. Local. Where

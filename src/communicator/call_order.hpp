@@ -33,11 +33,12 @@ class CallOrder {
   /// After the last eager call, if there has been one.
   [[nodiscard]] EventPointer last_event() const { return eager_.event; }
 
-  /// No call is queued, and no graph has one.
-  [[nodiscard]] bool is_idle() const {
-    return (!eager_.event || eager_.event->done()) &&
-           std::ranges::all_of(captures_, [](const auto& entry) { return entry.second.expired(); });
+  [[nodiscard]] bool has_calls() const { return eager_.event && !eager_.event->done(); }
+  [[nodiscard]] bool has_graphs() const {
+    return !std::ranges::all_of(captures_, [](const auto& one) { return one.second.expired(); });
   }
+  /// No call is queued, and no graph has one.
+  [[nodiscard]] bool is_idle() const { return !has_calls() && !has_graphs(); }
 
  private:
   struct Latest {

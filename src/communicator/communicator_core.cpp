@@ -97,6 +97,13 @@ void CommunicatorCore::set_timeout(std::chrono::milliseconds timeout) {
   manager_->log().info("communicator: time-out " + format_duration(timeout));
 }
 
+Backlog CommunicatorCore::backlog() {
+  // On the host, a call holds the lock for as long as it runs.
+  const std::unique_lock lock(call_mutex_, std::try_to_lock);
+  if (!lock) return {.has_calls = true};
+  return {order_.has_calls(), order_.has_graphs()};
+}
+
 void CommunicatorCore::launch(const Call& call, const Launch& launch, Stream stream) {
   const ProfilerRange range(traits_of(launch.operation).name);
   WaitHook::check_not_inside();

@@ -56,6 +56,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
   void synchronize(Stream stream);
   void set_timeout(std::chrono::milliseconds timeout);
   void check() const { health_->check(); }
+  [[nodiscard]] Backlog backlog();
   void abort(std::string_view reason) { health_->abort(reason); }
 
   [[nodiscard]] const Birth& birth() const { return manager_->birth(); }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/background.hpp"
+#include "base/quantities.hpp"
 #include "base/thread.hpp"
 #include "protocol/faults.hpp"
 
@@ -62,6 +63,7 @@ Health::Health(const ManagerCore& manager, Roster roster, std::uint64_t topic,
       manager_(manager.failure()),
       member_gather_(manager.member_gather()),
       wants_callback_(options.on_error != nullptr),
+      long_wait_(options.warn_after),
       on_error_(options.on_error) {
   ::pthread_sigmask(SIG_SETMASK, nullptr, &callers_signals_);
   mailbox()->traps = options.trap_on_failure ? 1 : 0;
@@ -193,7 +195,7 @@ void Health::announce(const Fault& fault) const {
   announce_(notice_of(topic_, {.kind = News::Kind::fault, .fault = fault}));
 }
 
-void Health::watch_waits() {
+void Health::watch_waits(std::chrono::nanoseconds passed) {
   const Word waiting = std::atomic_ref(mailbox()->waiting).exchange(0);
   const auto local_mask = static_cast<std::uint32_t>(waiting);
   const std::scoped_lock lock(mutex_);
@@ -207,6 +209,13 @@ void Health::watch_waits() {
           roster_.own_world_rank(), roster_.world_ranks_at(local_mask) | member_gather_->awaited(),
           WaitChain::Clock::now())) {
     announce_(notice_of(topic_, {.kind = News::Kind::waiting, .number = *ranks}));
+  }
+  if (const auto waited = long_wait_.observe(waiting, passed)) {
+    const int awaited =
+        waits_.trace(roster_.own_world_rank(), roster_.world_rank_at(std::countr_zero(local_mask)),
+                     WaitChain::Clock::now());
+    log_.warn(fmt::format("it has spent {} waiting for {}, and waits on", format_duration(*waited),
+                          roster_.name_of(awaited)));
   }
 }
 
@@ -263,7 +272,7 @@ void Health::on_tick(std::chrono::nanoseconds passed) {
   std::atomic_ref(mailbox()->running_nanoseconds) += passed.count();
   if (awaits_reason()) return;
   const auto error = failure();
-  if (!error) return watch_waits();
+  if (!error) return watch_waits(passed);
   if (!wants_callback_) return;
   try {
     // A slow callback must not hold up this thread, which keeps the clock of every wait.

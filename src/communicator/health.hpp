@@ -13,6 +13,7 @@
 
 #include "base/stopwatch.hpp"
 #include "communicator/fault.hpp"
+#include "communicator/long_wait.hpp"
 #include "communicator/wait_chain.hpp"
 #include "manager/manager_core.hpp"
 
@@ -84,7 +85,7 @@ class Health final : public PeerLinks::Listener,
   bool awaits_reason();
   /// Tells the peers whom this rank's kernels or a sub-group's set-up wait for, and the kernels who
   /// will never come.
-  void watch_waits();
+  void watch_waits(std::chrono::nanoseconds passed);
   /// Whether nothing more will come from a member that has destroyed its communicator.
   [[nodiscard]] bool has_closed(int world_rank) const;
   void call_back(const Error& error);
@@ -109,6 +110,7 @@ class Health final : public PeerLinks::Listener,
 
   std::mutex mutex_;
   WaitChain waits_;
+  LongWait long_wait_;
   std::array<Peer, max_world_ranks> peers_{};
   std::optional<Stopwatch> reason_awaited_;
   std::optional<Error> failure_;

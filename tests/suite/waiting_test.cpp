@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "communicator/long_wait.hpp"
 #include "support/worlds.hpp"
 
 namespace ub::test {
@@ -37,6 +38,39 @@ TEST_P(Pair, AChangedTimeOutReachesAWaitThatHasBegun) {
     }
     rank.barrier();
   });
+}
+
+TEST_P(Pair, TheBacklogHasACallForAsLongAsItWaits) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Trial trial(rank, manager, {few});
+    EXPECT_FALSE(comm.backlog().has_calls);
+    bool has_seen_it = false;
+    std::jthread watcher([&](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms))
+        has_seen_it |= comm.backlog().has_calls;
+    });
+    if (rank.is_last()) std::this_thread::sleep_for(300ms);
+    EXPECT_TRUE(trial.run(comm));
+    watcher = {};
+    EXPECT_TRUE(has_seen_it || rank.is_last());
+    EXPECT_FALSE(comm.backlog().has_calls);
+    EXPECT_FALSE(comm.backlog().has_graphs);
+  });
+}
+
+TEST(LongWait, EachWaitThatReachesTheLimitIsToldOfOnce) {
+  detail::LongWait wait(1s);
+  const auto warnings_in = [&](std::chrono::milliseconds time, std::uint64_t call, int awaited) {
+    int warnings = 0;
+    for (; time > 0ms; time -= 10ms) warnings += wait.observe(call << 32 | awaited, 10ms) ? 1 : 0;
+    return warnings;
+  };
+  EXPECT_EQ(warnings_in(900ms, 1, 2) + warnings_in(900ms, 2, 2), 0);  // Two calls.
+  EXPECT_EQ(warnings_in(1s, 0, 0) + warnings_in(900ms, 2, 2), 0);     // A receive, after a pause.
+  EXPECT_EQ(warnings_in(20ms, 0, 0) + warnings_in(5s, 2, 2), 1);
+  EXPECT_EQ(warnings_in(2s, 3, 2), 1);
 }
 
 TEST_P(Pair, AHookRunsOnTheWaitingThreadOfTheHostAndMayMakeNoCall) {
