@@ -13,21 +13,25 @@
 namespace ub::detail {
 namespace {
 
+// NCCL exports each function a second time, with a "p" in front, for tools that take over the usual
+// name. `ub-run` is such a tool, and the library's own calls must reach NCCL itself.
+#define UB_REQUIRE_OF_NCCL(library, function) (library).require<decltype(function)>("p" #function)
+
 NcclApi load_nccl() {
   const DynamicLibrary library(nccl_soname);
   NcclApi api{.path = library.path()};
-  UB_REQUIRE(library, ncclGetVersion)(&api.version);
-  api.error_string = UB_REQUIRE(library, ncclGetErrorString);
-  api.async_error = UB_REQUIRE(library, ncclCommGetAsyncError);
-  api.count = UB_REQUIRE(library, ncclCommCount);
-  api.rank = UB_REQUIRE(library, ncclCommUserRank);
-  api.device = UB_REQUIRE(library, ncclCommCuDevice);
-  api.all_gather = UB_REQUIRE(library, ncclAllGather);
-  api.get_unique_id = UB_REQUIRE(library, ncclGetUniqueId);
-  api.init_rank = UB_REQUIRE(library, ncclCommInitRank);
-  api.abort = UB_REQUIRE(library, ncclCommAbort);
+  UB_REQUIRE_OF_NCCL(library, ncclGetVersion)(&api.version);
+  api.error_string = UB_REQUIRE_OF_NCCL(library, ncclGetErrorString);
+  api.async_error = UB_REQUIRE_OF_NCCL(library, ncclCommGetAsyncError);
+  api.count = UB_REQUIRE_OF_NCCL(library, ncclCommCount);
+  api.rank = UB_REQUIRE_OF_NCCL(library, ncclCommUserRank);
+  api.device = UB_REQUIRE_OF_NCCL(library, ncclCommCuDevice);
+  api.all_gather = UB_REQUIRE_OF_NCCL(library, ncclAllGather);
+  api.get_unique_id = UB_REQUIRE_OF_NCCL(library, ncclGetUniqueId);
+  api.init_rank = UB_REQUIRE_OF_NCCL(library, ncclCommInitRank);
+  api.abort = UB_REQUIRE_OF_NCCL(library, ncclCommAbort);
   const auto find = [&]<class Function>(Function*& member, const char* name) {
-    member = library.find<Function>(name);
+    member = library.find<Function>(fmt::format("p{}", name).c_str());
   };
   find(api.last_error, "ncclGetLastError");
   find(api.allocate, "ncclMemAlloc");
