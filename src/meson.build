@@ -24,17 +24,19 @@ private_headers = declare_dependency(
     ucx.partial_dependency(compile_args: true, includes: true),
   ],
 )
-# The benchmarks and the Python package link these, and otherwise only what users link.
+# The benchmarks, the Python package and ub-run link these, and otherwise only what users link.
 shared_helpers = static_library(
   'userbuffers_helpers',
   'base/dynamic_library.cpp',
   'base/fmt_instance.cpp',
   'base/fork.cpp',
+  'base/identity.cpp',
   'base/quantities.cpp',
   'base/settings.cpp',
   'bootstrap/group.cpp',
   'bootstrap/job_heading.cpp',
   'bootstrap/nodes.cpp',
+  'bootstrap/run_together.cpp',
   'collectives/all_to_all/all_to_all.cpp',
   'collectives/buffers.cpp',
   'collectives/call_builder.cpp',
@@ -90,7 +92,6 @@ sources = host_kernel_sources + other_kernels + files(
   'adapters/tensor_store.cpp',
   'base/background.cpp',
   'base/host_memory.cpp',
-  'base/identity.cpp',
   'base/process_watch.cpp',
   'base/profiler_range.cpp',
   'base/types.cpp',
