@@ -40,17 +40,20 @@ ucx = dependency('ucx', version: '>=1.12', required: get_option('ucx'), include_
 subdir('src/device/cuda/toolkit')
 subdir('include/userbuffers')
 subdir('src')
+subdir('src/adapters/nccl')
 if with_torch
   subdir('src/adapters/torch')
   subdir('python/userbuffers')
 endif
+with_tools = cli11.found() and json.found()
+if not get_option('wheel')
+  subdir('packaging')
+endif
+subdir('src/tools')
 if get_option('wheel')
   subdir_done()
 endif
-subdir('packaging')
-with_tools = cli11.found() and json.found()
 if with_tools
-  subdir('src/tools')
   subdir('bench')
 endif
 subdir('examples')

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <functional>
 #include <numeric>
@@ -18,8 +19,9 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr std::string_view prefix = "USERBUFFERS_";
-/// Only the Python package reads it, so it has no row in the table.
-constexpr std::string_view plugin_variable = "USERBUFFERS_PLUGIN";
+/// Only the Python package or `ub-run` reads these, so they have no row in the table.
+constexpr std::array other_variables{"USERBUFFERS_PLUGIN", "USERBUFFERS_RUN_MAX_SIZE",
+                                     "USERBUFFERS_RUN_REPORT"};
 
 /// Values from code are spelt as text too, so that one parser checks every source.
 struct Setting {
@@ -251,7 +253,7 @@ std::vector<SettingHelp> list_settings() {
 }
 
 std::vector<std::string> misspelt_variables() {
-  std::vector<std::string> known{std::string(plugin_variable)};
+  std::vector<std::string> known(other_variables.begin(), other_variables.end());
   for (const Setting& setting : table()) known.push_back(variable_of(setting));
   std::vector<std::string> warnings;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {

@@ -1,0 +1,75 @@
+#include "adapters/nccl/errors.hpp"
+
+#include <mutex>
+
+#include <userbuffers/error.hpp>
+
+#include "adapters/nccl/nccl.hpp"
+#include "base/fork.hpp"
+
+namespace ub::detail::stand_in {
+namespace {
+
+struct LastError {
+  std::mutex mutex;
+  std::string text;
+  std::string of_nccl;  ///< What NCCL's was at that time.
+};
+
+std::string last_error_of_nccl() {
+  return nccl().GetLastError != nullptr ? nccl().GetLastError(nullptr) : "";
+}
+
+Result result_of(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::invalid_argument:
+      return Result::invalid_argument;
+    case ErrorCode::invalid_state:
+    case ErrorCode::mismatch:
+      return Result::invalid_usage;
+    case ErrorCode::timeout:  // Older programs do not know ncclTimeout.
+    case ErrorCode::peer_lost:
+    case ErrorCode::aborted:
+      return Result::remote_error;
+    default:
+      return Result::system_error;
+  }
+}
+
+}  // namespace
+
+Result check(Result result) {
+  if (!is_error(result)) return result;
+  const std::string text = last_error_of_nccl();
+  throw Failure(result, text.empty() ? nccl().GetErrorString(result) : text);
+}
+
+Failure current_failure() {
+  const std::string prefix = "userbuffers: ";
+  try {
+    throw;
+  } catch (const Failure& failure) {
+    return failure;
+  } catch (const Error& error) {
+    return {result_of(error.code()), prefix + error.what()};
+  } catch (const std::exception& error) {
+    return {Result::system_error, prefix + error.what()};
+  }
+}
+
+Result report(const Failure& failure) {
+  auto& last = per_process<LastError>();
+  const std::scoped_lock lock(last.mutex);
+  last.text = failure.what();
+  last.of_nccl = last_error_of_nccl();
+  return failure.result();
+}
+
+std::string last_error() {
+  auto& last = per_process<LastError>();
+  const std::scoped_lock lock(last.mutex);
+  const std::string of_nccl = last_error_of_nccl();
+  return of_nccl == last.of_nccl ? last.text : of_nccl;
+}
+
+}  // namespace ub::detail::stand_in

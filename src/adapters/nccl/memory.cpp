@@ -1,0 +1,70 @@
+// NCCL's functions for memory.
+
+#include <algorithm>
+
+#include "adapters/nccl/arena.hpp"
+#include "adapters/nccl/group.hpp"
+#include "adapters/nccl/nccl.hpp"
+#include "base/fail.hpp"
+
+namespace ub::detail::stand_in {
+namespace {
+
+constexpr std::string_view advice =
+    "set USERBUFFERS_HEAP_SIZE=0, and ncclMemAlloc will give NCCL's own memory";
+constexpr std::size_t outside_heap = SIZE_MAX;
+
+/// NCCL maps the whole allocation behind a window, and takes this rank's offset in it for every
+/// rank's. Its own allocations all start at 0. Ours are parts of the heap, and start alike only if
+/// the ranks have allocated alike. Collective.
+void check_same_place(const Entry& entry, Carrier& carrier, std::size_t offset) {
+  const auto offsets =
+      carrier.meeting->gather(offset, {carrier.timeout, [&] { entry.check_not_ended(); }});
+  const auto stray = std::ranges::find_if(offsets, [&](auto one) { return one != offsets[0]; });
+  if (stray == offsets.end()) return;
+  fail(ErrorCode::mismatch,
+       "ranks 0 and {} have used ncclMemAlloc differently, so that a window's memory does not have "
+       "the same place in their heaps; {}",
+       stray - offsets.begin(), advice);
+}
+
+}  // namespace
+
+Result ub_ncclMemAlloc(void** data, std::size_t bytes) {
+  return guarded([&] {
+    if (data != nullptr && (*data = allocate_in_heap(bytes)) != nullptr) return Result::success;
+    return nccl().MemAlloc(data, bytes);
+  });
+}
+
+Result ub_ncclMemFree(void* data) {
+  return guarded([&] {
+    if (free_in_heap(data)) return Result::success;
+    // NCCL would unmap the heap.
+    if (offset_in_heap(data))
+      fail(ErrorCode::invalid_argument, "{} is no live allocation of ncclMemAlloc", data);
+    return nccl().MemFree(data);
+  });
+}
+
+Result ub_ncclCommWindowRegister(ncclComm* comm, void* data, std::size_t bytes, void** window,
+                                 int flags) {
+  const Result ended = in_group([&](Batch& batch) {
+    const EntryPointer entry = find_entry(comm);
+    const auto carrier = entry ? entry->carrier() : nullptr;
+    const std::size_t offset = offset_in_heap(data).value_or(outside_heap);
+    if (!carrier && offset != outside_heap && !(entry && entry->verdict() == Verdict::one_rank)) {
+      fail(ErrorCode::invalid_state,
+           "memory from the heap cannot be a window of a communicator that ub-run forwards; {}",
+           advice);
+    }
+    const Result result = nccl().CommWindowRegister(comm, data, bytes, window, flags);
+    if (carrier && !is_error(result))
+      batch.add_task(entry, [=] { check_same_place(*entry, *carrier, offset); });
+    return result;
+  });
+  // NCCL's own never says that it is in progress, and only ncclCommGetAsyncError tells.
+  return ended == Result::in_progress ? Result::success : ended;
+}
+
+}  // namespace ub::detail::stand_in
