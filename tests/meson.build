@@ -219,6 +219,7 @@ elif not is_sanitized
       kwargs: test_options,
     ), timeout: 300)
   endif
+  subdir('stand_in')
   test('layers', find_program('programs/layers_test.sh'))
   test('without root', find_program('programs/rootless_test.sh'), suite: 'static', timeout: 600)
   test('the model', find_program('model/model_test.sh'), suite: 'static', timeout: 900)
@@ -245,6 +246,6 @@ elif not is_sanitized
     test('networks', find_program('programs/network_test.sh'), args: meson.project_build_root(),
          depends: [ub_info, looping_rank], timeout: 300)
     test('installation', find_program('programs/install_test.sh'), args: meson.project_build_root(),
-         depends: [ub_info, ub_bench, library], timeout: 900)
+         depends: [ub_info, ub_bench, ub_run, library, stand_in_library, mock_nccl], timeout: 900)
   endif
 endif

@@ -9,6 +9,9 @@ ub_run = executable(
   install: true,
   kwargs: get_option('wheel') ? {'install_dir': package_dir} : {'install_rpath': program_rpath},
 )
+if get_option('wheel')
+  python.install_sources('userbuffers_run.py')
+endif
 
 if with_tools
   ub_info = executable(

@@ -29,6 +29,13 @@ printed() {
   for pattern; do grep -qE -- "$pattern" <<<"$output" || fail "no '$pattern' in:" "$output"; done
 }
 
+# carries_a_sum UB_RUN MOCK_NCCL: under that ub-run, a program that opens that NCCL is carried.
+carries_a_sum() {
+  TMPDIR=$PWD USERBUFFERS_BACKEND=host USERBUFFERS_HEAP_SIZE=0 exits_with 0 "$1" --report \
+    python3 "$root/tests/stand_in/opens_nccl.py" "$2"
+  printed '^the sum is 3' 'carried 2 calls.* and forwarded 0$'
+}
+
 # run_tests SUITE: each function named test_*, in an empty folder. A failing command fails it.
 run_tests() {
   local name start folder verdict status=0

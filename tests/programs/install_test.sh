@@ -9,6 +9,7 @@ trap 'rm -rf "$stage"' EXIT
 DESTDIR=$stage ninja -C "$1" install >"$stage/log" 2>&1 || fail "$(<"$stage/log")"
 libdir=$(dirname "$(find "$stage" -name libuserbuffers.so)")
 prefix=$(dirname "$(dirname "$(find "$stage" -name ub-info)")")
+mock_nccl=$(realpath "$1/tests/stand_in/libnccl.so.2")
 
 write_program() {
   cat >main.cpp <<'CPP'
@@ -31,6 +32,11 @@ test_the_tools_run() {
   exits_with 0 "$prefix/bin/ub-info" --check
   exits_with 0 ranks 2 "$prefix/bin/ub-bench" all_reduce -b 1K -e 1K
   printed 'values : 0 OK'
+}
+
+test_ub_run_finds_its_libraries() {
+  carries_a_sum "$prefix/bin/ub-run" "$mock_nccl"
+  printed "$libdir/libuserbuffers_stand_in.so" "$libdir/libuserbuffers.so"
 }
 
 test_pkg_config_builds_the_first_program_of_the_docs() {

@@ -7,10 +7,13 @@ unset PYTHONPATH LD_LIBRARY_PATH
 export GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_COMPILE=0
 oldest=$1 # It has the oldest PyTorch that the package supports. pip takes the newest.
 stage=$(mktemp -d)
+mock_nccl=$stage/libnccl.so.2
 trap 'rm -rf "$stage"' EXIT
 "$oldest" -m venv "$stage/clean"
 python=$stage/clean/bin/python
 "$python" -m pip install --quiet --upgrade pip # Old ones take only one setup-args.
+"${CXX:-c++}" -std=c++20 -shared -fPIC -Wl,-soname,libnccl.so.2 -I"$root/src" \
+  -I"$root/tests/stand_in" "$root"/tests/stand_in/mock/*.cpp -o "$mock_nccl"
 
 # Short builds: unoptimised, and with kernels only where they can run.
 settings=(--config-settings=setup-args=-Doptimization=0)
@@ -51,6 +54,8 @@ test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
   printed userbuffers/py.typed userbuffers/_native.pyi 'userbuffers/libuserbuffers\.so\.[0-9]+ '
   exits_with 0 "$python" -m pip install userbuffers-*.whl
   reduces_with "$python" "$stage/clean"
+  carries_a_sum "$stage/clean/bin/ub-run" "$mock_nccl"
+  printed "$stage/clean/.*/libuserbuffers_stand_in.so"
 
   exits_with 0 "$python" -m pip install --no-deps --target for_oldest userbuffers-*.whl
   PYTHONPATH=$PWD/for_oldest reduces_with "$oldest" "$PWD/for_oldest"
@@ -68,6 +73,7 @@ test_the_oldest_build_tools_that_pyproject_allows_give_a_wheel_that_works() {
     --config-settings=setup-args={-Doptimization=0,-Dcuda=disabled} "$root"
   printed "Version: $(PYTHONPATH=$PWD/tools tools/bin/meson --version)"
   PYTHONPATH=$PWD/installed reduces_with "$oldest" "$PWD/installed"
+  PYTHONPATH=$PWD/installed carries_a_sum installed/bin/ub-run "$mock_nccl"
 }
 
 run_tests Pip

@@ -42,7 +42,6 @@ void Batch::hold(const EntryPointer& entry, const std::shared_ptr<Carrier>& carr
 }
 
 void Batch::let_pass(const EntryPointer& entry, Stream stream) {
-  involves_nccl_ = true;
   if (!entry) return;
   Queue& queue = queue_of(entry);
   if (!queue.carrier) queue.carrier = entry->carrier();
@@ -52,7 +51,6 @@ void Batch::let_pass(const EntryPointer& entry, Stream stream) {
 }
 
 void Batch::add_task(const EntryPointer& entry, std::function<void()> task) {
-  involves_nccl_ = true;
   queue_of(entry).tasks.push_back(std::move(task));
 }
 

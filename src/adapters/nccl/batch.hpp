@@ -26,8 +26,6 @@ class Batch {
   /// one handle run in order. Each handle's get a thread, since this thread may drive several ranks.
   void add_task(const EntryPointer& entry, std::function<void()> task);
 
-  /// Whether NCCL has been given anything.
-  [[nodiscard]] bool involves_nccl() const { return involves_nccl_; }
   /// Gives all calls to NCCL, which is about to simulate the group.
   void forward_all();
 
@@ -71,7 +69,6 @@ class Batch {
 
   std::vector<Queue> queues_;
   std::vector<std::shared_ptr<void>> kept_;  ///< The configs and ops of the held calls.
-  bool involves_nccl_ = false;
 };
 
 /// Returns once NCCL is no longer in progress on this communicator. Throws if it has failed.

@@ -10,6 +10,7 @@ namespace {
 
 struct OpenGroup {
   int depth = 0;
+  bool is_the_programs = true;  ///< Else the stand-in has opened it around one call.
   Batch batch;
   std::optional<Failure> failure;  ///< Of a call that the stand-in has rejected.
 };
@@ -26,7 +27,7 @@ std::unique_ptr<OpenGroup> leave_group() {
 
 /// Ends NCCL's group so that it has no effect. An invalid call is the only way to ask for that.
 Result drop_group(const OpenGroup& group) {
-  if (group.batch.involves_nccl()) nccl().AllReduce(nullptr, nullptr, 0, 0, 0, nullptr, nullptr);
+  if (group.is_the_programs) nccl().AllReduce(nullptr, nullptr, 0, 0, 0, nullptr, nullptr);
   nccl().GroupEnd();
   return report(*group.failure);  // NOLINT(bugprone-unchecked-optional-access)
 }
@@ -37,6 +38,8 @@ bool is_in_group() { return open_group != nullptr; }
 
 Result in_group(const std::function<Result(Batch&)>& work) {
   if (const Result started = ub_ncclGroupStart(); is_error(started)) return started;
+  const bool is_outermost = open_group->depth == 1;
+  open_group->is_the_programs = !is_outermost;
   Result result{};
   try {
     result = work(open_group->batch);
@@ -45,7 +48,6 @@ Result in_group(const std::function<Result(Batch&)>& work) {
     if (!open_group->failure) open_group->failure = failure;
     result = report(failure);
   }
-  const bool is_outermost = open_group->depth == 1;
   const Result ended = ub_ncclGroupEnd();
   return is_outermost && !is_error(result) ? ended : result;
 }

@@ -27,10 +27,11 @@ stand_in_library = shared_library(
   dependencies: [userbuffers_dep, fmt, system_libraries],
   link_args: [
     '-Wl,-z,nodelete',
-    '-Wl,-rpath,$ORIGIN',
+    get_option('wheel') ? '-Wl,-rpath,$ORIGIN' : [],
     '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   ],
   link_depends: 'exports.map',
+  install_rpath: '$ORIGIN',
   kwargs: beside_the_library,
 )
 

@@ -1,0 +1,31 @@
+mock_nccl = shared_library(
+  'nccl',
+  'mock/collectives.cpp',
+  'mock/communicators.cpp',
+  'mock/core.cpp',
+  include_directories: '../../src',
+  dependencies: system_libraries,
+  soversion: '2',
+  kwargs: test_options,
+)
+stand_in_tests = executable(
+  'ub-stand-in-tests',
+  with_nccl ? 'abi_test.cpp' : [],
+  'calls_test.cpp',
+  'communicators_test.cpp',
+  'failures_test.cpp',
+  'groups_test.cpp',
+  'job.cpp',
+  'memory_test.cpp',
+  include_directories: '../../src',
+  link_with: mock_nccl,
+  dependencies: [
+    gtest,
+    system_libraries,
+    with_nccl ? [cuda_runtime.partial_dependency(compile_args: true), nccl_headers] : [],
+  ],
+  kwargs: test_options,
+)
+test('the stand-in for NCCL', ub_run, args: stand_in_tests, depends: stand_in_library, timeout: 600)
+test('ub-run', find_program('binding_test.sh'), depends: [ub_run, stand_in_library, mock_nccl],
+     args: [meson.project_build_root(), with_torch ? python.full_path() : []], timeout: 300)
