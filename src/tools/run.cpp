@@ -50,7 +50,8 @@ void preload() {
   const std::string path = std::filesystem::canonical(ub_preload_path());
   if (path.find_first_of(" :") != std::string::npos) {
     fail(ErrorCode::unsupported,
-         "LD_PRELOAD cannot name \"{}\"; install userbuffers in a path with no space or colon", path);
+         "LD_PRELOAD cannot name \"{}\"; install userbuffers in a path with no space or colon",
+         path);
   }
   const char* given = std::getenv("LD_PRELOAD");
   std::string list = given == nullptr ? "" : given;

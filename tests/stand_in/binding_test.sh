@@ -159,6 +159,16 @@ PYTHON
   printed 'not in a group call' 'carried 0 calls.* and forwarded 1$'
 }
 
+# Only a look-up of a name that is taken over would load the stand-in.
+test_the_librarys_own_use_of_nccl_passes_the_stand_in_by() {
+  find_real_nccl
+  grep -q 'UB_WITH_NCCL 1' "$build/src/config.hpp" || skip "this build has no code for NCCL"
+  [[ -x $build/src/tools/ub-info ]] || skip "this build has no ub-info"
+  LD_LIBRARY_PATH=$nccl/lib LD_DEBUG=files exits_with 0 "$ub_run" "$build/src/tools/ub-info"
+  printed 'NCCL: 2\.[0-9]+' 'file=.*libuserbuffers_preload'
+  if grep libuserbuffers_stand_in <<<"$output"; then fail "it has loaded the stand-in"; fi
+}
+
 test_pytorch_starts_and_its_calls_bind_to_the_stand_in() {
   find_real_nccl
   LD_BIND_NOW=1 LD_DEBUG=bindings LD_DEBUG_OUTPUT=bindings exits_with 0 "$ub_run" "$python" -c \

@@ -69,7 +69,8 @@ TEST(Calls, AllRanksForwardAboveTheLeastOfTheirSizeLimits) {
     for (const char* name : collectives) EXPECT_EQ(calls_of(name), 1) << name;
   });
   EXPECT_TEXT(log, "carried 1 calls.* and forwarded 8$");
-  EXPECT_TEXT(log, "1 ncclGather forwarded, since the message is larger than USERBUFFERS_RUN_MAX_SIZE");
+  EXPECT_TEXT(log,
+              "1 ncclGather forwarded, since the message is larger than USERBUFFERS_RUN_MAX_SIZE");
 }
 
 TEST(Calls, TheyWorkInPlaceAndOnBuffersThatOverlap) {
@@ -114,10 +115,18 @@ struct Format {
 TEST(Calls, EveryTypeAndOpMeansWhatItDoesInNccl) {
   run_job(2, [](const Process& process) {
     ncclComm* comm = process.join();
-    for (const Format& format : std::array<Format, type_count>{
-             {{i8, 8}, {u8, 8, 0, false}, {i32, 32}, {u32, 32, 0, false}, {i64, 64},
-              {u64, 64, 0, false}, {f16, 16, 10}, {f32, 32, 23}, {f64, 64, 52}, {bf16, 16, 7},
-              {e4m3, 8, 3}, {e5m2, 8, 2}}}) {
+    for (const Format& format : std::array<Format, type_count>{{{i8, 8},
+                                                                {u8, 8, 0, false},
+                                                                {i32, 32},
+                                                                {u32, 32, 0, false},
+                                                                {i64, 64},
+                                                                {u64, 64, 0, false},
+                                                                {f16, 16, 10},
+                                                                {f32, 32, 23},
+                                                                {f64, 64, 52},
+                                                                {bf16, 16, 7},
+                                                                {e4m3, 8, 3},
+                                                                {e5m2, 8, 2}}}) {
       const auto expect = [&](Op op, int first, int second, int result) {
         std::uint64_t word = format.encode(process.rank == 0 ? first : second);
         EXPECT_OK(ncclAllReduce(&word, &word, 1, format.type, op, comm, nullptr));
@@ -156,7 +165,8 @@ TEST(Calls, OneWithAConfigIsForwardedWithTheConfigAsItWas) {
   run_job(2, [](const Process& process) {
     ncclComm* comm = process.join();
     std::string algorithms = "ring";
-    CallConfig config{sizeof config, detail::stand_in::config_magic, 0, nullptr, {}, algorithms.c_str()};
+    CallConfig config{sizeof config,     detail::stand_in::config_magic, 0, nullptr, {},
+                      algorithms.c_str()};
     float value = 1;
     EXPECT_OK(ncclGroupStart());
     EXPECT_OK(ncclAllReduceConfig(&value, &value, 1, f32, sum, comm, nullptr, &config));

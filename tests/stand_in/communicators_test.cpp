@@ -83,8 +83,10 @@ TEST(Communicators, AllRanksForwardIfOneIsNotUnderUbRun) {
       const bool is_outside = process.rank == outsider;
       ncclComm* comm = nullptr;
       float value = 1;
-      EXPECT_OK((is_outside ? pncclCommInitRank : ncclCommInitRank)(&comm, 3, process.ids[0], process.rank));
-      EXPECT_OK((is_outside ? pncclAllReduce : ncclAllReduce)(&value, &value, 1, f32, sum, comm, nullptr));
+      EXPECT_OK((is_outside ? pncclCommInitRank : ncclCommInitRank)(&comm, 3, process.ids[0],
+                                                                    process.rank));
+      EXPECT_OK((is_outside ? pncclAllReduce : ncclAllReduce)(&value, &value, 1, f32, sum, comm,
+                                                              nullptr));
       EXPECT_EQ(value, 3);
     });
     EXPECT_TEXT(log, "forwarded, since a rank is on another node or does not run under ub-run");
@@ -109,18 +111,28 @@ TEST(Communicators, ASplitThatLeavesSuchARankOutIsCarried) {
 
 TEST(Communicators, AllRanksForwardIfOneCannotSetUpAndTheLogSaysWhy) {
   for (const auto& [name, value] : Settings{{"RUN_MAX_SIZE", "plenty"}, {"ALGORITHM", "packet"}}) {
-    const std::string log = run_job(3, [settings = Settings{{name, value}}](const Process& process) {
-      if (process.rank == 1) set(settings);
-      EXPECT_EQ(sum_of(1, process.join()), 3);
-      EXPECT_EQ(calls_of("AllReduce"), 1);
-    });
+    const std::string log =
+        run_job(3, [settings = Settings{{name, value}}](const Process& process) {
+          if (process.rank == 1) set(settings);
+          EXPECT_EQ(sum_of(1, process.join()), 3);
+          EXPECT_EQ(calls_of("AllReduce"), 1);
+        });
     EXPECT_TEXT(log, "warning: an NCCL communicator's calls all go to NCCL: .*" + value);
   }
 }
 
 TEST(Communicators, OneOfMoreThanSixteenRanksIsForwarded) {
-  const auto work = [](const Process& process) { EXPECT_EQ(sum_of(1, process.join()), 17); };
-  EXPECT_TEXT(run_job(17, work), "forwarded, since the communicator has more than 16 ranks");
+  const std::string log = run_job(17, [](const Process& process) {
+    ncclComm* comm = process.join();
+    const auto own = static_cast<float>(process.rank);
+    float next = -1;
+    EXPECT_OK(ncclGroupStart());
+    EXPECT_OK(ncclRecv(&next, 1, f32, (process.rank + 1) % 17, comm, nullptr));
+    EXPECT_OK(ncclSend(&own, 1, f32, (process.rank + 16) % 17, comm, nullptr));
+    EXPECT_OK(ncclGroupEnd());
+    EXPECT_EQ(next, (process.rank + 1) % 17);
+  });
+  EXPECT_TEXT(log, "1 ncclSend forwarded, since the communicator has more than 16 ranks");
 }
 
 TEST(Communicators, NcclsOwnErrorAtInitComesThrough) {

@@ -149,12 +149,10 @@ TEST(Failures, TheSurvivorsShrinkTheCommunicatorAndAreCarriedAgain) {
       int dead = 0;
       if (process.rank == dead) die();
       EXPECT_EQ(add(comm), Result::remote_error);
-      if (revokes) {
-        EXPECT_OK(ncclCommRevoke(comm, 0));
-        EXPECT_OK(settle(comm));
-      }
+      EXPECT_OK(revokes ? ncclCommRevoke(comm, 0) : Result::success);
       ncclComm* survivors = nullptr;
       EXPECT_OK(ncclCommShrink(comm, &dead, 1, &survivors, nullptr, revokes ? 0 : 1));
+      EXPECT_OK(settle(comm));
       EXPECT_OK(ncclCommAbort(comm));
       EXPECT_EQ(sum_of(1, survivors), 2);
       EXPECT_EQ(calls_of("AllReduce"), 0);

@@ -121,6 +121,21 @@ TEST(Groups, AnInvalidCallLeavesTheWholeGroupWithoutEffect) {
   });
 }
 
+TEST(Groups, NcclSimulatesAllCallsOfAGroupAndNoneRuns) {
+  run_job(2, [](const Process& process) {
+    ncclComm* comm = process.join();
+    float value = 1;
+    std::size_t calls = 0;
+    EXPECT_OK(ncclGroupStart());
+    EXPECT_OK(add(&value, 1, comm));
+    EXPECT_OK(ncclSend(&value, 1, f32, 1 - process.rank, comm, nullptr));
+    EXPECT_OK(ncclGroupSimulateEnd(&calls));
+    EXPECT_EQ(calls, 2);
+    EXPECT_EQ(sum_of(2, comm), 4);
+    EXPECT_EQ(value, 1);
+  });
+}
+
 TEST(Groups, ARingOfLargeMessagesEndsThoughEveryRankReceivesFirst) {
   run_job(3, [](const Process& process) {
     ncclComm* comm = process.join();
@@ -174,8 +189,11 @@ TEST(Groups, OneThreadMakesSplitsDrivesAndEndsAllRanks) {
       EXPECT_OK(ncclGroupEnd());
     };
     EXPECT_OK(ncclCommInitAll(comms[0].data(), 3, nullptr));
-    in_a_group([&](int rank) { EXPECT_OK(ncclCommInitRank(&comms[1][rank], 3, process.ids[0], rank)); });
-    in_a_group([&](int rank) { EXPECT_OK(ncclCommSplit(comms[0][rank], 0, 0, &comms[2][rank], nullptr)); });
+    in_a_group(
+        [&](int rank) { EXPECT_OK(ncclCommInitRank(&comms[1][rank], 3, process.ids[0], rank)); });
+    in_a_group([&](int rank) {
+      EXPECT_OK(ncclCommSplit(comms[0][rank], 0, 0, &comms[2][rank], nullptr));
+    });
     for (const auto& ranks : comms) {
       std::array<Chain, 3> chains;
       in_a_group([&](int rank) { chains[rank].enqueue(ranks[rank]); });

@@ -33,11 +33,12 @@ Batch::Queue& Batch::queue_of(const EntryPointer& entry) {
 }
 
 void Batch::hold(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier, Call call,
-                Verdict verdict) {
+                 Verdict verdict) {
   Queue& queue = queue_of(entry);
   queue.carrier = carrier;
   if (call.is_message()) return queue.messages.push_back(call);
-  if (verdict != Verdict::carried) kept_.insert(kept_.end(), {keep_config(call), entry->find_op(call.op)});
+  if (verdict != Verdict::carried)
+    kept_.insert(kept_.end(), {keep_config(call), entry->find_op(call.op)});
   queue.collectives.push_back({call, verdict == Verdict::carried});
 }
 

@@ -19,11 +19,12 @@ class Batch {
   /// Holds a call back.
   void hold(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier, Call call,
             Verdict verdict);
-  /// Comes before a call on `stream` goes into NCCL's open group, and so runs ahead of the calls that
-  /// are held back. `entry` may be null.
+  /// Comes before a call on `stream` goes into NCCL's open group, and so runs ahead of the calls
+  /// that are held back. `entry` may be null.
   void let_pass(const EntryPointer& entry, Stream stream);
   /// Work that follows a call which NCCL has been given, and may wait for other ranks. The tasks of
-  /// one handle run in order. Each handle's get a thread, since this thread may drive several ranks.
+  /// one handle run in order. Each handle's get a thread, since this thread may drive several
+  /// ranks.
   void add_task(const EntryPointer& entry, std::function<void()> task);
 
   /// Gives all calls to NCCL, which is about to simulate the group.

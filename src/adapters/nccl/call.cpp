@@ -217,10 +217,10 @@ void announce(const Call& call, Carrier& carrier) {
 Result forward(const Call& call) {
   const auto& [kind, input, output, count, type, op, root, comm, stream, config] = call;
   const auto either = [&](auto plain, auto configured, auto... own) {
-    return call.config == nullptr
-               ? plain(call.input, call.output, call.count, call.type, own..., call.comm, call.stream)
-               : configured(call.input, call.output, call.count, call.type, own..., call.comm,
-                            call.stream, call.config);
+    return call.config == nullptr ? plain(call.input, call.output, call.count, call.type, own...,
+                                          call.comm, call.stream)
+                                  : configured(call.input, call.output, call.count, call.type,
+                                               own..., call.comm, call.stream, call.config);
   };
   const Nccl& real = nccl();
   switch (kind) {

@@ -76,15 +76,15 @@ Result submit_one_sided(ncclComm* comm, Stream stream, const std::function<Resul
 }  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `own` is part of a declaration
-#define UB_COLLECTIVE(name, kind, own, op, root)                                                   \
-  Result ub_nccl##name(const void* input, void* output, std::size_t count, int type,               \
-                       UB_NCCL_ALL own ncclComm* comm, CUstream_st* stream) {                      \
-    return submit({Kind::kind, input, output, count, type, op, root, comm, stream});               \
-  }                                                                                                \
-  Result ub_nccl##name##Config(const void* input, void* output, std::size_t count, int type,       \
-                               UB_NCCL_ALL own ncclComm* comm, CUstream_st* stream,                \
-                               const CallConfig* config) {                                         \
-    return submit({Kind::kind, input, output, count, type, op, root, comm, stream, config});       \
+#define UB_COLLECTIVE(name, kind, own, op, root)                                             \
+  Result ub_nccl##name(const void* input, void* output, std::size_t count, int type,         \
+                       UB_NCCL_ALL own ncclComm* comm, CUstream_st* stream) {                \
+    return submit({Kind::kind, input, output, count, type, op, root, comm, stream});         \
+  }                                                                                          \
+  Result ub_nccl##name##Config(const void* input, void* output, std::size_t count, int type, \
+                               UB_NCCL_ALL own ncclComm* comm, CUstream_st* stream,          \
+                               const CallConfig* config) {                                   \
+    return submit({Kind::kind, input, output, count, type, op, root, comm, stream, config}); \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 UB_COLLECTIVE(AllReduce, all_reduce, (int op, ), op, 0)

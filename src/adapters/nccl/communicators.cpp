@@ -89,9 +89,11 @@ void flush(Entry& entry) {
 void interrupt(Entry& entry, std::string_view reason) {
   if (const auto carrier = entry.carrier()) {
     const Backlog backlog = carrier->communicator.backlog();
-    if (backlog.has_calls || backlog.has_graphs || entry.has_job()) carrier->communicator.abort(reason);
+    if (backlog.has_calls || backlog.has_graphs || entry.has_job())
+      carrier->communicator.abort(reason);
   }
   entry.forward_all(Verdict::ended);
+  entry.clear_failure();  // After a revoke or shrink, the program waits for success.
 }
 
 /// Comes before NCCL frees the handle.
@@ -148,10 +150,7 @@ Result ub_ncclCommShrink(ncclComm* comm, int* excluded, int count, ncclComm** ch
     };
     const EntryPointer parent = find_entry(comm);
     if (!parent || child == nullptr || excluded == nullptr || count < 1) return call(child);
-    if (const auto carrier = parent->carrier();
-        carrier && (flags & shrink_abort) != 0 && carrier->communicator.backlog().has_calls) {
-      carrier->communicator.abort("it called ncclCommShrink with NCCL_SHRINK_ABORT");
-    }
+    if ((flags & shrink_abort) != 0) interrupt(*parent, "it called ncclCommShrink");
     // The excluded ranks make no call, so a shrink cannot be counted as a split is.
     std::vector<std::uint64_t> parts(excluded, excluded + count);
     std::ranges::sort(parts);
@@ -199,10 +198,8 @@ Result ub_ncclCommAbort(ncclComm* comm) {
 
 Result ub_ncclCommRevoke(ncclComm* comm, int flags) {
   return guarded([&] {
-    if (const EntryPointer entry = find_entry(comm); entry && flags == 0) {
+    if (const EntryPointer entry = find_entry(comm); entry && flags == 0)
       interrupt(*entry, "it called ncclCommRevoke");
-      entry->clear_failure();  // The program waits for success, and then shrinks or destroys it.
-    }
     return nccl().CommRevoke(comm, flags);
   });
 }

@@ -75,9 +75,8 @@ bool is_healthy(const Carrier& carrier) {
 /// Many programs print only an error's code, and one that replays graphs never asks at all.
 std::function<void(const Error&)> failure_logger(const Log& log) {
   return [log, once = std::make_shared<std::once_flag>()](const Error& error) {
-    std::call_once(*once, [&] {
-      log.warn(fmt::format("an NCCL communicator has failed: {}", error.what()));
-    });
+    std::call_once(
+        *once, [&] { log.warn(fmt::format("an NCCL communicator has failed: {}", error.what())); });
   };
 }
 
@@ -111,7 +110,8 @@ std::shared_ptr<Carrier> make_carrier(const Entry& entry, const std::shared_ptr<
     offer.world_rank = parent->family->manager.rank();
   }
   const std::vector<Offer> offers = meeting->gather(offer, limit);
-  const bool shares = turn && std::ranges::count(offers, offer.family, &Offer::family) == place.size;
+  const bool shares =
+      turn && std::ranges::count(offers, offer.family, &Offer::family) == place.size;
   if (!shares) turn = {};
   std::vector<int> members;
   for (const Offer& one : offers) members.push_back(static_cast<int>(one.world_rank));
@@ -139,7 +139,8 @@ std::shared_ptr<Carrier> make_carrier(const Entry& entry, const std::shared_ptr<
 /// Once for each process, since every later communicator is likely to fail in the same way.
 void warn_of(const Error& error, int rank) {
   static std::atomic<bool> has_warned = false;
-  if (has_warned.exchange(true) || normalized(from_environment("LOG").value_or("")) == "off") return;
+  if (has_warned.exchange(true) || normalized(from_environment("LOG").value_or("")) == "off")
+    return;
   Log(LogLevel::warnings, rank)
       .warn(fmt::format("an NCCL communicator's calls all go to NCCL: {}", error.what()));
 }

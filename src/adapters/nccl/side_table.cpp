@@ -79,8 +79,9 @@ std::shared_ptr<void> Entry::find_op(int op) const {
 
 void Entry::check_no_job() const {
   if (!has_job()) return;
-  detail::fail(ErrorCode::invalid_argument,
-               "the communicator is still in progress; wait until ncclCommGetAsyncError gives success");
+  detail::fail(
+      ErrorCode::invalid_argument,
+      "the communicator is still in progress; wait until ncclCommGetAsyncError gives success");
 }
 
 std::optional<Failure> Entry::failure() {

@@ -14,8 +14,8 @@ namespace ub::detail::stand_in {
 namespace {
 
 constexpr std::array kinds{
-    "ncclAllReduce", "ncclReduceScatter", "ncclReduce", "ncclAllGather",
-    "ncclAlltoAll",  "ncclBroadcast",     "ncclGather", "ncclScatter",
+    "ncclAllReduce", "ncclReduceScatter", "ncclReduce",      "ncclAllGather",
+    "ncclAlltoAll",  "ncclBroadcast",     "ncclGather",      "ncclScatter",
     "ncclSend",      "ncclRecv",          "one-sided calls",
 };
 static_assert(kinds.size() == static_cast<std::size_t>(Kind::one_sided) + 1);
@@ -27,7 +27,7 @@ constexpr std::array verdicts{
     "forwarded, since the communicator has more than 16 ranks",
     "forwarded, since a rank is on another node or does not run under ub-run",
     "forwarded, since set-up failed",
-    "forwarded, since the communicator was finalized or revoked",
+    "forwarded, since the communicator was finalized, revoked or shrunk",
     "forwarded, since the message is larger than USERBUFFERS_RUN_MAX_SIZE",
     "forwarded, since the op is a pre-multiplied sum",
     "forwarded, since the call has a config",
@@ -68,8 +68,9 @@ void print_tally() {
   }
   if (lines.empty()) return;
   // In one write, so that ranks do not interleave.
-  const std::string text = fmt::format("{} carried {} calls, of which {} staged, and forwarded {}\n{}",
-                                       label, carried, tally.staged.load(), forwarded, lines);
+  const std::string text =
+      fmt::format("{} carried {} calls, of which {} staged, and forwarded {}\n{}", label, carried,
+                  tally.staged.load(), forwarded, lines);
   static_cast<void>(std::fwrite(text.data(), 1, text.size(), stderr));
 }
 

@@ -22,7 +22,9 @@ std::string part_of(const std::string& whole, const ncclComm* comm) {
   return whole.substr(comm->rank * bytes, bytes);
 }
 
-std::string joined(const Parts& parts) { return std::accumulate(parts.begin(), parts.end(), std::string()); }
+std::string joined(const Parts& parts) {
+  return std::accumulate(parts.begin(), parts.end(), std::string());
+}
 
 std::string added(const Parts& parts) {
   std::vector<float> total(parts[0].size() / sizeof(float));
@@ -68,7 +70,7 @@ std::string channel(int from, int to) { return std::to_string(from) + "to" + std
 }  // namespace
 
 #define BUFFERS const void *input, void *output, std::size_t count, int type
-#define PLACE ncclComm *comm, CUstream_st* /*stream*/
+#define PLACE ncclComm *comm, CUstream_st * /*stream*/
 
 MOCK(Result, AllReduce, BUFFERS, int op, PLACE) {
   return collective("AllReduce", {input, count, output, type, comm, 0, op}, added);

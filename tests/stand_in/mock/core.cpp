@@ -122,6 +122,12 @@ MOCK(Result, GroupStart) {
   return Result::success;
 }
 MOCK(Result, GroupEnd) { return mock::end_group(); }
+// Its estimate is the number of calls, none of which runs.
+MOCK(Result, GroupSimulateEnd, void* estimate) {
+  const mock::Group ended = std::exchange(mock::group, {});
+  for (const auto& [comm, jobs] : ended.jobs) *static_cast<std::size_t*>(estimate) += jobs.size();
+  return Result::success;
+}
 MOCK(const char*, GetLastError, ncclComm* /*comm*/) { return mock::last_error; }
 MOCK(const char*, GetErrorString, Result /*result*/) { return "mock: an error"; }
 

@@ -12,7 +12,7 @@
 
 #include "mock/nccl.hpp"
 
-struct ncclComm {  // NOLINT(readability-identifier-naming)
+struct ncclComm {      // NOLINT(readability-identifier-naming)
   std::string prefix;  ///< Of its files.
   int rank = 0;
   int size = 0;
@@ -42,13 +42,14 @@ const char* complaint_about(ncclComm* comm);
 
 void start_group();
 Result end_group();
-/// Runs `work` when the group ends, sends before all else. In non-blocking mode it runs 100 ms later.
+/// Runs `work` when the group ends, sends before all else. In non-blocking mode it runs 100 ms
+/// later.
 Result enqueue(ncclComm* comm, std::function<void()> work, bool is_send = false);
 
 }  // namespace ub::test::mock
 
 // Begins the definition of a function under both of NCCL's names. The first is weak, so the mock's
 // calls to itself go through the loader, as NCCL's do.
-#define MOCK(Returned, name, ...)                                                \
-  extern "C" [[gnu::alias("nccl" #name)]] Returned pnccl##name(__VA_ARGS__);     \
+#define MOCK(Returned, name, ...)                                            \
+  extern "C" [[gnu::alias("nccl" #name)]] Returned pnccl##name(__VA_ARGS__); \
   extern "C" [[gnu::weak]] Returned nccl##name(__VA_ARGS__)

@@ -36,11 +36,11 @@ bool is_same(const char* one, const char* other) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-#define UB_EXPORT(name, parameters, arguments)                                            \
-  Result nccl##name parameters {                                                          \
-    void* target = route(Function::name, __builtin_return_address(0));                    \
-    if (target == nullptr) return lacks("nccl" #name);                                    \
-    return reinterpret_cast<decltype(&nccl##name)>(target) arguments;                     \
+#define UB_EXPORT(name, parameters, arguments)                         \
+  Result nccl##name parameters {                                       \
+    void* target = route(Function::name, __builtin_return_address(0)); \
+    if (target == nullptr) return lacks("nccl" #name);                 \
+    return reinterpret_cast<decltype(&nccl##name)>(target) arguments;  \
   }
 UB_NCCL_FUNCTIONS(UB_EXPORT)
 #undef UB_EXPORT
