@@ -10,13 +10,13 @@ mock_nccl = shared_library(
 )
 stand_in_tests = executable(
   'ub-stand-in-tests',
-  with_nccl ? 'abi_test.cpp' : [],
   'calls_test.cpp',
   'communicators_test.cpp',
   'failures_test.cpp',
   'groups_test.cpp',
   'job.cpp',
   'memory_test.cpp',
+  with_nccl ? 'nccl_header_test.cpp' : [],
   include_directories: '../../src',
   link_with: mock_nccl,
   dependencies: [

@@ -1,7 +1,5 @@
 // The stand-in declares NCCL's interface by itself. This compares that with nccl.h.
 
-#include "adapters/nccl/abi.hpp"
-
 #include <gtest/gtest.h>
 #include <nccl.h>
 
@@ -9,6 +7,8 @@
 #include <type_traits>
 #include <utility>
 #include <vector>
+
+#include "adapters/nccl/abi.hpp"
 
 namespace ub::detail::stand_in {
 namespace {
