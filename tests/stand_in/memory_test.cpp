@@ -82,12 +82,27 @@ TEST(Memory, AWindowAtDifferentPlacesOfTheHeapsIsAnErrorThatSaysWhatToDo) {
     EXPECT_OK(ncclCommWindowRegister(comm, allocate(), bytes, &window, 0));
     return ncclGroupEnd();
   };
-  run_job(2, [&](const Process& process) {
+  const std::string log = run_job(2, [&](const Process& process) {
     EXPECT_EQ(register_unevenly(process), Result::invalid_usage);
     EXPECT_TEXT(ncclGetLastError(nullptr), "ranks 0 and 1 .*set USERBUFFERS_HEAP_SIZE=0");
   });
+  EXPECT_TEXT(log, "warning: ranks 0 and 1 .*set USERBUFFERS_HEAP_SIZE=0");
   run_job(2, [&](const Process& process) { EXPECT_OK(register_unevenly(process)); },
           {{"HEAP_SIZE", "0"}});
+}
+
+TEST(Memory, OnceACommunicatorIsForwardedNcclAllocatesAndTheHeapIsNoWindowOfIt) {
+  run_job(2, [](const Process& process) {
+    static_cast<void>(process.join(0));
+    float* in_heap = allocate();
+    set({{"RUN_MAX_SIZE", "plenty"}});
+    ncclComm* forwarded = process.join(1);
+    void* window = nullptr;
+    EXPECT_EQ(ncclCommWindowRegister(forwarded, in_heap, bytes, &window, 0), Result::invalid_usage);
+    EXPECT_TEXT(ncclGetLastError(nullptr), "a communicator that ub-run forwards; set USERBUFFERS");
+    EXPECT_OK(ncclCommWindowRegister(forwarded, allocate(), bytes, &window, 0));
+    EXPECT_EQ(calls_of("CommWindowRegister"), 1);
+  });
 }
 
 }  // namespace

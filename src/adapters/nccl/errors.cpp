@@ -6,6 +6,9 @@
 
 #include "adapters/nccl/nccl.hpp"
 #include "base/fork.hpp"
+#include "base/log.hpp"
+#include "base/quantities.hpp"
+#include "base/settings.hpp"
 
 namespace ub::detail::stand_in {
 namespace {
@@ -63,6 +66,12 @@ Result report(const Failure& failure) {
   last.text = failure.what();
   last.of_nccl = last_error_of_nccl();
   return failure.result();
+}
+
+void warn(int rank, std::string_view text) {
+  // Not by resolve_settings, since the warning may be about a bad setting.
+  if (normalized(from_environment("LOG").value_or("")) != "off")
+    Log(LogLevel::warnings, rank).warn(text);
 }
 
 std::string last_error() {

@@ -32,6 +32,10 @@ Result report(const Failure& failure);
 /// The stand-in's or NCCL's, whichever is newer.
 std::string last_error();
 
+/// Logs a warning. Many programs print only an error's code, and one that replays graphs never asks
+/// for errors at all.
+void warn(int rank, std::string_view text);
+
 /// No exception may reach the program.
 template <class Work>
 Result guarded(Work work) {

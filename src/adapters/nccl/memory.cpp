@@ -10,9 +10,16 @@
 namespace ub::detail::stand_in {
 namespace {
 
-constexpr std::string_view advice =
-    "set USERBUFFERS_HEAP_SIZE=0, and ncclMemAlloc will give NCCL's own memory";
 constexpr std::size_t outside_heap = SIZE_MAX;
+
+[[noreturn]] void refuse_window(ncclComm* comm, std::string_view cause) {
+  const std::string text = fmt::format(
+      "{}; set USERBUFFERS_HEAP_SIZE=0, and ncclMemAlloc will give NCCL's own memory", cause);
+  int rank = 0;
+  check(nccl().CommUserRank(comm, &rank));
+  warn(rank, text);
+  throw Error(ErrorCode::invalid_state, text);
+}
 
 /// NCCL maps the whole allocation behind a window, and takes this rank's offset in it for every
 /// rank's. Its own allocations all start at 0. Ours are parts of the heap, and start alike only if
@@ -22,10 +29,10 @@ void check_same_place(const Entry& entry, Carrier& carrier, std::size_t offset) 
       carrier.meeting->gather(offset, {carrier.timeout, [&] { entry.check_not_ended(); }});
   const auto stray = std::ranges::find_if(offsets, [&](auto one) { return one != offsets[0]; });
   if (stray == offsets.end()) return;
-  fail(ErrorCode::mismatch,
-       "ranks 0 and {} have used ncclMemAlloc differently, so that a window's memory does not have "
-       "the same place in their heaps; {}",
-       stray - offsets.begin(), advice);
+  refuse_window(entry.comm(),
+                fmt::format("ranks 0 and {} have used ncclMemAlloc differently, so that a window's "
+                            "memory does not have the same place in their heaps",
+                            stray - offsets.begin()));
 }
 
 }  // namespace
@@ -54,9 +61,7 @@ Result ub_ncclCommWindowRegister(ncclComm* comm, void* data, std::size_t bytes, 
     const auto carrier = entry ? entry->carrier() : nullptr;
     const std::size_t offset = offset_in_heap(data).value_or(outside_heap);
     if (!carrier && offset != outside_heap && !(entry && entry->verdict() == Verdict::one_rank)) {
-      fail(ErrorCode::invalid_state,
-           "memory from the heap cannot be a window of a communicator that ub-run forwards; {}",
-           advice);
+      refuse_window(comm, "heap memory cannot be a window of a communicator that ub-run forwards");
     }
     const Result result = nccl().CommWindowRegister(comm, data, bytes, window, flags);
     if (carrier && !is_error(result))

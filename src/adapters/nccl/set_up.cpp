@@ -72,11 +72,11 @@ bool is_healthy(const Carrier& carrier) {
   }
 }
 
-/// Many programs print only an error's code, and one that replays graphs never asks at all.
-std::function<void(const Error&)> failure_logger(const Log& log) {
-  return [log, once = std::make_shared<std::once_flag>()](const Error& error) {
-    std::call_once(
-        *once, [&] { log.warn(fmt::format("an NCCL communicator has failed: {}", error.what())); });
+/// The result logs only the first time that it is called.
+std::function<void(const Error&)> failure_logger(int rank) {
+  return [rank, once = std::make_shared<std::once_flag>()](const Error& error) {
+    std::call_once(*once, warn, rank,
+                   fmt::format("an NCCL communicator has failed: {}", error.what()));
   };
 }
 
@@ -118,7 +118,7 @@ std::shared_ptr<Carrier> make_carrier(const Entry& entry, const std::shared_ptr<
 
   const Log log(settings.log, place.rank);
   const CommunicatorOptions communicator_options{
-      .on_error = failure_logger(log),
+      .on_error = failure_logger(place.rank),
       .warn_after = std::min<std::chrono::milliseconds>(1min, settings.timeout / 2)};
   const auto family = shares ? parent->family : make_family(entry, meeting, place, options);
   Communicator communicator =
@@ -136,15 +136,6 @@ std::shared_ptr<Carrier> make_carrier(const Entry& entry, const std::shared_ptr<
                                            settings.timeout, communicator_options.on_error});
 }
 
-/// Once for each process, since every later communicator is likely to fail in the same way.
-void warn_of(const Error& error, int rank) {
-  static std::atomic<bool> has_warned = false;
-  if (has_warned.exchange(true) || normalized(from_environment("LOG").value_or("")) == "off")
-    return;
-  Log(LogLevel::warnings, rank)
-      .warn(fmt::format("an NCCL communicator's calls all go to NCCL: {}", error.what()));
-}
-
 Verdict try_to_carry(Entry& entry, const std::shared_ptr<Meeting>& meeting,
                      const std::shared_ptr<Carrier>& parent) {
   const Place place = place_in(entry);
@@ -156,11 +147,16 @@ Verdict try_to_carry(Entry& entry, const std::shared_ptr<Meeting>& meeting,
     entry.carry_by(std::move(carrier));
     return Verdict::carried;
   } catch (const Error& error) {
-    // NCCL would wait for ever for such a rank.
-    const ErrorCode code = error.code();
-    if (code == ErrorCode::peer_lost || code == ErrorCode::timeout || code == ErrorCode::aborted)
-      throw;
-    warn_of(error, place.rank);
+    if (error.code() == ErrorCode::aborted) throw;
+    if (error.code() == ErrorCode::peer_lost || error.code() == ErrorCode::timeout) {
+      failure_logger(place.rank)(error);
+      throw;  // NCCL would wait for ever for such a rank.
+    }
+    // Every later communicator is likely to fail in the same way.
+    static std::atomic<bool> has_warned = false;
+    if (!has_warned.exchange(true))
+      warn(place.rank,
+           fmt::format("an NCCL communicator's calls all go to NCCL: {}", error.what()));
     return Verdict::set_up_failed;
   }
 }
