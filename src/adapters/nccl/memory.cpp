@@ -12,11 +12,9 @@ namespace {
 
 constexpr std::size_t outside_heap = SIZE_MAX;
 
-[[noreturn]] void refuse_window(ncclComm* comm, std::string_view cause) {
+[[noreturn]] void refuse_window(int rank, std::string_view cause) {
   const std::string text = fmt::format(
       "{}; set USERBUFFERS_HEAP_SIZE=0, and ncclMemAlloc will give NCCL's own memory", cause);
-  int rank = 0;
-  check(nccl().CommUserRank(comm, &rank));
   warn(rank, text);
   throw Error(ErrorCode::invalid_state, text);
 }
@@ -29,7 +27,7 @@ void check_same_place(const Entry& entry, Carrier& carrier, std::size_t offset) 
       carrier.meeting->gather(offset, {carrier.timeout, [&] { entry.check_not_ended(); }});
   const auto stray = std::ranges::find_if(offsets, [&](auto one) { return one != offsets[0]; });
   if (stray == offsets.end()) return;
-  refuse_window(entry.comm(),
+  refuse_window(carrier.communicator.rank(),
                 fmt::format("ranks 0 and {} have used ncclMemAlloc differently, so that a window's "
                             "memory does not have the same place in their heaps",
                             stray - offsets.begin()));
@@ -61,7 +59,9 @@ Result ub_ncclCommWindowRegister(ncclComm* comm, void* data, std::size_t bytes, 
     const auto carrier = entry ? entry->carrier() : nullptr;
     const std::size_t offset = offset_in_heap(data).value_or(outside_heap);
     if (!carrier && offset != outside_heap && !(entry && entry->verdict() == Verdict::one_rank)) {
-      refuse_window(comm, "heap memory cannot be a window of a communicator that ub-run forwards");
+      int rank = 0;
+      check(nccl().CommUserRank(comm, &rank));
+      refuse_window(rank, "heap memory cannot be a window of a communicator that ub-run forwards");
     }
     const Result result = nccl().CommWindowRegister(comm, data, bytes, window, flags);
     if (carrier && !is_error(result))
