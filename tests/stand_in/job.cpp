@@ -23,7 +23,7 @@ std::filesystem::path folder_of(const UniqueId& id) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   ::alarm(60);
   if (std::freopen((folder_of(process.ids[0]) / "log").c_str(), "a", stderr) == nullptr) ::_exit(2);
-  std::setbuf(stderr, nullptr);
+  std::setvbuf(stderr, nullptr, _IONBF, 0);
   work(process);
   std::exit(testing::Test::HasFailure() ? 1 : 0);
 }

@@ -22,12 +22,9 @@ Shape shape_of(Returned (* /*function*/)(Parameters...)) {
   return {{sizeof(Returned), false}, {sizeof(Parameters), std::is_pointer_v<Parameters>}...};
 }
 
-/// The type of a function that this nccl.h is too old for.
-struct Absent {};
-
 template <class Ours, class Theirs>
 void expect_alike(const char* name, int& compared) {
-  if constexpr (!std::is_same_v<Theirs, Absent>) {
+  if constexpr (std::is_function_v<Theirs>) {
     EXPECT_EQ(shape_of<>(Ours{}), shape_of<>(static_cast<Theirs*>(nullptr))) << name;
     ++compared;
   }
@@ -36,9 +33,9 @@ void expect_alike(const char* name, int& compared) {
 }  // namespace
 }  // namespace ub::detail::stand_in
 
-// A qualified name is looked up here only where the global namespace does not declare it.
+// `::name` finds these only where nccl.h is too old to declare that function.
 namespace absent {
-#define UB_ABSENT(name, parameters, arguments) extern ub::detail::stand_in::Absent nccl##name;
+#define UB_ABSENT(name, parameters, arguments) extern int nccl##name;
 UB_NCCL_FUNCTIONS(UB_ABSENT)
 }  // namespace absent
 using namespace absent;
@@ -48,9 +45,10 @@ namespace {
 
 TEST(NcclAbi, EachFunctionTakesWhatNcclDeclares) {
   int compared = 0;
-// NOLINTNEXTLINE(bugprone-macro-parentheses): they are part of a type
+// NOLINTBEGIN(bugprone-macro-parentheses): they are part of a type
 #define UB_COMPARE(name, parameters, arguments) \
   expect_alike<Result(*) parameters, decltype(::nccl##name)>(#name, compared);
+  // NOLINTEND(bugprone-macro-parentheses)
   UB_NCCL_FUNCTIONS(UB_COMPARE)
   EXPECT_GE(compared, 26);  // Those of NCCL 2.27.
 }

@@ -29,7 +29,10 @@ void await_nccl(Entry& entry) {
 
 Batch::Queue& Batch::queue_of(const EntryPointer& entry) {
   const auto found = std::ranges::find(queues_, entry, &Queue::entry);
-  return found != queues_.end() ? *found : queues_.emplace_back(Queue{entry});
+  if (found != queues_.end()) return *found;
+  const auto name_of = [](const Queue& queue) { return queue.entry->name(); };
+  return *queues_.insert(std::ranges::upper_bound(queues_, entry->name(), {}, name_of),
+                         Queue{entry});
 }
 
 void Batch::hold(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier, Call call,
@@ -71,7 +74,6 @@ void Batch::forward_all() {
 
 Result Batch::run(Batch batch, Result result) {
   if (is_error(result) || !batch.has_work()) return result;
-  std::ranges::stable_sort(batch.queues_, {}, [](const Queue& one) { return one.entry->name(); });
   if (batch.advance(result, false) == Result::success) return Result::success;
 
   const auto job = std::make_shared<Batch>(std::move(batch));
@@ -172,6 +174,7 @@ void Batch::carry_some() {
 
 Result Batch::forward_some(bool is_job) {
   std::vector<std::shared_lock<std::shared_mutex>> pins;
+  pins.reserve(queues_.size());
   for (const Queue& queue : queues_) pins.push_back(queue.entry->pin());
   check(nccl().GroupStart());
   for (Queue& queue : queues_) {

@@ -68,7 +68,7 @@ class Batch {
   /// Ranks whose peers have gone ahead with these calls must not pair them with later ones.
   void abandon(const Failure& failure);
 
-  std::vector<Queue> queues_;
+  std::vector<Queue> queues_;                ///< In the order of their names.
   std::vector<std::shared_ptr<void>> kept_;  ///< The configs and ops of the held calls.
 };
 

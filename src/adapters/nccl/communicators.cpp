@@ -21,7 +21,8 @@ std::uint64_t name_from(std::span<const std::uint64_t> parts) {
 
 /// The size is part of it, since all communicators have one id under NCCL_COMM_ID.
 std::uint64_t name_from(const UniqueId& id, int size) {
-  return name_from(std::array<std::uint64_t, 2>{stable_hash(id.bytes), std::uint64_t(size)});
+  return name_from(
+      std::array<std::uint64_t, 2>{stable_hash(id.bytes), static_cast<std::uint64_t>(size)});
 }
 
 /// NCCL writes the handles at once, and connects the ranks when the group ends.
@@ -136,7 +137,8 @@ Result ub_ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child, vo
     const EntryPointer parent = find_entry(comm);
     if (!parent || child == nullptr) return call(child);
     parent->check_no_job();
-    const std::array parts{parent->name(), parent->count_split(), std::uint64_t(color)};
+    const std::array parts{parent->name(), parent->count_split(),
+                           static_cast<std::uint64_t>(color)};
     if (color == no_color) return call(child);
     return derive({parent, parent->carrier()}, child, name_from(parts), call);
   });

@@ -37,8 +37,10 @@ void check_same_place(const Entry& entry, Carrier& carrier, std::size_t offset) 
 
 Result ub_ncclMemAlloc(void** data, std::size_t bytes) {
   return guarded([&] {
-    if (data != nullptr && (*data = allocate_in_heap(bytes)) != nullptr) return Result::success;
-    return nccl().MemAlloc(data, bytes);
+    void* in_heap = data == nullptr ? nullptr : allocate_in_heap(bytes);
+    if (in_heap == nullptr) return nccl().MemAlloc(data, bytes);
+    *data = in_heap;
+    return Result::success;
   });
 }
 
@@ -58,7 +60,8 @@ Result ub_ncclCommWindowRegister(ncclComm* comm, void* data, std::size_t bytes, 
     const EntryPointer entry = find_entry(comm);
     const auto carrier = entry ? entry->carrier() : nullptr;
     const std::size_t offset = offset_in_heap(data).value_or(outside_heap);
-    if (!carrier && offset != outside_heap && !(entry && entry->verdict() == Verdict::one_rank)) {
+    const bool is_alone = entry && entry->verdict() == Verdict::one_rank;
+    if (!carrier && !is_alone && offset != outside_heap) {
       int rank = 0;
       check(nccl().CommUserRank(comm, &rank));
       refuse_window(rank, "heap memory cannot be a window of a communicator that ub-run forwards");

@@ -113,8 +113,8 @@ std::shared_ptr<Carrier> make_carrier(const Entry& entry, const std::shared_ptr<
   const bool shares =
       turn && std::ranges::count(offers, offer.family, &Offer::family) == place.size;
   if (!shares) turn = {};
-  std::vector<int> members;
-  for (const Offer& one : offers) members.push_back(static_cast<int>(one.world_rank));
+  std::vector<int> members(offers.size());
+  std::ranges::transform(offers, members.begin(), &Offer::world_rank);
 
   const Log log(settings.log, place.rank);
   const CommunicatorOptions communicator_options{

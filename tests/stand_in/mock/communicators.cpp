@@ -104,7 +104,8 @@ MOCK(Result, CommSplit, ncclComm* comm, int color, int key, ncclComm** child, vo
     std::vector<int> members(comm->size);
     std::iota(members.begin(), members.end(), 0);
     std::erase_if(members, [&](int rank) { return std::stoi(colors[rank]) != color; });
-    std::ranges::stable_sort(members, {}, [&](int rank) { return std::stoi(keys[rank]); });
+    std::ranges::sort(members, {},
+                      [&](int rank) { return std::pair(std::stoi(keys[rank]), rank); });
     derive(comm, name, members, child);
   });
 }

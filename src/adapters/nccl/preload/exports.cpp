@@ -36,12 +36,14 @@ bool is_same(const char* one, const char* other) {
 #pragma GCC visibility push(default)
 extern "C" {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `arguments` has its own
 #define UB_EXPORT(name, parameters, arguments)                         \
   Result nccl##name parameters {                                       \
     void* target = route(Function::name, __builtin_return_address(0)); \
     if (target == nullptr) return lacks("nccl" #name);                 \
     return reinterpret_cast<decltype(&nccl##name)>(target) arguments;  \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 UB_NCCL_FUNCTIONS(UB_EXPORT)
 #undef UB_EXPORT
 

@@ -47,11 +47,11 @@ Object object_holding(const void* address) {
   ::dl_iterate_phdr(
       [](dl_phdr_info* info, std::size_t /*size*/, void* pointer) {
         Object object{.path = info->dlpi_name};
-        for (int index = 0; index < info->dlpi_phnum; ++index) {
+        for (std::size_t index = 0; index < info->dlpi_phnum; ++index) {
           const auto& segment = info->dlpi_phdr[index];
           if (segment.p_type != PT_LOAD) continue;
           const std::uintptr_t begin = info->dlpi_addr + segment.p_vaddr;
-          if (begin < object.begin) object.begin = begin;
+          if (object.end == 0) object.begin = begin;
           object.end = begin + segment.p_memsz;  // Segments are listed in the order of addresses.
         }
         auto& result = *static_cast<Object*>(pointer);
@@ -89,8 +89,8 @@ void* stand_in_library() {
   const char* own = this_library().path;
   const char* slash = std::strrchr(own, '/');
   char path[PATH_MAX];
-  std::snprintf(path, sizeof path, "%.*s%s", slash == nullptr ? 0 : int(slash + 1 - own), own,
-                UB_STAND_IN_LIBRARY);
+  std::snprintf(path, sizeof path, "%.*s%s",
+                slash == nullptr ? 0 : static_cast<int>(slash + 1 - own), own, UB_STAND_IN_LIBRARY);
   library = ::dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr && !has_failed.exchange(true)) {
     std::fprintf(stderr, "ub-run: warning: every call goes to NCCL, since %s\n", ::dlerror());
