@@ -165,7 +165,7 @@ test_the_librarys_own_use_of_nccl_passes_the_stand_in_by() {
   grep -q 'UB_WITH_NCCL 1' "$build/src/config.hpp" || skip "this build has no code for NCCL"
   [[ -x $build/src/tools/ub-info ]] || skip "this build has no ub-info"
   LD_LIBRARY_PATH=$nccl/lib LD_DEBUG=files exits_with 0 "$ub_run" "$build/src/tools/ub-info"
-  printed 'NCCL: 2\.[0-9]+' 'file=.*libuserbuffers_preload'
+  printed "NCCL: $nccl/lib/libnccl.so.2 \(2\." 'file=.*libuserbuffers_preload'
   if grep libuserbuffers_stand_in <<<"$output"; then fail "it has loaded the stand-in"; fi
 }
 
