@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -42,6 +43,14 @@ class Transfers {
   /// Whether it was still open.
   bool drop(const Ticket& ticket);
 
+  // The next three are for the host backend, and are in polling.cpp.
+  /// Advances all that are open, and closes those that have ended. Gives whether anything moved.
+  bool poll();
+  [[nodiscard]] std::optional<Envelope> probe(int peer);
+  [[nodiscard]] bool has_left(int peer) const;
+
+  [[nodiscard]] bool is_open(const Ticket& ticket);
+
  private:
   struct Entry {
     int end;
@@ -58,12 +67,15 @@ class Transfers {
   [[nodiscard]] std::uint64_t capture_of(Stream stream) const;
   [[nodiscard]] Entries entries_of(std::span<const Send> sends, std::span<const Recv> recvs,
                                    Stream stream) const;
+  /// Those that are open, by end and then in the order of their opening.
+  [[nodiscard]] Entries listed_in(std::uint64_t capture);
   /// Checks them against those that are open, and adds all of them or none.
   std::vector<Ticket> add(std::uint64_t capture, Entries entries);
-  /// It needs the `wait_mutex_`.
-  void wait_in_turn(std::span<const Ticket> tickets, Stream stream);
+  /// It needs the `wait_mutex_`. `capture` is that of `stream`.
+  void wait_in_turn(std::span<const Ticket> tickets, std::uint64_t capture, Stream stream);
   void count_request(int end, int change, Stream stream);
-  void launch(const Entries& entries, std::span<const std::uint16_t> awaited, Stream stream);
+  void launch(const Entries& entries, std::span<const std::uint16_t> awaited, std::uint64_t capture,
+              Stream stream);
 
   CommunicatorCore& core_;
   /// Held from opening a batch, or taking a kernel's list, until what it has waited for is closed.

@@ -24,6 +24,13 @@ test('Python sub-groups and experts on 4 ranks', python, kwargs: python_test, ar
   torchrun, '--nproc-per-node=4', pytest, '--exitfirst', ranks / 'test_groups.py',
   ranks / 'test_mixtral.py',
 ])
+c10d_tests = [pytest, '--exitfirst', meson.current_source_dir() / 'backend']
+test('The torch.distributed backend', python, kwargs: python_test,
+     args: [torchrun, '--nproc-per-node=2', c10d_tests])
+test('The torch.distributed backend on 3 ranks', python, kwargs: python_test,
+     args: [torchrun, '--nproc-per-node=3', c10d_tests, '-k', 'not compile and not collectives'])
+test('quick, the torch.distributed backend', python, kwargs: python_test, suite: 'quick',
+     args: [torchrun, '--nproc-per-node=2', c10d_tests, '-k', 'not compile and not training'])
 test('quick, Python', python, kwargs: python_test, suite: 'quick',
      args: [under_torchrun, '-k', 'not compile and not llama and not mixtral'])
 alias_target('python-package', python_package)
