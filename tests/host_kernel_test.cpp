@@ -5,7 +5,7 @@
 
 #include "bootstrap/threads.hpp"
 #include "manager/access.hpp"
-#include "protocol/block/host_block.hpp"
+#include "protocol/block/host_threads.hpp"
 #include "support/norm_trial.hpp"
 #include "support/prepared.hpp"
 #include "support/worlds.hpp"
@@ -387,9 +387,6 @@ TEST(Protocol, NoBlockLeavesAFailedCallBeforeEveryRankHasBeenTold) {
 }
 
 TEST(Protocol, TheCallersRoundingModeDoesNotChangeASum) {
-#ifndef __x86_64__
-  GTEST_SKIP() << "only x86-64 is guarded";
-#endif
   run_world({Backend::host, 2}, [](const Rank& rank) {
     auto manager = rank.manager();
     Communicator comm(manager);
@@ -399,6 +396,27 @@ TEST(Protocol, TheCallersRoundingModeDoesNotChangeASum) {
     EXPECT_EQ(std::fegetround(), FE_UPWARD);
     std::fesetround(FE_TONEAREST);
     EXPECT_TRUE(trial.verify());
+  });
+}
+
+TEST(Protocol, TheCallersFlushToZeroDoesNotChangeASum) {
+#ifdef __x86_64__
+  constexpr unsigned flush_to_zero = 0x8040;  // Of results and of operands.
+#elif defined(__aarch64__)
+  constexpr unsigned flush_to_zero = 1 << 24;
+#else
+  constexpr unsigned flush_to_zero = 0;
+  GTEST_SKIP() << "only x86-64 and aarch64 are guarded";
+#endif
+  run_world({Backend::host, 2}, [&](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    std::vector<std::uint32_t> subnormals(many, 1);
+    detail::set_float_mode(flush_to_zero | detail::standard_mode);
+    comm.all_reduce(subnormals.data(), subnormals.data(), many, DataType::f32);
+    EXPECT_EQ(detail::float_mode(), flush_to_zero | detail::standard_mode);
+    detail::set_float_mode(detail::standard_mode);
+    EXPECT_EQ(subnormals, std::vector<std::uint32_t>(many, 2));
   });
 }
 
