@@ -15,8 +15,8 @@ struct HostSum {
 };
 
 /// Does the start of `range` in the CPU's vector registers, with the bits that Reduction gives.
-/// Returns where it stopped, which is at once on a CPU without AVX2 and F16C. For F32, F16 and
-/// BF16.
+/// Returns where it stopped, which is at once on a CPU that has neither Arm's Neon nor AVX2 and
+/// F16C. For F32, F16 and BF16.
 template <class Format>
 std::size_t sum_in_vectors(const HostSum& sum, Range range);
 
