@@ -190,6 +190,14 @@ foreach half : ['0', '1']
        env: ['GTEST_TOTAL_SHARDS=2', 'GTEST_SHARD_INDEX=' + half])
 endforeach
 
+# The core of the suite, for a cross build. Tests that start or inspect processes are left out.
+core = ['AnyWorld.*', 'Peers.*', 'Pair.Every*', 'Protocol.*', 'Heap*']
+foreach half : meson.is_cross_build() ? ['0', '1'] : []
+  test('emulated, half ' + half, thread_tests, suite: 'emulated', timeout: 1200,
+       args: '--gtest_filter=' + ':'.join(core) + '-' + ':'.join(not_quick),
+       env: ['GTEST_TOTAL_SHARDS=2', 'GTEST_SHARD_INDEX=' + half])
+endforeach
+
 if get_option('b_sanitize') == 'thread'
   weakened = executable(
     'ub-weakened-tests',
