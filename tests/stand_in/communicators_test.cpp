@@ -67,7 +67,8 @@ TEST(Communicators, EachCallReachesNcclOnceAndAReusedHandleHasNoOldState) {
       }
     }
     EXPECT_EQ(handles.size(), 2);
-    for (const char* name : {"CommSplit", "CommFinalize", "CommDestroy", "MemFree"})
+    for (const char* name :
+         {"CommSplit", "CommFinalize", "CommDestroy", "CommWindowDeregister", "MemFree"})
       EXPECT_EQ(calls_of(name), 2 * rounds) << name;
     EXPECT_EQ(calls_of("MemAlloc"), 2 * rounds + 1);
   };

@@ -65,7 +65,7 @@ TEST(Failures, AWaitLogsTheAwaitedRankAndLaterFails) {
 
 TEST(Failures, TheTimeOutIsAnHourUnlessItIsSet) {
   const auto work = [](const Process& process) { EXPECT_EQ(sum_of(1, process.join()), 2); };
-  EXPECT_TEXT(run_job(2, work, {{"LOG", "info"}}), "time-out.* (3600 s|60 min|1 h)");
+  EXPECT_TEXT(run_job(2, work, {{"LOG", "info"}}), "time-out 3600 s");
 }
 
 TEST(Failures, OneThreadAbortsTwoCommunicatorsWhoseCallsWait) {

@@ -31,6 +31,7 @@ Result end(ncclComm* comm) {
   comm->worker = {};
   Result state{};
   ncclCommGetAsyncError(comm, &state);
+  ncclCommWindowDeregister(comm, comm->own_memory);
   ncclMemFree(comm->own_memory);
   std::destroy_at(comm);
   const std::scoped_lock lock(mutex);
@@ -176,6 +177,11 @@ MOCK(Result, MemFree, void* data) {
 MOCK(Result, CommRegister, ncclComm* /*comm*/, void* data, std::size_t /*bytes*/, void** handle) {
   note_call("CommRegister");
   *handle = data;
+  return Result::success;
+}
+
+MOCK(Result, CommWindowDeregister, ncclComm* /*comm*/, void* /*window*/) {
+  note_call("CommWindowDeregister");
   return Result::success;
 }
 
