@@ -47,7 +47,9 @@ def _create(group: Any, options: Any) -> Any:
 
     _keep_nccl_from_splitting(Methods)
     ranks = list(group.global_ranks_in_group)
-    member = Member(group.store, group.group_rank, group.group_size, group.timeout, ranks)
+    member = Member(
+        group.store, group.group_rank, group.group_size, group.timeout, ranks, is_world=not ranks
+    )
     if _TAKES_PYTHON_BACKENDS:
         from userbuffers._c10d.backend import Backend
 

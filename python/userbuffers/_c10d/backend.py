@@ -8,6 +8,7 @@ from torch._C._distributed_c10d import Backend as C10dBackend
 from torch._C._distributed_c10d import ErrorType
 
 from userbuffers._c10d import NAME
+from userbuffers._c10d.callbacks import follow_futures_through_cpp
 from userbuffers._c10d.member import Member
 from userbuffers._c10d.methods import Methods
 
@@ -16,6 +17,7 @@ class Backend(Methods, C10dBackend):  # type: ignore[misc]
     def __init__(self, member: Member) -> None:
         C10dBackend.__init__(self, member.rank, member.size)
         self.member = member
+        follow_futures_through_cpp()
 
     @property
     def options(self) -> Any:

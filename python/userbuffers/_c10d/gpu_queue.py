@@ -1,6 +1,8 @@
 """Runs a group's calls on a GPU, with the streams and lifetimes of PyTorch's NCCL backend."""
 
+import contextlib
 import datetime
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +12,15 @@ from torch import Tensor
 from torch.futures import Future
 
 from userbuffers._c10d.collectives import Job
-from userbuffers._c10d.errors import check, raise_for_call, tell_peers_of_refusal
+from userbuffers._c10d.errors import (
+    BackendError,
+    check,
+    raise_for_call,
+    refuse,
+    tell_peers_of_refusal,
+)
 from userbuffers._c10d.work import NO_TIMEOUT, not_ended_within
+from userbuffers._error import ErrorCode
 from userbuffers._group import Group
 from userbuffers._waiting import wait_until
 
@@ -30,7 +39,9 @@ class GpuWork(dist.Work):
         launch, self._launch = self._launch, None
         if launch is not None:
             launch()
-        check(self.queue.group)
+        if not hasattr(self, "event"):
+            refuse("the batch of this message could not be launched", ErrorCode.INVALID_STATE)
+        self.queue.check()
         return self.event
 
     def synchronize(self) -> None:
@@ -46,7 +57,7 @@ class GpuWork(dist.Work):
         if timeout > NO_TIMEOUT:
             if not wait_until(self.event.query, timeout.total_seconds()):
                 raise not_ended_within(timeout)
-            check(self.queue.group)
+            self.queue.check()
         return True
 
     def is_completed(self) -> bool:
@@ -73,8 +84,26 @@ class GpuQueue:
         self.group = group
         # PyTorch hands out a few streams of each priority in turn. These are seldom a program's.
         self.stream = torch.cuda.Stream(group.device, priority=-1)
-        self.last_event: torch.cuda.Event | None = None
-        """It follows the last asynchronous call outside a capture."""
+        self._has_ended = False
+
+    def check(self) -> None:
+        if not self._has_ended:
+            check(self.group)
+
+    def event_after_calls(self) -> torch.cuda.Event:
+        """It follows every call so far, on whichever stream."""
+        with torch.cuda.stream(self.stream):
+            self.run(lambda: self.group._handle.wait([]))
+        return self.stream.record_event()
+
+    def stop(self, seconds: float | None = None) -> bool:
+        """Lets the calls that have been made end. Gives whether they did so in time."""
+        with contextlib.suppress(BackendError):  # A failed group's kernels end by themselves.
+            if not wait_until(self.event_after_calls().query, seconds or math.inf):
+                return False
+            check(self.group)
+            self._has_ended = True
+        return True
 
     def run(self, job: Job) -> None:
         try:
@@ -95,8 +124,6 @@ class GpuQueue:
                 tensor.record_stream(self.stream)
             self.run(job)
             work.queue, work.event = self, self.stream.record_event()
-            if not torch.cuda.is_current_stream_capturing():
-                self.last_event = work.event
 
     def count_refusal(self, error: BaseException) -> None:
         tell_peers_of_refusal(self.group, error)

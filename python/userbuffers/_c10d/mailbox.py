@@ -28,6 +28,7 @@ class Mailbox:
         self._lock = threading.Lock()
         self._transfers = Transfers(group, self._end)
         self._pending: set[Message] = set()
+        self._seconds_awaited: dict[Message, float] = {}
         self._endings: list[tuple[Message, BackendError | None]] = []
         self._last_step = 0.0
         self._wake = threading.Event()
@@ -35,22 +36,26 @@ class Mailbox:
         self._thread: threading.Thread | None = None
 
     def send(self, address: Address, tensor: Tensor, peer: int, tag: int) -> Message:
-        message = Message(address, tensor, [peer], tag, self._advance_until_end_of)
+        message = Message(address, tensor, [peer], tag, self._advance_until_end_of, self._await)
         return self._post(message, self._transfers.add_send)
 
     def receive(self, address: Address, tensor: Tensor, peers: Sequence[int], tag: int) -> Message:
-        message = Message(address, tensor, peers, tag, self._advance_until_end_of)
+        message = Message(address, tensor, peers, tag, self._advance_until_end_of, self._await)
         return self._post(message, self._transfers.add_receive)
 
     def has_left(self, peer: int) -> bool:
         return self._group._handle.has_left(peer)
 
-    def close(self, seconds: float) -> None:
-        """Sends, and receives that have begun, get that long to end."""
+    def cancel_receives(self, address: Address) -> None:
+        """Those of a group that ends, unless they have begun."""
         self._step()
         with self._lock:
-            for message in self._transfers.take_unmatched_receives():
+            for message in self._transfers.take_unmatched_receives(address):
                 self._end(message, BackendError("its group has ended", ErrorCode.INVALID_STATE))
+        self._step()
+
+    def close(self, seconds: float) -> None:
+        """The messages that are under way get that long to end."""
         if not wait_until(lambda: not (self._step() or self._pending), seconds):
             self._group.abort("it ended with a send or receive that it had not waited for")
             self._step()
@@ -73,8 +78,14 @@ class Mailbox:
         self._step()
         return message
 
+    def _await(self, message: Message) -> None:
+        """A receive may listen for as long as it likes, until somebody waits for it."""
+        with self._lock:
+            if message in self._pending:
+                self._seconds_awaited.setdefault(message, 0.0)
+
     def _advance_until_end_of(self, message: Message) -> None:
-        message.is_awaited = True
+        self._await(message)
         while not message.is_completed():
             wait_until(lambda: self._step() or message.is_completed())
 
@@ -108,18 +119,18 @@ class Mailbox:
         return has_moved or bool(endings)
 
     def _count_time(self) -> None:
-        """A receive may listen for as long as it likes, until somebody waits for it."""
         now = time.monotonic()
         passed, self._last_step = min(now - self._last_step, LONGEST_GAP), now
-        for message in self._pending:
-            message.seconds_awaited += passed * message.is_awaited
-            if message.seconds_awaited > (seconds := message.address.timeout):
+        for message in self._seconds_awaited:
+            self._seconds_awaited[message] += passed
+            if self._seconds_awaited[message] > (seconds := message.address.timeout):
                 fault = f"has not matched a send or receive within {seconds:g} s"
                 raise message.blame_peer(fault, ErrorCode.TIMEOUT)
 
     def _end(self, message: Message, error: BackendError | None) -> None:
         if message in self._pending:
             self._pending.remove(message)
+            self._seconds_awaited.pop(message, None)
             self._endings.append((message, error))
 
     def _fail_all(self, cause: BaseException) -> None:

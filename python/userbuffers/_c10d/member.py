@@ -23,7 +23,6 @@ from userbuffers._waiting import wait_until
 
 _CPU = torch.device("cpu")
 _YEAR = 365 * 24 * 3600.0
-_BLOCKS_FOR_MESSAGES = 8
 
 _members: list["Member"] = []
 os.register_at_fork(after_in_child=_members.clear)
@@ -48,7 +47,13 @@ class Member:
     """Making one is collective. `identity` tells the group from others that share its store."""
 
     def __init__(
-        self, store: Any, rank: int, size: int, timeout: datetime.timedelta, identity: object
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        timeout: datetime.timedelta,
+        identity: object,
+        is_world: bool = False,
     ) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self._store, self._identity = store, identity
@@ -69,8 +74,9 @@ class Member:
             self.host = HostQueue(place.main_group(seconds))
             self._bootstrap.check_peers = lambda: self._check_peers(*range(size))
             gpu = _gpu_in_use()
-            if place.number == 0 and all(exchange(self._bootstrap, bool(gpu), seconds)) and gpu:
-                self.hold_heap_on(gpu)
+            if is_world and all(exchange(self._bootstrap, bool(gpu), seconds)) and gpu:
+                self._take_place(self._bootstrap, gpu)
+            self._outlast_readers()
         except BaseException:
             self._leave()
             raise
@@ -80,6 +86,7 @@ class Member:
         """Starts a manager there, unless there is one, for later groups to share. Collective."""
         self.check_is_open()
         self._take_place(self._bootstrap, device)
+        self._outlast_readers()
 
     def queue_for(self, tensor: Tensor) -> HostQueue | GpuQueue:
         self.check_is_open()
@@ -112,8 +119,8 @@ class Member:
                 if torch.cuda.is_current_stream_capturing():
                     refuse("a barrier stops the thread, so it cannot be captured in a graph")
                 events.append(torch.cuda.current_stream().record_event())
-        if gpu and gpu.last_event:
-            events.append(gpu.last_event)
+        if gpu:
+            events.append(gpu.event_after_calls())
 
         def job() -> None:
             for event in events:
@@ -166,13 +173,16 @@ class Member:
 
     def end(self, seconds: float | None = None) -> None:
         """Local. The calls that have been made get that long to end."""
-        if self._has_ended:
+        if self not in _members:  # It has ended, or this is a forked child.
             return
         self._has_ended = True
         _members.remove(self)
-        if not self.host.stop(seconds):
-            self._abort_heaps("it ended with a collective that it had not waited for")
-            self.host.stop()
+        pairs = [queue for pair in self.gpu_messages.queues.values() for queue in pair]
+        for queue in (self.host, self._gpu, *pairs):
+            if queue and not queue.stop(seconds):
+                self._abort_heaps("it ended with a call that it had not waited for")
+                queue.stop()
+        self._mailbox.cancel_receives(self._address)
         self._leave()
 
     def check_is_open(self) -> None:
@@ -190,6 +200,10 @@ class Member:
             if self._mailbox.has_left(world_rank := self._address.ranks[rank]):
                 text = f"rank {rank} has died or left"
                 raise BackendError(text, ErrorCode.PEER_LOST, world_rank, rank)
+
+    def _outlast_readers(self) -> None:
+        """This rank may host the store, and end before its peers have read their last keys."""
+        self.host.run(lambda: torch.ops.userbuffers.barrier(group_name=self.host.group.name))
 
     def _take_place(self, bootstrap: StoreBootstrap, device: torch.device) -> Place:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -217,8 +231,8 @@ class Member:
         )
         bootstrap.check_peers = lambda: self._check_peers(peer)
         place, seconds = self._take_place(bootstrap, device), _seconds_of(self.timeout)
-        upward = place.new_group(seconds, _BLOCKS_FOR_MESSAGES)
-        return upward, place.new_group(seconds, _BLOCKS_FOR_MESSAGES)
+        blocks = max(1, 8 // self.size)  # So that few are gone even once all pairs are connected.
+        return place.new_group(seconds, blocks), place.new_group(seconds, blocks)
 
     def _abort_heaps(self, reason: str) -> None:
         for place in self._places:

@@ -1,6 +1,7 @@
 c10d_sources = [
   '__init__.py',
   'backend.py',
+  'callbacks.py',
   'collectives.py',
   'errors.py',
   'gpu_messages.py',

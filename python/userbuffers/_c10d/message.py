@@ -1,6 +1,7 @@
 """A send or receive on the CPU, and the bytes that travel for it."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ class Message(HostWork):
         peers: Sequence[int],
         tag: int,
         help_along: Callable[["Message"], None],
+        start_clock: Callable[["Message"], None],
     ) -> None:
         super().__init__([tensor], help_along)
         self.address = address
@@ -45,8 +47,8 @@ class Message(HostWork):
         # The library's tag has 63 bits for the group, the caller's tag and the dtype.
         self.tag = address.number % 2**23 << 40 | tag % 2**32 << 8
         self.tag |= _DTYPES.index(self.tensor.dtype)
-        self.is_awaited = False
-        self.seconds_awaited = 0.0
+        self._start_clock = start_clock
+        self._has_future = False
 
     def wants(self, peer: int, tag: int) -> bool:
         return tag >> 8 == self.tag >> 8 and peer in self.peers
@@ -75,5 +77,13 @@ class Message(HostWork):
         return self.source_rank()
 
     def get_future(self) -> Future[Any]:
-        self.is_awaited = True
+        self._has_future = True
+        self._start_clock(self)
         return super().get_future()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        # A callback may wait for another message, which this thread moves. At exit none can start.
+        if self._has_future and threading.main_thread().is_alive():
+            threading.Thread(target=super().finish, args=[error], name="userbuffers").start()
+        else:
+            super().finish(error)

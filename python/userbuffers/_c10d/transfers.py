@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from userbuffers._c10d.errors import BackendError
-from userbuffers._c10d.message import Message
+from userbuffers._c10d.message import Address, Message
 from userbuffers._c10d.tensors import flat, overlap, room_for, store
 from userbuffers._error import ErrorCode
 from userbuffers._group import Group
@@ -49,6 +49,7 @@ class Transfers:
         self._on_end = on_end
         self._sends = [collections.deque[Message]() for _ in range(group.world_size)]
         self._receives: list[Message] = []  # Those that have not been matched.
+        self._wanted = collections.Counter[int]()  # How many of those each peer could match.
         self._set_aside: list[_Transfer] = []
         self._open: dict[int, _Transfer] = {}  # By ticket.
         self._ended: list[_Transfer] = []
@@ -65,10 +66,10 @@ class Transfers:
                     self._ended.append(transfer)
                 return
         self._receives.append(message)
+        self._wanted.update(message.peers)
 
-    def take_unmatched_receives(self) -> list[Message]:
-        taken, self._receives = self._receives, []
-        return taken
+    def take_unmatched_receives(self, address: Address) -> list[Message]:
+        return [self._take(one) for one in self._receives.copy() if one.address is address]
 
     def advance(self) -> bool:
         """Waits for nothing, and gives whether anything moved."""
@@ -83,6 +84,11 @@ class Transfers:
         for transfer in ended:
             self._deliver(transfer)
         return has_moved
+
+    def _take(self, receive: Message) -> Message:
+        self._receives.remove(receive)
+        self._wanted -= collections.Counter(receive.peers)
+        return receive
 
     def _overlaps_open(self, data: Tensor, is_send: bool) -> bool:
         """The library refuses to receive into memory that another open message uses."""
@@ -105,22 +111,23 @@ class Transfers:
     def _open_receives(self) -> None:
         busy = {one.peer for one in self._open.values() if not one.is_send}
         gone = set()
-        for peer in {peer for message in self._receives for peer in message.peers} - busy:
+        for peer in self._wanted.keys() - busy:
             has_left = self._group._handle.has_left(peer)
             if envelope := self._group._handle.probe(peer):
                 self._open_receive(peer, *envelope)
             elif has_left:
                 gone.add(peer)
+        if not gone:
+            return
         for message in [one for one in self._receives if gone.issuperset(one.peers)]:
-            self._receives.remove(message)
+            self._take(message)
             self._on_end(message, message.blame_peer("has died or left", ErrorCode.PEER_LOST))
 
     def _open_receive(self, peer: int, size: int, tag: int) -> None:
         message = next((one for one in self._receives if one.wants(peer, tag)), None)
         data = None
         if message is not None:
-            self._receives.remove(message)
-            message.peers = [peer]
+            self._take(message).peers = [peer]
             message.check_fit(size, tag)
             data = _bytes_of(room_for(message.tensor))
         if data is None or self._overlaps_open(data, is_send=False):

@@ -1,4 +1,5 @@
 import functools
+import time
 
 import pytest
 import torch
@@ -214,6 +215,27 @@ def test_a_futures_callback_may_make_a_call_and_wait_for_it(device, size):
     tensors = [torch.ones(count, device=device) for count in range(1, 40)]
     futures = [dist.all_reduce(x, async_op=True).get_future().then(again) for x in tensors]
     same([future.wait() for future in futures], [torch.full_like(x, size**2) for x in tensors])
+
+
+@pytest.mark.parametrize("late_rank", [0, 1])
+def test_the_calls_of_a_callback_have_the_same_place_on_every_rank(rank, size, late_rank):
+    """The futures have ended before the late rank adds its callbacks, but not on the others."""
+
+    def start(x):
+        return dist.all_reduce(x, async_op=True).get_future()
+
+    def pause():
+        time.sleep(0.05 if rank == late_rank else 0)
+
+    tensors = [torch.full((4,), 10.0**power) for power in range(6)]
+    pause()
+    first, second = start(tensors[0]), start(tensors[1])
+    pause()
+    chained = first.then(lambda _: (second.wait(), start(tensors[2]).wait()))
+    second.add_done_callback(lambda _: dist.all_reduce(tensors[3]))
+    third = start(tensors[4])
+    torch.futures.wait_all([third, chained.then(lambda _: start(tensors[5]).wait())])
+    assert [x[0].item() for x in tensors] == [size * 10**power for power in range(6)]
 
 
 def test_the_profiler_shows_each_call_with_its_shape():

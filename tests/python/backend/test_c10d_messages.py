@@ -33,6 +33,9 @@ class SerialQueue:
         job()
         work.queue, work.event = self, None
 
+    def stop(self, seconds):
+        return True
+
 
 def test_a_batch_for_a_gpu_ends_even_if_its_messages_run_one_by_one(monkeypatch, rank, size):
     monkeypatch.setattr(gpu_messages, "GpuQueue", SerialQueue)
@@ -138,3 +141,28 @@ def test_a_receive_may_listen_beyond_the_time_out_and_a_short_wait_leaves_it_ope
             time.sleep(0.01)
         assert torch.equal(x, filled(0))
     dist.destroy_process_group(group)
+
+
+def test_the_callback_of_a_receive_may_wait_for_another(rank):
+    first, second = filled(-1), filled(-1)
+    if rank == 1:
+        future = dist.irecv(first, 0).get_future()
+        future = future.then(lambda _: dist.irecv(second, 0).get_future().wait())
+    dist.barrier()
+    for value in [1, 2] if rank == 0 else []:
+        dist.send(filled(value), 1)
+    if rank == 1:
+        future.wait()
+        assert (first[0], second[0]) == (1, 2)
+
+
+def test_destroying_a_group_cancels_its_receives_and_no_others(rank, size):
+    group, x = dist.new_group(), filled(-1)
+    cancelled = dist.irecv(filled(-1), (rank + 1) % size, group)
+    kept = dist.irecv(x, (rank + 1) % size)
+    dist.destroy_process_group(group)
+    with pytest.raises(dist.DistBackendError, match="its group has ended"):
+        cancelled.wait()
+    dist.send(filled(rank), (rank - 1) % size)
+    kept.wait()
+    assert x[0] == (rank + 1) % size

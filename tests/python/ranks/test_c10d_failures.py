@@ -1,6 +1,7 @@
 """Groups of the backend "userbuffers" that fail. The world is gloo's, so each has a new heap."""
 
 import datetime
+import threading
 
 import pytest
 import torch
@@ -115,3 +116,13 @@ def test_ddp_raises_where_its_all_reduce_fails(new_group):
         return
     with pytest.raises(RuntimeError, match=r"rank 0 .*aborted"):
         loss.backward()
+
+
+def test_a_blocked_call_tells_of_an_abort_from_another_thread(new_group):
+    group = new_group()
+    if dist.get_rank() == 0:
+        aborter = threading.Timer(0.2, group.abort)
+        aborter.start()
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            dist.all_reduce(torch.ones(1), group=group)
+        aborter.join()
