@@ -94,7 +94,8 @@ class GpuQueue:
         """It follows every call so far, on whichever stream."""
         with torch.cuda.stream(self.stream):
             self.run(lambda: self.group._handle.wait([]))
-        return self.stream.record_event()
+        event: torch.cuda.Event = self.stream.record_event()
+        return event
 
     def stop(self, seconds: float | None = None) -> bool:
         """Lets the calls that have been made end. Gives whether they did so in time."""

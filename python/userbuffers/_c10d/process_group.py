@@ -22,7 +22,6 @@ from userbuffers._c10d.member import Member
 from userbuffers._c10d.methods import Methods, Result
 from userbuffers._import_hook import when_imported
 
-
 _UNSET = datetime.timedelta(milliseconds=-1)
 
 
@@ -204,7 +203,7 @@ def _adapt_pytorch() -> torch.library.Library:
     distributed_c10d._check_p2p_op_list = announce_batch  # type: ignore[assignment]
 
     # The flight recorder of 2.15 cannot attach itself to a group that has no Backend.
-    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
+    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
 
     # Inductor emits this operator, whose own kernel calls a method that Python cannot override.
     library = torch.library.Library("_c10d_functional", "IMPL")
