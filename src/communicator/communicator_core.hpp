@@ -55,6 +55,7 @@ class CommunicatorCore : public std::enable_shared_from_this<CommunicatorCore> {
 
   void synchronize(Stream stream);
   void set_timeout(std::chrono::milliseconds timeout);
+  void set_trap_on_failure(bool traps);
   void check() const { health_->check(); }
   [[nodiscard]] Backlog backlog();
   void abort(std::string_view reason) { health_->abort(reason); }
