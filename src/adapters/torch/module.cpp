@@ -81,10 +81,12 @@ void bind_requests(py::class_<Handle>& handle) {
   });
   handle.def("probe", [](const Handle& self, int peer) -> py::object {
     const auto envelope = self.get()->communicator().probe(peer);
-    return envelope ? py::make_tuple(envelope->count, envelope->options.tag) : py::object(py::none());
+    return envelope ? py::make_tuple(envelope->count, envelope->options.tag)
+                    : py::object(py::none());
   });
-  handle.def("has_left",
-             [](const Handle& self, int peer) { return self.get()->communicator().has_left(peer); });
+  handle.def("has_left", [](const Handle& self, int peer) {
+    return self.get()->communicator().has_left(peer);
+  });
 }
 
 /// Runs a collective set-up call of the manager, without the GIL.
