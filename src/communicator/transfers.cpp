@@ -41,7 +41,8 @@ Transfers::Entries Transfers::listed_in(std::uint64_t capture) {
   const std::scoped_lock lock(mutex_);
   const auto found = open_.find(capture);
   Entries entries = found == open_.end() ? Entries() : found->second;
-  std::ranges::stable_sort(entries, {}, &Entry::end);
+  std::ranges::sort(entries, {},
+                    [](const Entry& one) { return std::pair(one.end, one.message.id); });
   return entries;
 }
 

@@ -76,6 +76,7 @@ std::pair<std::vector<OpenRequests::Ticket>, bool> OpenRequests::poll(Communicat
   for (const auto& [ticket, entry] : entries_) {
     if (!entry.request.is_open()) ended.push_back(ticket);
   }
+  released.reserve(ended.size());
   for (const Ticket ticket : ended)
     released.push_back(std::move(entries_.extract(ticket).mapped().buffer));
   return {std::move(ended), has_moved};
