@@ -61,8 +61,10 @@ TEST(NcclAbi, TheNumbersAreNccls) {
                      number(Result::remote_error), number(Result::in_progress)}),
             Numbers({ncclSuccess, ncclSystemError, ncclInvalidArgument, ncclInvalidUsage,
                      ncclRemoteError, ncclInProgress}));
-  EXPECT_EQ(Numbers({no_color, shrink_abort, window_alignment}),
-            Numbers({NCCL_SPLIT_NOCOLOR, NCCL_SHRINK_ABORT, NCCL_WIN_REQUIRED_ALIGNMENT}));
+  EXPECT_EQ(Numbers({no_color, shrink_abort}), Numbers({NCCL_SPLIT_NOCOLOR, NCCL_SHRINK_ABORT}));
+#ifdef NCCL_WIN_REQUIRED_ALIGNMENT  // NCCL 2.27 has no name for it.
+  EXPECT_EQ(window_alignment, std::size_t{NCCL_WIN_REQUIRED_ALIGNMENT});
+#endif
   // The other tests number types and ops in these orders.
   EXPECT_EQ(Numbers({ncclInt8, ncclUint8, ncclInt32, ncclUint32, ncclInt64, ncclUint64, ncclFloat16,
                      ncclFloat32, ncclFloat64, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2}),
