@@ -41,9 +41,9 @@ TEST(Communicators, InNonBlockingModeAChildsHandleComesOnlyWhenItIsReady) {
     while (std::atomic_ref(child).load() == nullptr) std::this_thread::yield();
     EXPECT_EQ(sum_of(1, child), 2);
     EXPECT_EQ(calls_of("AllReduce"), 0);
-    EXPECT_OK(settle(parent));
+    EXPECT_OK(poll_until_done(parent));
     EXPECT_EQ(ncclCommFinalize(child), Result::in_progress);
-    EXPECT_OK(settle(child));
+    EXPECT_OK(poll_until_done(child));
     EXPECT_OK(ncclCommDestroy(child));
   });
 }

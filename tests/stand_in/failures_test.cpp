@@ -22,7 +22,7 @@ void await_all(const Process& process) {
 void expect_failure(ncclComm* comm, Result result, Result expected, const char* text) {
   EXPECT_EQ(result, expected);
   EXPECT_TEXT(ncclGetLastError(nullptr), text);
-  EXPECT_EQ(settle(comm), expected);
+  EXPECT_EQ(poll_until_done(comm), expected);
   EXPECT_EQ(add(comm), expected);
   EXPECT_TEXT(ncclGetLastError(comm), text);
 }
@@ -133,7 +133,7 @@ TEST(Failures, FinalizeAndDestroyDoNotWaitForARankThatHasExited) {
     std::this_thread::sleep_for(200ms);
     EXPECT_LT(time_of([&] {
                 EXPECT_OK(ncclCommFinalize(comm));
-                EXPECT_OK(settle(comm));
+                EXPECT_OK(poll_until_done(comm));
                 EXPECT_OK(ncclCommDestroy(comm));
               }),
               2s);
@@ -152,7 +152,7 @@ TEST(Failures, TheSurvivorsShrinkTheCommunicatorAndAreCarriedAgain) {
       EXPECT_OK(revokes ? ncclCommRevoke(comm, 0) : Result::success);
       ncclComm* survivors = nullptr;
       EXPECT_OK(ncclCommShrink(comm, &dead, 1, &survivors, nullptr, revokes ? 0 : 1));
-      EXPECT_OK(settle(comm));
+      EXPECT_OK(poll_until_done(comm));
       EXPECT_OK(ncclCommAbort(comm));
       EXPECT_EQ(sum_of(1, survivors), 2);
       EXPECT_EQ(calls_of("AllReduce"), 0);
@@ -166,7 +166,7 @@ TEST(Failures, KernelsTrapUntilTheProgramShowsThatItHandlesErrors) {
       ncclComm* comm = nullptr;
       EXPECT_OK(ncclCommInitRank(&comm, process.size, process.ids[0], process.rank));
       if (polls) {
-        EXPECT_OK(settle(comm));
+        EXPECT_OK(poll_until_done(comm));
       }
       EXPECT_EQ(sum_of(1, comm), 2);
       EXPECT_OK(ncclCommDestroy(comm));

@@ -23,7 +23,7 @@ struct Chain {
 
   void enqueue(ncclComm* comm) {
     for (std::size_t step = 0; step < 5; ++step) {
-      // A forwarded call reads the cell after its input too, and writes one more.
+      // A forwarded call reads the element after its input too, and writes one more.
       const std::size_t count = 1 + step % 2;
       EXPECT_OK(ncclAllReduce(&cells[step], &cells[step + 1], count, f32, sum, comm, nullptr));
     }
@@ -83,7 +83,7 @@ TEST(Groups, InNonBlockingModeSuccessComesOnlyAfterCarriedAndForwardedCalls) {
     EXPECT_OK(ncclGroupStart());
     chain.enqueue(comm);
     EXPECT_EQ(ncclGroupEnd(), Result::in_progress);
-    EXPECT_OK(settle(comm));
+    EXPECT_OK(poll_until_done(comm));
     EXPECT_EQ(chain.result(), 32);
     EXPECT_EQ(calls_of("AllReduce"), 2);
   };

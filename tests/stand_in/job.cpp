@@ -42,7 +42,7 @@ ncclComm* Process::join(int id, Config config) const {
   ncclComm* comm = nullptr;
   EXPECT_EQ(ncclCommInitRankConfig(&comm, size, ids[id], rank, &config),
             config.blocking != 0 ? Result::success : Result::in_progress);
-  EXPECT_OK(settle(comm));
+  EXPECT_OK(poll_until_done(comm));
   return comm;
 }
 
@@ -93,7 +93,7 @@ void set(const Settings& settings) {
     ::setenv(("USERBUFFERS_" + name).c_str(), value.c_str(), 1);
 }
 
-Result settle(ncclComm* comm) {
+Result poll_until_done(ncclComm* comm) {
   Result state = Result::in_progress;
   while (state == Result::in_progress && ncclCommGetAsyncError(comm, &state) == Result::success)
     std::this_thread::yield();
@@ -103,7 +103,7 @@ Result settle(ncclComm* comm) {
 float sum_of(float value, ncclComm* comm, std::size_t count) {
   Floats data(count, value);
   const Result result = ncclAllReduce(data.data(), data.data(), count, f32, sum, comm, nullptr);
-  EXPECT_OK(result == Result::in_progress ? settle(comm) : result);
+  EXPECT_OK(result == Result::in_progress ? poll_until_done(comm) : result);
   return data.back();
 }
 

@@ -47,7 +47,7 @@ std::string run_job(int size, const std::function<void(const Process&)>& work,
 void set(const Settings& settings);
 
 /// Polls a communicator until it is no longer in progress, and gives its state.
-Result settle(ncclComm* comm);
+Result poll_until_done(ncclComm* comm);
 /// An all-reduce of `count` times `value`, which gives the last element of the result.
 float sum_of(float value, ncclComm* comm, std::size_t count = 4);
 std::chrono::nanoseconds time_of(const std::function<void()>& work);

@@ -22,10 +22,10 @@ FileDescriptor open_socket() {
   return FileDescriptor(::socket(AF_UNIX, SOCK_SEQPACKET | socket_flags, 0));
 }
 
-/// A seat's address is abstract, so it leaves no file, and ends with its process.
+/// An endpoint's address is abstract, so it leaves no file, and ends with its process.
 struct Address : sockaddr_un {
-  Address(std::uint64_t name, int seat) : sockaddr_un{AF_UNIX, {}} {
-    fmt::format_to(&sun_path[1], "ub-run-{:016x}-{:02}", name, seat);
+  Address(std::uint64_t name, int endpoint) : sockaddr_un{AF_UNIX, {}} {
+    fmt::format_to(&sun_path[1], "ub-run-{:016x}-{:02}", name, endpoint);
   }
   [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(this); }
 };
@@ -38,10 +38,10 @@ bool is_of_this_user(const FileDescriptor& socket) {
          peer.uid == ::geteuid();
 }
 
-/// Empty where no rank has that seat.
-FileDescriptor call_seat(std::uint64_t name, int seat) {
+/// Empty where no rank has that endpoint.
+FileDescriptor call_endpoint(std::uint64_t name, int endpoint) {
   FileDescriptor socket = open_socket();
-  const Address address(name, seat);
+  const Address address(name, endpoint);
   if (::connect(socket.get(), address.get(), sizeof address) != 0 || !is_of_this_user(socket))
     return {};
   return socket;
@@ -90,11 +90,11 @@ std::size_t receive_from(const FileDescriptor& socket, int rank, std::span<std::
 Meeting::Meeting(std::uint64_t name) noexcept : name_(name) {
   plug_standard_descriptors();
   listener_ = open_socket();
-  for (int seat = 0; seat < max_world_ranks && seat_ < 0; ++seat) {
-    const Address address(name, seat);
-    if (::bind(listener_.get(), address.get(), sizeof address) == 0) seat_ = seat;
+  for (int endpoint = 0; endpoint < max_world_ranks && endpoint_ < 0; ++endpoint) {
+    const Address address(name, endpoint);
+    if (::bind(listener_.get(), address.get(), sizeof address) == 0) endpoint_ = endpoint;
   }
-  if (seat_ < 0 || ::listen(listener_.get(), SOMAXCONN) != 0) leave();
+  if (endpoint_ < 0 || ::listen(listener_.get(), SOMAXCONN) != 0) leave();
 }
 
 void Meeting::leave() noexcept {
@@ -107,7 +107,8 @@ bool Meeting::open(int rank, int size, const Limit& limit) {
   size_ = size;
   bool is_open = false;
   try {
-    is_open = listener_ && seat_ < size && (is_hub() ? call_all_seats(limit) : answer_hub(limit));
+    is_open =
+        listener_ && endpoint_ < size && (is_hub() ? call_all_endpoints(limit) : answer_hub(limit));
   } catch (const Error& error) {
     // A rank that cannot take part leaves, and the others then leave too.
     if (error.code() != ErrorCode::peer_lost) {
@@ -120,10 +121,10 @@ bool Meeting::open(int rank, int size, const Limit& limit) {
   return is_open;
 }
 
-bool Meeting::call_all_seats(const Limit& limit) {
+bool Meeting::call_all_endpoints(const Limit& limit) {
   std::uint32_t present = 1U << rank_;
-  for (int seat = 0; seat < seat_; ++seat) {
-    Link& link = links_.emplace_back(call_seat(name_, seat));
+  for (int endpoint = 0; endpoint < endpoint_; ++endpoint) {
+    Link& link = links_.emplace_back(call_endpoint(name_, endpoint));
     if (!link.socket) return false;
     introduce(link, limit);
     present |= 1U << link.rank;
@@ -135,7 +136,7 @@ bool Meeting::call_all_seats(const Limit& limit) {
 
 bool Meeting::answer_hub(const Limit& limit) {
   // The hub never accepts this call. It only ends when the hub gives up or dies.
-  const FileDescriptor watch = call_seat(name_, size_ - 1);
+  const FileDescriptor watch = call_endpoint(name_, size_ - 1);
   if (!watch) return false;
   while (links_.empty()) {
     std::array sockets{pollfd{listener_.get(), POLLIN, 0}, pollfd{watch.get(), POLLIN, 0}};

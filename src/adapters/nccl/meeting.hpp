@@ -15,10 +15,10 @@ namespace ub::detail::stand_in {
 ///
 /// It sends nothing through NCCL, where a rank that does not run under `ub-run` would pair our
 /// all-gather with its own first collective. Nor does it need a time-out to find that a rank is
-/// missing. Each rank takes the lowest free *seat*, a socket named after the communicator, before
-/// it lets NCCL make that communicator. NCCL waits for all ranks. So afterwards the seat
+/// missing. Each rank takes the lowest free *endpoint*, a socket named after the communicator,
+/// before it lets NCCL make that communicator. NCCL waits for all ranks. So afterwards the endpoint
 /// `size - 1` is taken exactly if every rank is under `ub-run` on this node, and all ranks see the
-/// same. The rank in that seat is the *hub*, which relays the all-gathers.
+/// same. The rank with that endpoint is the *hub*, which relays the all-gathers.
 class Meeting {
  public:
   /// How long a wait may take. It runs `check` now and then, which may end the wait by throwing.
@@ -27,7 +27,7 @@ class Meeting {
     std::function<void()> check;
   };
 
-  /// Takes a seat if it can. `name` is alike on all ranks. Local.
+  /// Takes an endpoint if it can. `name` is alike on all ranks. Local.
   explicit Meeting(std::uint64_t name) noexcept;
 
   /// Only after NCCL has made the communicator. Gives whether all ranks have come. Collective.
@@ -52,14 +52,14 @@ class Meeting {
     int rank = -1;  ///< At its other end. -1 until that has told.
   };
 
-  bool call_all_seats(const Limit& limit);
+  bool call_all_endpoints(const Limit& limit);
   bool answer_hub(const Limit& limit);
   /// Both ends of a link tell their rank.
   void introduce(Link& link, const Limit& limit) const;
-  [[nodiscard]] bool is_hub() const { return seat_ == size_ - 1; }
+  [[nodiscard]] bool is_hub() const { return endpoint_ == size_ - 1; }
 
   std::uint64_t name_;
-  int seat_ = -1;
+  int endpoint_ = -1;
   int rank_ = 0;
   int size_ = 0;
   FileDescriptor listener_;
