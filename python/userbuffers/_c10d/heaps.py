@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import logging
 import os
 from typing import Any
 
@@ -16,6 +15,7 @@ from userbuffers._c10d.mailbox import Mailbox
 from userbuffers._error import Error, ErrorCode
 from userbuffers._group import Group
 from userbuffers._waiting import spell_duration
+from userbuffers._watcher import log_and_exit
 
 GRACE_SECONDS = 10.0
 """At the end, for the calls that a program has never waited for."""
@@ -80,10 +80,8 @@ class Heap:
     def _end_the_process(self, error: Error) -> None:
         """A failed kernel leaves poison, which a program that makes no more calls would use."""
         if not self._has_aborted:
-            logger = logging.getLogger("userbuffers")
-            logger.critical("A collective on the GPU has failed, so this process ends: %s", error)
-            logging.shutdown()
-            os._exit(1)
+            text = "A collective on the GPU has failed, so this process ends"
+            log_and_exit("userbuffers", text, error)
 
 
 _heaps: dict[str, Heap] = {}  # By a token that is the same on all of a heap's ranks.

@@ -72,7 +72,7 @@ class Member:
         self._address = Address(place.number, place.ranks, seconds)
         try:
             self.host = HostQueue(place.main_group(seconds))
-            self._bootstrap.check_peers = lambda: self._check_peers(*range(size))
+            self._bootstrap.check_peers = lambda: self._check_not_gone(*range(size))
             gpu = _gpu_in_use()
             if is_world and all(exchange(self._bootstrap, bool(gpu), seconds)) and gpu:
                 self._take_place(self._bootstrap, gpu)
@@ -194,7 +194,7 @@ class Member:
         if not 0 <= peer < self.size:
             refuse(f"the peer is {peer}, but must be from 0 to {self.size - 1}")
 
-    def _check_peers(self, *ranks: int) -> None:
+    def _check_not_gone(self, *ranks: int) -> None:
         """While this rank waits for them in the store, which cannot tell that one has died."""
         for rank in ranks:
             if self._mailbox.has_left(world_rank := self._address.ranks[rank]):
@@ -229,7 +229,7 @@ class Member:
         bootstrap = StoreBootstrap(
             self._store, pair.index(self.rank), len(pair), (self._identity, pair)
         )
-        bootstrap.check_peers = lambda: self._check_peers(peer)
+        bootstrap.check_peers = lambda: self._check_not_gone(peer)
         place, seconds = self._take_place(bootstrap, device), _seconds_of(self.timeout)
         blocks = max(1, 8 // self.size)  # So that few are gone even once all pairs are connected.
         return place.new_group(seconds, blocks), place.new_group(seconds, blocks)
