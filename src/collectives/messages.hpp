@@ -22,7 +22,8 @@ inline Message message_at(int end, const Team& team, const Buffer& buffer, Word 
           .count = words[field::count],
           .tag = words[field::tag],
           .kind = static_cast<std::uint32_t>(words[field::kind]),
-          .digest = static_cast<std::uint32_t>(words[field::digest])};
+          .digest = static_cast<std::uint32_t>(words[field::digest]),
+          .later_refusals = 0};
 }
 
 }  // namespace ub::detail

@@ -137,7 +137,7 @@ void CommunicatorCore::run(const Call& call, const Launch& launch, Stream stream
          "would wait for a peer that is queued behind it");
   }
   const Timeline timeline{stream, usable_state(*manager_->driver().streams, stream)};
-  if (budget_ && timeline.is_eager()) {
+  if (budget_) {
     if (const auto green = manager_->driver().streams->green_multiprocessors(stream))
       budget_->check_fits((launch.leading_sum ? launch.leading_sum->call : call).plan.grid, *green);
   }
@@ -218,12 +218,16 @@ void CommunicatorCore::count_refusal(Stream stream) {
   constexpr Word one = Word{1} << refusals_shift;
   const auto add = [&] { launcher_->add(&team_.own->entry[entry::refusals], one, stream); };
   // With no lock, since the refused call may come from the hook of one that holds it.
-  if (manager_->placement().backend == Backend::host) return add();
+  if (manager_->placement().backend == Backend::host) {
+    transfers_.count_refusal(0);
+    return add();
+  }
 
   const std::scoped_lock lock(call_mutex_);
   const StreamState state = manager_->driver().streams->inspect(stream);
   // Its graph never runs, so no call goes missing.
   if (state.mode == StreamState::Mode::failed_capture) return;
+  transfers_.count_refusal(Timeline{stream, state}.capture());
   if (state.mode != StreamState::Mode::unusable && !is_stuck_behind_peers(stream)) {
     order_.enqueue(stream, state, add, [this] { return shared_from_this(); });
     return;

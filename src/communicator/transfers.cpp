@@ -192,6 +192,13 @@ bool Transfers::is_open(const Ticket& ticket) {
          });
 }
 
+void Transfers::count_refusal(std::uint64_t capture) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = open_.find(capture);
+  if (found == open_.end()) return;
+  for (Entry& entry : found->second) ++entry.message.later_refusals;
+}
+
 bool Transfers::drop(const Ticket& ticket) {
   const std::scoped_lock lock(mutex_);
   const auto found = open_.find(ticket.capture);

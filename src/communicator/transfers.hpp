@@ -40,6 +40,8 @@ class Transfers {
   /// Opens the one send or receive that is given.
   Ticket open(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream);
   void wait(std::span<const Ticket> tickets, Stream stream);
+  /// Tells the open requests of a capture, or with 0 the eager ones, of a refused call.
+  void count_refusal(std::uint64_t capture);
   /// Whether it was still open.
   bool drop(const Ticket& ticket);
 

@@ -297,6 +297,32 @@ TEST_P(Pair, ARefusedSendIsNeverMatchedWithTheNext) {
   });
 }
 
+// The large message is under way before the refusal. The last is opened before the refusal by its
+// receiver, and after it by its sender.
+TEST_P(Pair, ACallThatBothRefuseLeavesOpenRequestsAlone) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm = sized_communicator(manager, rank.cramped_sizing());
+    const Post post{rank, manager};
+    const int peer = 1 - rank.index();
+    const auto refuse = [&] { comm.refuse("a bad request", rank.stream()); };
+    const Parcel large = rank.is_last() ? post.from(0, many) : post.to(1, many);
+    const Parcel back = rank.is_last() ? post.to(peer, few) : post.from(peer, few);
+    const Parcel last = rank.is_last() ? post.from(0, few) : post.to(1, few);
+
+    std::array<Request, 2> requests;
+    if (!rank.is_last()) requests[0] = large.open(comm);
+    back.enqueue(comm);
+    if (rank.is_last()) requests = {large.open(comm), last.open(comm)};
+    refuse();
+    if (!rank.is_last()) requests[1] = last.open(comm);
+    comm.wait(requests, rank.stream());
+    comm.synchronize(rank.stream());
+    EXPECT_TRUE(large.verify());
+    EXPECT_TRUE(last.verify());
+  });
+}
+
 TEST_P(Pair, BadSendsAndReceivesAreRefusedAndChangeNothing) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

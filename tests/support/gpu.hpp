@@ -16,6 +16,14 @@ int count();
 void select(int device);
 int selected();
 
+/// A green context gives a thread only some of its GPU's multiprocessors. It is never destroyed.
+using Context = void*;
+bool has_green_contexts();
+Context make_green_context(unsigned multiprocessors);
+/// Until the thread next selects a device.
+void make_current(Context context);
+Context current_context();
+
 /// Few tests free these: that waits for the device, on which a peer may be waiting.
 Stream make_stream();
 void* allocate(std::size_t bytes);

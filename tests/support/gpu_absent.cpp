@@ -15,6 +15,10 @@ namespace {
 int count() { return 0; }
 void select(int) { absent(); }
 int selected() { absent(); }
+bool has_green_contexts() { absent(); }
+Context make_green_context(unsigned) { absent(); }
+void make_current(Context) { absent(); }
+Context current_context() { absent(); }
 Stream make_stream() { absent(); }
 void* allocate(std::size_t) { absent(); }
 void free(void*) { absent(); }

@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 
 /// Kept from test to test: making or freeing these on a GPU can wait for a peer's kernel.
 struct Rank::Resources {
+  gpu::Context green_context = nullptr;
   std::map<int, Stream> streams;
   detail::FreeSpace arena;
 };
@@ -26,20 +27,35 @@ Rank::Rank(const World& world, int index, std::function<Bootstrap()> make_bootst
       index_(index),
       make_bootstrap_(std::move(make_bootstrap)),
       for_barriers_(bootstrap()) {
-  if (!on_gpu()) return;
-  gpu::select(index % gpu::count());
+  if (on_gpu()) take_resources();
+}
+
+void Rank::take_resources() {
+  gpu::select(index_ % gpu::count());
   static std::mutex mutex;
-  static std::map<int, Resources> kept;
+  static std::map<std::pair<int, unsigned>, Resources> kept;
   const std::scoped_lock lock(mutex);
-  resources_ = &kept[index];
+  resources_ = &kept[{index_, world_.green_multiprocessors}];
+  if (world_.green_multiprocessors != 0) {
+    if (resources_->green_context == nullptr)
+      resources_->green_context = gpu::make_green_context(world_.green_multiprocessors);
+    gpu::make_current(resources_->green_context);
+  }
   if (resources_->streams.empty()) {
     constexpr std::size_t arena_bytes = 128 << 20;
     resources_->arena.add(
         {reinterpret_cast<std::uintptr_t>(gpu::allocate(arena_bytes)), arena_bytes},
         detail::FreeSpace::anyone);
     resources_->streams[0] = gpu::make_stream();
-    if (index < 8) resources_->streams[1] = gpu::make_stream();
+    if (index_ < 8) resources_->streams[1] = gpu::make_stream();
   }
+}
+
+Rank Rank::in_green_context(unsigned multiprocessors) const {
+  Rank green = *this;
+  green.world_.green_multiprocessors = multiprocessors;
+  green.take_resources();
+  return green;
 }
 
 Rank Rank::within(const std::vector<int>& members) const {

@@ -18,6 +18,8 @@ class Rank {
  public:
   Rank(const World& world, int index, std::function<Bootstrap()> make_bootstrap);
 
+  /// This rank with the streams of a green context, which becomes the thread's current one.
+  [[nodiscard]] Rank in_green_context(unsigned multiprocessors) const;
   /// This rank as a member of a sub-group, for the trials of that group's calls.
   [[nodiscard]] Rank within(const std::vector<int>& members) const;
 
@@ -57,6 +59,7 @@ class Rank {
  private:
   struct Resources;
 
+  void take_resources();
   void copy(void* to, const void* from, std::size_t bytes) const;
 
   World world_;

@@ -30,6 +30,12 @@ auto worlds(const std::vector<int>& sizes, const Layouts& layouts,
   return testing::ValuesIn(list);
 }
 
+auto green_worlds() {
+  std::vector<World> list{{.backend = Backend::cuda, .size = 2, .green_multiprocessors = 8}};
+  std::erase_if(list, [](const World& world) { return !offers(world); });
+  return testing::ValuesIn(list);
+}
+
 Layouts of_four() { return {"aabb", "aaab", "abcd"}; }
 
 }  // namespace
@@ -37,6 +43,8 @@ Layouts of_four() { return {"aabb", "aaab", "abcd"}; }
 void WorldTest::SetUp() {
   const World& world = GetParam();
   if (world.backend == Backend::cuda && gpu::count() == 0) GTEST_SKIP() << "no GPU";
+  if (world.green_multiprocessors != 0 && !gpu::has_green_contexts())
+    GTEST_SKIP() << "this build's CUDA has no green contexts";
   if (world.mapping == Mapping::nccl) {
     if (!detail::nccl_has_windows()) GTEST_SKIP() << "NCCL: " << detail::describe_nccl();
     if (gpu::count() < world.size && std::getenv("NCCL_MULTI_RANK_GPU_ENABLE") == nullptr) {
@@ -51,8 +59,13 @@ void WorldTest::SetUp() {
 void run_rank(const Rank& rank, const Scenario& scenario) {
   SCOPED_TRACE("rank " + std::to_string(rank.index()));
   try {
+    const bool is_green = rank.world().green_multiprocessors != 0;
+    const gpu::Context context = is_green ? gpu::current_context() : nullptr;
     rank.barrier();
     scenario(rank);
+    if (!is_green) return;
+    EXPECT_EQ(gpu::current_context(), context) << "a call replaced the context";
+    gpu::select(gpu::selected());
   } catch (const std::exception& error) {
     ADD_FAILURE() << "it threw: " << error.what();
   }
@@ -72,6 +85,8 @@ constexpr std::string_view eight_nodes =
 INSTANTIATE_TEST_SUITE_P(, AnyWorld,
                          worlds({1, 2, 3, 4, 5, 6, 7, 8, 16}, {"aabb", "aaab", "abcd", "abcbcb"}),
                          testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Green, AnyWorld, green_worlds(), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, GreenPair, green_worlds(), testing::PrintToStringParamName());
 // So many ranks that share a GPU would leave no room for each other's blocks.
 INSTANTIATE_TEST_SUITE_P(Uneven, AnyWorld, worlds({}, {uneven_nodes}, {Backend::host}),
                          testing::PrintToStringParamName());
@@ -91,6 +106,7 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(AnyWorld);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Peers);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(GpuPeers);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Pair);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(GreenPair);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Trio);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Quartet);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(SeveralNodes);

@@ -45,14 +45,15 @@ class WorldTest : public testing::TestWithParam<World> {
   std::optional<ScopedVariable> transport_;
 };
 
-// Each but the last has worlds of one node, and each has worlds of several.
+// Unless it says otherwise, each has worlds of one node and of several.
 class AnyWorld : public WorldTest {};  ///< 1 to 8 ranks, and 16.
 class Peers : public WorldTest {};     ///< 2, 3, 4 and 8.
 class GpuPeers : public WorldTest {};  ///< The same, for what only CUDA has.
 class Pair : public WorldTest {};
 class Trio : public WorldTest {};
 class Quartet : public WorldTest {};
-class SeveralNodes : public WorldTest {};
+class SeveralNodes : public WorldTest {};  ///< 4 ranks, never on one node.
+class GreenPair : public WorldTest {};     ///< On one node, in green contexts of 8 multiprocessors.
 
 /// Under `pinned` the heap is staged too, so that count says nothing about where a buffer is.
 void expect_staged_calls(const Rank& rank, const UserBuffersManager& manager, std::uint64_t calls);

@@ -63,12 +63,7 @@ def _start_experts(group: Any, communicator: Any) -> None:
 
 
 def _start_stages(group: Any, communicator: Any) -> None:
-    """Only on CPUs. On a GPU, vLLM counts on a send that does not hold up its stream."""
-    if group.device.type != "cpu":
-        return
     objection = _objection(_hooks.NEEDED_FOR_STAGES, communicator, ["destroy"])
-    if not hasattr(group, "use_cpu_custom_send_recv"):
-        objection = objection or "this version of vLLM has no use_cpu_custom_send_recv"
     if carrier := start(group.cpu_group, group.device, logger, objection, " between stages"):
         from userbuffers_plugin._vllm._stages import take_over_stages
 

@@ -55,7 +55,7 @@ NEEDED_FOR_EXPERTS = [
 ]
 
 STAGE_GROUP = "vllm.distributed.parallel_state:get_pp_group"
-NEEDED_FOR_STAGES = [STAGE_GROUP, f"{GROUP}.send_object", f"{GROUP}.recv_object"]
+NEEDED_FOR_STAGES = [STAGE_GROUP, f"{GROUP}.isend_tensor_dict", f"{GROUP}.irecv_tensor_dict"]
 
 COLLECTIVE_METHODS = [
     "all_reduce",

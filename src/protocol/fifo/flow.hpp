@@ -57,7 +57,8 @@ concept Flow = requires(const F& flow, int end, std::uint32_t chunk, Note note,
                         Word (&signature)[field::signature]) {
   // It may look at the counts of all ends, and change its own end's progress.
   { flow.intend(end) } -> std::same_as<Intent>;
-  // What both ends must agree on. The receiver compares it in every chunk.
+  // What both ends must agree on. The receiver compares it in every chunk, after the flow's
+  // `reconcile(ours, theirs)` if it has one.
   flow.sign(end, signature);
   // For the sender: a chunk's note, and the bytes that it has in its slot.
   { flow.note_of(end, chunk) } -> std::same_as<Note>;
@@ -281,15 +282,16 @@ class Fifos {
 
   template <class Flow>
   [[nodiscard]] UB_DEVICE bool check_header(const Flow& flow, int end, std::uint32_t chunk,
-                                            const Word (&signature)[field::signature]) const {
+                                            Word (&signature)[field::signature]) const {
     const ChunkHeader& header = *state_.header(end, chunk);
     Word theirs[field::signature];
+    UB_UNROLL
+    for (int i = 0; i < field::signature; ++i) theirs[i] = header.signature[i];
+    if constexpr (requires { Flow::reconcile(signature, theirs); })
+      Flow::reconcile(signature, theirs);
     bool differs = false;
     UB_UNROLL
-    for (int i = 0; i < field::signature; ++i) {
-      theirs[i] = header.signature[i];
-      differs |= theirs[i] != signature[i];
-    }
+    for (int i = 0; i < field::signature; ++i) differs |= theirs[i] != signature[i];
     const Note note = state_.ends[end].notes[chunk] = header.note;
     if (!differs && flow.accepts(end, chunk, note)) return true;
     give_up_over(call_.team, sequence_, differs ? ErrorCode::mismatch : ErrorCode::system,

@@ -16,11 +16,12 @@ struct Message {
   Word location;  ///< For a send, as in a call's header. `staged` for a rank of another node.
   Word id;        ///< Tells it from this rank's other sends and receives.
   Word poison;
-  // The words of its signature. It has no `extra`.
+  // The words of its signature.
   Word count;
   Word tag;
   std::uint32_t kind;
   std::uint32_t digest;
+  Word later_refusals;  ///< The calls that its rank has refused since it was opened.
 };
 
 /// An end's part of a call's messages.
@@ -81,8 +82,20 @@ class MessageFlow {
     signature[field::kind] = message.kind;
     signature[field::count] = message.count;
     signature[field::tag] = message.tag;
-    signature[field::extra] = 0;
+    signature[field::extra] = message.later_refusals;
     signature[field::digest] = message.digest | block_.scratch().entry[entry::refusals];
+  }
+
+  /// Two ranks may refuse a call at different points of a request's life. They agree if they have
+  /// had the same count of refusals while their ends were open.
+  UB_DEVICE static void reconcile(Word (&ours)[field::signature],
+                                  Word (&theirs)[field::signature]) {
+    const Word our_count = ours[field::digest] >> refusals_shift;
+    const Word their_count = theirs[field::digest] >> refusals_shift;
+    if (our_count <= their_count + ours[field::extra] &&
+        their_count <= our_count + theirs[field::extra])
+      theirs[field::digest] += (our_count - their_count) << refusals_shift;
+    ours[field::extra] = theirs[field::extra] = 0;
   }
 
   [[nodiscard]] UB_DEVICE Note note_of(int end, std::uint32_t chunk) const {

@@ -107,6 +107,27 @@ def test_communicators_are_made_split_and_ended_a_hundred_times(nccl):
             nccl.CommDestroy(comm)
 
 
+def test_a_program_keeps_its_green_context_and_its_sums(nccl):
+    cuda, before, current = ctypes.CDLL("libcuda.so.1"), Handle(), Handle()
+    x = nccl.ones(1 << 18)
+    green = torch.cuda.GreenContext.create(8 if nccl.rank == 0 else 32, nccl.device.index)
+    green.set_context()
+    cuda.cuCtxGetCurrent(ctypes.byref(before))
+    comm, graph, stream = nccl.join(), torch.cuda.CUDAGraph(), green.Stream()
+    with torch.cuda.stream(stream):
+        nccl.add(comm, x)
+        with torch.cuda.graph(graph, stream=stream):
+            nccl.add(comm, x)
+        graph.replay()
+    stream.synchronize()
+    del graph
+    nccl.CommDestroy(comm)
+    cuda.cuCtxGetCurrent(ctypes.byref(current))
+    green.pop_context()
+    assert current.value == before.value
+    assert x.eq(4).all()
+
+
 def test_one_thread_drives_two_ranks(nccl):
     if nccl.rank == 0:
         ordinals, handles = [0, 1 % torch.cuda.device_count()], (Handle * 2)()
