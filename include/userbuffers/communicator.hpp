@@ -31,7 +31,7 @@ struct CommunicatorOptions {
   std::optional<std::chrono::milliseconds> timeout{};
   std::optional<Algorithm> algorithm{};
   std::optional<int> max_blocks{};
-  /// Called once, on a thread of its own, soon after the communicator fails. For programs that
+  /// Called once for each failure, soon after it and on a thread of its own. For programs that
   /// only replay graphs. The communicator's destructor waits for a callback that is running, and
   /// none starts after that.
   std::function<void(const Error&)> on_error{};
@@ -101,7 +101,7 @@ struct RowRange {
 /// After a mismatch, time-out, lost peer or abort, kernels return, and every later call, `check`
 /// and `synchronize` throws. Output that they could not finish is NaN, the least value of a signed
 /// integer type, 0x7f in `f4_e2m1`, or else all ones. The manager's other communicators fail too.
-/// To go on, the survivors make a new manager.
+/// To go on, the survivors recover their manager, or make a new one.
 class USERBUFFERS_API Communicator {
  public:
   /// Collective.
@@ -280,7 +280,7 @@ class USERBUFFERS_API Communicator {
   /// any thread.
   void set_timeout(std::chrono::milliseconds timeout);
 
-  /// Throws if the communicator has failed, also in a replay. Local: it reads three words of host
+  /// Throws if the communicator has failed, also in a replay. Local: it reads a few words of host
   /// memory, and does not wait.
   void check() const;
 
@@ -295,6 +295,11 @@ class USERBUFFERS_API Communicator {
   /// Fails the communicator on every rank, with `reason` in their errors. For a rank that has to
   /// skip a call. Local, from any thread.
   void abort(std::string_view reason);
+
+  /// UserBuffersManager::suspend and `resume` for this communicator's scratch alone. The heap and
+  /// the other communicators stay usable. Collective, and the manager must be alive and awake.
+  void suspend();
+  void resume();
 
   /// These two are of the group.
   [[nodiscard]] int rank() const;

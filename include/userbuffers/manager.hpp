@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -29,6 +30,12 @@ enum class WhenFull {
 struct AllocateOptions {
   std::size_t alignment = 0;  ///< 0 or a power of two. Regions are aligned to 256 at the least.
   WhenFull when_full = WhenFull::fail;
+};
+
+/// What `suspend` does with the data in the heap's regions.
+enum class Contents {
+  keep = 0,     ///< It waits in host memory.
+  discard = 1,  ///< After `resume`, the regions hold anything.
 };
 
 /// One rank's figures. Sizes are in bytes.
@@ -72,6 +79,14 @@ class USERBUFFERS_API UserBuffersManager {
   /// The same, with options for each rank.
   [[nodiscard]] static std::vector<UserBuffersManager> create_all(
       std::span<const ManagerOptions> options);
+
+  /// A *newcomer*, which is to take the place of the lost rank that gave `blueprint`. Local.
+  ///
+  /// It is *alone* until it calls `recover` with the survivors. Meanwhile it reserves, registers
+  /// and makes communicators as that rank did, but by itself. Its calls wait for no peer, and their
+  /// outputs mean nothing. The graphs that it captures are right once it has joined.
+  [[nodiscard]] static UserBuffersManager newcomer(std::span<const std::byte> blueprint,
+                                                   const ManagerOptions& options = {});
 
   UserBuffersManager(UserBuffersManager&& other) noexcept;
   UserBuffersManager& operator=(UserBuffersManager&& other) noexcept;
@@ -137,6 +152,34 @@ class USERBUFFERS_API UserBuffersManager {
   /// call then throws on every rank, with `code` and `reason`, and the manager stays usable.
   /// Collective.
   [[noreturn]] void refuse_setup(ErrorCode code, const std::string& reason);
+
+  /// Waits for this process's work on the device, and then gives back the heap, the scratch and all
+  /// mappings of peers. Regions, communicators, registrations and graphs stay valid, at the same
+  /// addresses. Collective, but a manager that is asleep returns at once.
+  ///
+  /// Until `resume`, nothing may touch a region, and calls are refused with `invalid_state`. A
+  /// graph that touches no region can be replayed. It poisons its outputs, and `check` then throws.
+  /// No other thread may replay a graph or use a region during `suspend`, `resume` or `recover`.
+  void suspend(Contents contents = Contents::keep);
+  /// Collective, but a manager that is awake returns at once. If it fails, all ranks stay asleep
+  /// and can try again.
+  void resume();
+  /// These two for all ranks of a group, from one thread.
+  static void suspend_all(std::span<UserBuffersManager> managers,
+                          Contents contents = Contents::keep);
+  static void resume_all(std::span<UserBuffersManager> managers);
+
+  /// Forms the group again, and clears its failure. Collective over the survivors, and a newcomer
+  /// for each lost rank. All keep their ranks, regions, communicators and graphs. `bootstrap`
+  /// replaces the manager's. `timeout` limits the wait for the others to come, and is the manager's
+  /// own by default. If the recovery fails, it can be tried again.
+  ///
+  /// It ends open requests, and the routings of earlier dispatches. Where a rank is replaced, it
+  /// unshares all shared regions.
+  void recover(const Bootstrap& bootstrap, std::optional<std::chrono::milliseconds> timeout = {});
+  /// What a newcomer needs to replace this rank, with the communicators that it has now. Local. It
+  /// holds no secret, and is only for this job.
+  [[nodiscard]] std::vector<std::byte> blueprint() const;
 
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] int rank() const;

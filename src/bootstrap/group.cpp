@@ -72,6 +72,27 @@ Group::Group(const Bootstrap& bootstrap, std::chrono::milliseconds timeout,
   if (!all_gather_) fail(ErrorCode::invalid_argument, "the bootstrap has been moved from");
 }
 
+void Group::restart(const Bootstrap& bootstrap) {
+  all_gather_ = bootstrap.all_gather();
+  while_waiting_ = bootstrap.while_waiting();
+  attendance_.reset();
+  broken_.reset();
+  is_alone_ = false;
+}
+
+void Group::go_alone() {
+  close();
+  attendance_.reset();
+  broken_.reset();
+  is_alone_ = true;
+}
+
+void Group::break_off(const Error& why) {
+  if (attendance_ && !attendance_->withdrawal()) attendance_->withdraw(why);
+  attendance_.reset();
+  broken_ = why;
+}
+
 // NOLINTNEXTLINE(bugprone-exception-escape): only if the host is out of memory
 void Group::close() noexcept {
   if (attendance_ && !attendance_->withdrawal()) {
@@ -166,6 +187,9 @@ std::vector<Group::Payload> Group::exchange(std::string_view step,
     mine.error_code = static_cast<std::int32_t>(error.code());
     mine.error_text = FixedText<672>(error.what());
   }
+
+  if (is_alone_ && mine.error_code != 0) throw mine.error();
+  if (is_alone_) return std::vector(size_, mine.payload);
 
   const std::vector<Record> all = all_gather(step, mine);
   const Record& first = all.front();

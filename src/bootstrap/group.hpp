@@ -89,6 +89,14 @@ class Group {
     attendance_ = std::move(attendance);
   }
 
+  /// Forgets the earlier steps, and goes on over a bootstrap with the same rank and size.
+  void restart(const Bootstrap& bootstrap);
+  /// From now on a step waits for nobody, and gives this rank's result as that of every rank.
+  void go_alone();
+  /// From now on every step throws `why`.
+  void break_off(const Error& why);
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+
   /// Lets go of the user's callbacks. No step may follow.
   void close() noexcept;
 
@@ -109,7 +117,23 @@ class Group {
   std::chrono::milliseconds timeout_;
   /// Once the bootstrap itself has failed, the ranks' steps can no longer be paired.
   std::optional<Error> broken_;
+  bool is_alone_ = false;
 };
+
+/// For `Group::gather_bytes`.
+template <class Record>
+std::string encode_records(const std::vector<Record>& records) {
+  return {reinterpret_cast<const char*>(records.data()), records.size() * sizeof(Record)};
+}
+
+template <class Record>
+std::vector<Record> decode_records(std::string_view bytes) {
+  static_assert(std::is_trivially_copyable_v<Record>);
+  std::vector<Record> records(bytes.size() / sizeof(Record));
+  if (!records.empty())
+    std::memcpy(static_cast<void*>(records.data()), bytes.data(), records.size() * sizeof(Record));
+  return records;
+}
 
 /// Throws unless every rank's record has the same `member`, which is an enumeration, a number, or
 /// has a `str()`.

@@ -44,6 +44,12 @@ Roster::Roster(const Nodes& world, std::vector<int> members) : members_(std::mov
   }
 }
 
+RankSet Roster::member_set() const {
+  RankSet ranks;
+  for (const int member : members_) ranks.add(member);
+  return ranks;
+}
+
 std::optional<int> Roster::group_rank_of(int world_rank) const {
   const auto found = std::ranges::find(members_, world_rank);
   if (found == members_.end()) return std::nullopt;

@@ -26,6 +26,7 @@ class Roster {
   [[nodiscard]] bool is_sub_group() const { return is_sub_group_; }
   /// The world rank of each.
   [[nodiscard]] const std::vector<int>& members() const { return members_; }
+  [[nodiscard]] RankSet member_set() const;
   [[nodiscard]] int own_world_rank() const { return members_[nodes_.rank()]; }
   [[nodiscard]] int ranks_in_world() const { return static_cast<int>(by_local_index_.size()); }
 

@@ -191,6 +191,9 @@ Backlog Communicator::backlog() const { return Access::core(*this)->backlog(); }
 void Communicator::refuse(std::string_view reason, Stream stream) {
   Access::core(*this)->refuse(reason, stream);
 }
+void Communicator::suspend() { Access::core(*this)->suspend(); }
+void Communicator::resume() { Access::core(*this)->resume(); }
+
 void Communicator::abort(std::string_view reason) { Access::core(*this)->abort(reason); }
 int Communicator::rank() const { return Access::core(*this)->nodes().rank(); }
 int Communicator::world_size() const { return Access::core(*this)->nodes().world_size(); }

@@ -20,12 +20,13 @@ CommunicatorCore::~CommunicatorCore() {
   health_->failure();  // The manager learns the cause, if nobody has asked yet.
   announce_end();
   budget_.reset();  // So that whoever sees the memory return can have the blocks too.
-  manager_->remove_overhead(overhead());
+  manager_->remove_overhead(overhead_);
 }
 
 void CommunicatorCore::announce_end() const {
   // A manager that ends too closes its links, which says the same.
   if (manager_.use_count() == 1 || nodes().world_size() == 1 || health_->failure()) return;
+  if (!has_scratch_) return health_->announce_end(progress_.next_call);
   WordAccess counter{&team_.own->entry[entry::counter]};
   try {
     manager_->driver().memory->load_words({&counter, 1});
@@ -35,15 +36,21 @@ void CommunicatorCore::announce_end() const {
   health_->announce_end(counter.value >> sequence_shift);
 }
 
-std::size_t CommunicatorCore::overhead() const {
-  return workspaces_[team_.rank]->size() + (own_control_ ? own_control_->size() : 0) +
-         fifos_.memory->size() + (links_ ? links_->overhead() : 0);
+void CommunicatorCore::count_overhead(bool with_scratch) {
+  std::size_t bytes = (own_control_ ? own_control_->size() : 0) + fifos_.memory->size() +
+                      (links_ ? links_->overhead(with_scratch) : 0);
+  if (with_scratch || manager_->is_pinned()) bytes += workspaces_[team_.rank]->size();
+  manager_->add_overhead(bytes);
+  manager_->remove_overhead(std::exchange(overhead_, bytes));
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the handle that calls it shares this object
 void CommunicatorCore::close() noexcept {
   if (birth().is_inherited()) return;
   health_->forget_on_error();
+  is_closed_ = true;
+  // A newcomer's next communicator may take this one's place in the blueprint.
+  if (manager_->is_alone()) manager_->remove_scratch_owner(*this);
   if (order_.is_idle()) budget_.reset();  // Else it goes with this object.
   manager_->driver().streams->keep_until({order_.last_event()}, shared_from_this());
 }
@@ -79,7 +86,7 @@ const std::byte* CommunicatorCore::keep_for_graph(std::span<const std::byte> lis
                                                   Stream stream) const {
   const Driver& driver = manager_->driver();
   if (usable_state(*driver.streams, stream).mode != StreamState::Mode::capturing) return nullptr;
-  const MemoryPointer copy = driver.memory->create_private(list.size());
+  const MemoryPointer copy = driver.memory->create_table(list.size());
   driver.memory->write(copy->data(), list);
   driver.streams->keep_for_graph(stream, copy);
   return copy->data();
@@ -98,8 +105,10 @@ KnownAllocationPointer CommunicatorCore::offer_registered_input(Call& call, Stre
 }
 
 std::optional<std::size_t> CommunicatorCore::tuned_limit(const Traits& traits) const {
-  const auto found = tuned_limits_.find(traits.tuning_key);
-  return found == tuned_limits_.end() ? std::nullopt : std::optional(found->second);
+  if (tuning_section_ < 0) return std::nullopt;
+  const PacketLimits& limits = manager_->tuning_table().sections[tuning_section_].limits;
+  const auto found = limits.find(traits.tuning_key);
+  return found == limits.end() ? std::nullopt : std::optional(found->second);
 }
 
 void CommunicatorCore::set_timeout(std::chrono::milliseconds timeout) {
@@ -130,7 +139,7 @@ void CommunicatorCore::launch(const Call& call, const Launch& launch, Stream str
 
 void CommunicatorCore::run(const Call& call, const Launch& launch, Stream stream) {
   const std::scoped_lock lock(call_mutex_);
-  check();
+  check_awake();
   if (is_stuck_behind_peers(stream)) {
     fail(ErrorCode::invalid_argument,
          "ranks of one process that share a GPU need a stream each: on the default stream, one "
@@ -162,7 +171,7 @@ void CommunicatorCore::run(const Call& call, const Launch& launch, Stream stream
 
 void CommunicatorCore::follow_calls(Stream stream) {
   const std::scoped_lock lock(call_mutex_);
-  check();
+  check_awake();
   order_.enqueue(
       stream, usable_state(*manager_->driver().streams, stream), [] {},
       [this] { return shared_from_this(); });
@@ -205,7 +214,7 @@ bool CommunicatorCore::is_stuck_behind_peers(Stream stream) const {
 }
 
 void CommunicatorCore::refuse(std::string_view reason, Stream stream) {
-  if (health_->failure()) return;
+  if (health_->failure() || !has_scratch_) return;  // No peer's call is left without its partner.
   health_->announce_refusal(reason);
   try {
     count_refusal(stream);
@@ -224,6 +233,7 @@ void CommunicatorCore::count_refusal(Stream stream) {
   }
 
   const std::scoped_lock lock(call_mutex_);
+  if (!has_scratch_) return;
   const StreamState state = manager_->driver().streams->inspect(stream);
   // Its graph never runs, so no call goes missing.
   if (state.mode == StreamState::Mode::failed_capture) return;

@@ -105,28 +105,34 @@ FifoEnd FifoLayout::far_end(const Rings& rings, int set, int block, int end) con
           {}};
 }
 
-FifoMemory FifoLayout::install(MemoryDriver& driver, const Team& team, std::size_t offset,
-                               const Port* port) const {
-  const int ranks = nodes_.world_size();
+void FifoLayout::clear(MemoryDriver& driver, const FifoMemory& fifos, const Team& team,
+                       std::size_t offset, const Rings* far_rings) const {
   std::vector<FifoEnd> ends;
   for (int set = 0; set < sets; ++set) {
     for (int block = 0; block < blocks_; ++block) {
-      for (int end = 0; end < 2 * ranks; ++end) {
-        ends.push_back(port == nullptr || peer_at(end) < near_
+      for (int end = 0; end < 2 * nodes_.world_size(); ++end) {
+        ends.push_back(far_rings == nullptr || peer_at(end) < near_
                            ? near_end(team, offset, set, block, end)
-                           : far_end(port->rings(Purpose::fifos), set, block, end));
+                           : far_end(*far_rings, set, block, end));
       }
     }
   }
-  const std::size_t state_count = 2 * ranks <= few_fifo_ends ? 0 : ends.size();
-  MemoryPointer memory = driver.create_private(sizeof(Tables) + state_count * sizeof(EndState) +
-                                               ends.size() * sizeof(FifoEnd));
+  driver.fill(reinterpret_cast<std::byte*>(team.shared) + offset, 0, slots_offset());
+  driver.fill(fifos.running, 0, sizeof(RunningBlocks));
+  driver.write(fifos.for_collectives.ends, std::as_bytes(std::span(ends)));
+}
+
+FifoMemory FifoLayout::allocate(MemoryDriver& driver) const {
+  const int ranks = nodes_.world_size();
+  const std::size_t end_count = std::size_t{2} * sets * blocks_ * ranks;
+  const std::size_t state_count = 2 * ranks <= few_fifo_ends ? 0 : end_count;
+  const std::size_t bytes =
+      sizeof(Tables) + state_count * sizeof(EndState) + end_count * sizeof(FifoEnd);
+  MemoryPointer memory = driver.create_table(bytes);
+  driver.fill(memory->data(), 0, bytes);
   auto* tables = reinterpret_cast<Tables*>(memory->data());
   auto* states = reinterpret_cast<EndState*>(tables + 1);
   auto* stored = reinterpret_cast<FifoEnd*>(states + state_count);
-  driver.fill(reinterpret_cast<std::byte*>(team.shared) + offset, 0, slots_offset());
-  driver.fill(&tables->running, 0, sizeof(RunningBlocks));
-  driver.write(stored, std::as_bytes(std::span(ends)));
 
   FifoSet common{nullptr, nullptr, ranks, 0, {}, {}};
   std::vector<std::uint8_t> rank_at(ranks);
@@ -144,7 +150,7 @@ FifoMemory FifoLayout::install(MemoryDriver& driver, const Team& team, std::size
     const std::uint32_t least_slot =
         nodes_.are_several() ? std::min(slot_bytes(set), far_slot_bytes_) : slot_bytes(set);
     FifoSet fifos = common;
-    fifos.ends = stored + ends.size() / sets * set;
+    fifos.ends = stored + end_count / sets * set;
     if (state_count != 0) fifos.states = states + state_count / sets * set;
     fifos.least_chunk_bytes = least_slot - slot_overhead_bytes;
     return fifos;

@@ -30,10 +30,11 @@ class FifoLayout {
   [[nodiscard]] int port_channels() const { return sets * blocks_; }
   [[nodiscard]] std::uint32_t far_slot_bytes() const { return far_slot_bytes_; }
 
+  FifoMemory allocate(MemoryDriver& driver) const;
   /// Clears this rank's counts, and makes its ends. The FIFOs' part starts at `offset` in every
-  /// workspace. `port` is null on one node.
-  FifoMemory install(MemoryDriver& driver, const Team& team, std::size_t offset,
-                     const Port* port) const;
+  /// workspace. `far_rings` is null on one node.
+  void clear(MemoryDriver& driver, const FifoMemory& fifos, const Team& team, std::size_t offset,
+             const Rings* far_rings) const;
 
  private:
   enum Set { collectives, transfers };

@@ -43,37 +43,62 @@ Notice notice_of(std::uint64_t topic, const News& news) {
 
 bool is_set(Word& flag) { return std::atomic_ref(flag).load(std::memory_order_acquire) != 0; }
 
-/// Kernels read the mailbox only while they are stuck. This makes later ones see it on entry.
-void raise_error_word(MemoryDriver& driver, const std::vector<MemoryPointer>& controls) {
-  const Word error = Control::see_request;
-  for (const MemoryPointer& control : controls) {
-    driver.write(&reinterpret_cast<Control*>(control->data())->error,
-                 std::as_bytes(std::span(&error, 1)));
-  }
-}
-
 }  // namespace
 
 Health::Health(const ManagerCore& manager, Roster roster, std::uint64_t topic,
-               std::vector<MemoryPointer> controls, std::weak_ptr<Port> port,
                const CommunicatorOptions& options)
     : mailbox_(manager.driver().memory->create_mailbox()),
       driver_(manager.driver().memory),
-      controls_(std::move(controls)),
-      port_(std::move(port)),
       roster_(std::move(roster)),
       log_(manager.log()),
       topic_(topic),
-      announce_(manager.links().announcer()),
       manager_(manager.failure()),
       member_gather_(manager.member_gather()),
       wants_callback_(options.on_error != nullptr),
+      announce_(manager.links().announcer()),
       waits_(roster_.ranks_in_world()),
       long_wait_(options.warn_after),
       peers_(roster_.ranks_in_world()),
       on_error_(options.on_error) {
   ::pthread_sigmask(SIG_SETMASK, nullptr, &callers_signals_);
   mailbox()->traps = options.trap_on_failure ? 1 : 0;
+}
+
+void Health::attach(std::vector<MemoryPointer> controls, std::weak_ptr<Port> port) {
+  if (!controls.empty()) std::atomic_ref(mailbox()->ran_asleep).store(0);
+  std::unique_lock lock(controls_mutex_);
+  controls_ = std::move(controls);
+  lock = std::unique_lock(mutex_);
+  port_ = std::move(port);
+}
+
+void Health::rejoin(const ManagerCore& manager) {
+  std::unique_lock lock(mutex_);
+  Mailbox& box = *mailbox();
+  for (Word& word : box.gone) std::atomic_ref(word).store(0);
+  for (Word& word : box.waiting) std::atomic_ref(word).store(0);
+  for (Word* flag : {&box.has_request, &box.has_report}) std::atomic_ref(*flag).store(0);
+  fails_at_once_ = has_raised_ = has_called_back_ = false;
+  member_gather_ = manager.member_gather();
+  announce_ = manager.links().announcer();
+  waits_ = WaitChain(roster_.ranks_in_world());
+  std::ranges::fill(peers_, Peer{});
+  reason_awaited_.reset();
+  failure_.reset();
+  lock.unlock();
+  manager.links().add_listener(shared_from_this());
+}
+
+bool Health::has_run_asleep() const { return is_set(mailbox()->ran_asleep); }
+
+void Health::raise_error_word() {
+  const std::scoped_lock lock(controls_mutex_);
+  if (!is_set(mailbox()->has_request)) return;  // It has recovered since.
+  const Word error = Board::see_request;
+  for (const MemoryPointer& control : controls_) {
+    driver_->write(&reinterpret_cast<Control*>(control->data())->error,
+                   std::as_bytes(std::span(&error, 1)));
+  }
 }
 
 std::optional<Error> Health::failure() {
@@ -92,7 +117,8 @@ std::optional<Error> Health::failure() {
     request_everywhere(fault);
   }
   const std::scoped_lock lock(mutex_);
-  if (!failure_) {
+  // Another thread may have recovered meanwhile.
+  if (!failure_ && (is_set(box.has_report) || is_set(box.has_request))) {
     const Fault fault = found_fault();
     // Also one that came from afar, or this rank's leaving could outrun it and take the blame.
     announce(fault);
@@ -165,7 +191,7 @@ void Health::abort(std::string_view reason) {
   failure();
   try {
     // Or a later replay here could pair up with the call that this rank skipped.
-    raise_error_word(*driver_, controls_);
+    raise_error_word();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed replays nothing.
   }
 }
@@ -178,7 +204,8 @@ void Health::announce_refusal(std::string_view reason) {
       topic_, {News::Kind::refusal, ++own.refusals, abort_by(roster_.own_world_rank(), reason)}));
 }
 
-void Health::announce_end(Word next_call) const {
+void Health::announce_end(Word next_call) {
+  const std::scoped_lock lock(mutex_);
   const auto port = port_.lock();
   const RankSet contacts = port ? port->contacts() : RankSet{};
   announce_(notice_of(topic_, {.kind = News::Kind::end, .number = next_call, .ranks = contacts}));
@@ -186,6 +213,7 @@ void Health::announce_end(Word next_call) const {
 
 void Health::request_everywhere(const Fault& fault) {
   request(fault);
+  const std::scoped_lock lock(mutex_);
   announce(fault);
 }
 
@@ -283,8 +311,7 @@ void Health::on_notice(int rank, const Notice& notice) {
   request(news.fault);
   if (awaits_reason() || failure() || std::exchange(has_raised_, true)) return;
   // A kernel that waits finds the request without this, and the driver may wait for that kernel.
-  clean_up_in_background(
-      [driver = driver_, controls = controls_] { raise_error_word(*driver, controls); });
+  clean_up_in_background([self = shared_from_this()] { self->raise_error_word(); });
 }
 
 void Health::on_tick(std::chrono::nanoseconds passed) {
@@ -292,11 +319,11 @@ void Health::on_tick(std::chrono::nanoseconds passed) {
   if (awaits_reason()) return;
   const auto error = failure();
   if (!error) return watch_waits(passed);
-  if (!wants_callback_) return;
+  if (!wants_callback_ || has_called_back_) return;
   try {
     // A slow callback must not hold up this thread, which keeps the clock of every wait.
     start_thread([self = shared_from_this(), error] { self->call_back(*error); }).detach();
-    wants_callback_ = false;
+    has_called_back_ = true;
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next tick tries again.
   }
 }
@@ -306,7 +333,7 @@ void Health::call_back(const Error& error) {
   ::pthread_sigmask(SIG_SETMASK, &callers_signals_, nullptr);
   const std::scoped_lock lock(callback_mutex_);
   try {
-    if (const Callback callback = std::exchange(on_error_, nullptr)) callback(error);
+    if (const Callback callback = on_error_) callback(error);
   } catch (...) {  // NOLINT(bugprone-empty-catch): it has nowhere to go, and check() still throws.
   }
 }

@@ -30,11 +30,16 @@ class Health final : public PeerLinks::Listener,
  public:
   using Callback = std::function<void(const Error&)>;
 
-  /// `topic` is the communicator's name among the ranks, and `controls` start with this
-  /// rank's shared Control and its own. `port` is its way to other nodes, if it has any.
+  /// `topic` is the communicator's name among the ranks.
   Health(const ManagerCore& manager, Roster roster, std::uint64_t topic,
-         std::vector<MemoryPointer> controls, std::weak_ptr<Port> port,
          const CommunicatorOptions& options);
+
+  /// `controls` start with this rank's shared Control and its own. `port` is its way to other
+  /// nodes, if it has any. Both are empty while the communicator has no scratch.
+  void attach(std::vector<MemoryPointer> controls, std::weak_ptr<Port> port);
+  /// Forgets the failure, and listens on the manager's new links. The old ones have ended.
+  void rejoin(const ManagerCore& manager);
+  [[nodiscard]] bool has_run_asleep() const;
 
   [[nodiscard]] Mailbox* mailbox() const { return reinterpret_cast<Mailbox*>(mailbox_->data()); }
 
@@ -55,7 +60,7 @@ class Health final : public PeerLinks::Listener,
   /// Gives the peers the words for the mismatch that a refused call may lead to.
   void announce_refusal(std::string_view reason);
   /// This rank makes no call from the one of this number on.
-  void announce_end(Word next_call) const;
+  void announce_end(Word next_call);
 
   /// Once this returns, the callback is not running on another thread, and never runs again.
   void forget_on_error();
@@ -78,6 +83,9 @@ class Health final : public PeerLinks::Listener,
   void request_everywhere(const Fault& fault);
   /// Asks this rank's kernels to give up.
   void request(const Fault& fault);
+  /// Kernels read the mailbox only while they are stuck. This makes later ones see it on entry.
+  void raise_error_word();
+  /// It needs the lock.
   void announce(const Fault& fault) const;
   /// What has been reported, or else requested. It needs the lock.
   [[nodiscard]] Fault found_fault() const;
@@ -94,23 +102,25 @@ class Health final : public PeerLinks::Listener,
 
   MemoryPointer mailbox_;
   std::shared_ptr<MemoryDriver> driver_;
+  std::mutex controls_mutex_;  ///< The driver may wait for a kernel within it.
   std::vector<MemoryPointer> controls_;
-  std::weak_ptr<Port> port_;
   Roster roster_;
   Log log_;
   std::uint64_t topic_;
-  PeerLinks::Announcer announce_;
   std::shared_ptr<ManagerFailure> manager_;
   std::shared_ptr<const MemberGather> member_gather_;
 
   /// An abort or an overlap is a failure at once. Any other fault of a peer is one when a kernel
   /// here has met it.
   std::atomic<bool> fails_at_once_ = false;
-  // Only the watching thread uses these two.
+  // Only the watching thread uses these three.
   bool has_raised_ = false;  ///< The error word, for a notice.
+  bool has_called_back_ = false;
   bool wants_callback_;
 
   std::mutex mutex_;
+  std::weak_ptr<Port> port_;
+  PeerLinks::Announcer announce_;
   WaitChain waits_;
   LongWait long_wait_;
   std::vector<Peer> peers_;

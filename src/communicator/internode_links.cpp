@@ -45,23 +45,52 @@ Server server_for(const Sizing& sizing) {
 
 }  // namespace
 
-InternodeLinks::InternodeLinks(ManagerCore& manager, Group& group, const Nodes& nodes,
-                               const Planner& planner, const FifoLayout& fifos)
-    : server_(server_for(planner.sizing)) {
-  MemoryDriver& memory = *manager.driver().memory;
-  group.agree("making room for partial sums", [&] {
-    const std::size_t bytes = planner.max_blocks * sizeof(PartialSums);
-    partial_sums_ = memory.create_private(bytes + most_list_bytes);
-    memory.fill(partial_sums_->data(), 0, bytes);
-    LongLists lists(partial_sums_->data() + bytes);
-    routes_ = routes_of(nodes, lists);
-    if (!lists.bytes().empty()) memory.write(lists.place(), lists.bytes());
-  });
-  port_ = manager.fabric().open_port(
-      group, nodes, memory, {planner.max_blocks, fifos.port_channels(), fifos.far_slot_bytes()},
-      server_);
-  routes_.rings = port_->rings(Purpose::pipeline);
+InternodeLinks::InternodeLinks(ManagerCore& manager, const Nodes& nodes, const Planner& planner,
+                               const FifoLayout& fifos)
+    : manager_(manager),
+      nodes_(nodes),
+      server_(server_for(planner.sizing)),
+      port_memory_(nodes, *manager.driver().memory,
+                   {planner.max_blocks, fifos.port_channels(), fifos.far_slot_bytes()}) {
+  const Driver& driver = manager.driver();
+  const std::size_t bytes = planner.max_blocks * sizeof(PartialSums);
+  partial_sums_ =
+      manager.is_alone() ? driver.backing->reserve(bytes) : driver.memory->create_shared(bytes);
+  lists_ = driver.memory->create_table(most_list_bytes);
+  LongLists lists(lists_->data());
+  routes_ = routes_of(nodes, lists);
+  if (!lists.bytes().empty()) driver.memory->write(lists.place(), lists.bytes());
+  routes_.rings = port_memory_.of(Purpose::pipeline);
   routes_.partial_sums = reinterpret_cast<PartialSums*>(partial_sums_->data());
+}
+
+void InternodeLinks::connect(Group& group) {
+  group.agree("clearing its partial sums", [&] {
+    for (int channel = 0; channel < routes_.rings.channels; ++channel)
+      manager_.driver().memory->fill(&routes_.partial_sums[channel].messages, 0, sizeof(Word));
+  });
+  auto opened = manager_.fabric().open_port(group, nodes_, port_memory_, server_);
+  const std::scoped_lock lock(mutex_);
+  port_ = std::move(opened);
+}
+
+void InternodeLinks::vacate() {
+  std::unique_lock lock(mutex_);
+  const auto old = std::exchange(port_, nullptr);
+  lock.unlock();
+  if (old) old->stop();
+  manager_.driver().backing->vacate(*partial_sums_, Vacancy::is_stubbed);
+}
+
+void InternodeLinks::commit() { manager_.driver().backing->commit(*partial_sums_); }
+
+std::shared_ptr<Port> InternodeLinks::port() const {
+  const std::scoped_lock lock(mutex_);
+  return port_;
+}
+
+void InternodeLinks::drain() const {
+  if (const auto open = port()) open->drain();
 }
 
 }  // namespace ub::detail

@@ -54,7 +54,7 @@ bool Transfers::poll() {
   require_host(core_);
   WaitHook::check_not_inside();
   const std::scoped_lock turn(wait_mutex_);
-  core_.check();
+  core_.check_awake();
   const Entries entries = listed_in(0);
   if (entries.empty()) return false;
   const Word before = chunks_moved(core_.fifos());
@@ -65,7 +65,7 @@ bool Transfers::poll() {
   std::vector<std::uint32_t> listed(end_count());
   for (const Entry& entry : entries) {
     if (listed[entry.end]++ < messages_ended(core_.fifos(), entry.end) ||
-        is_gone(core_, peer_at(entry.end)))
+        is_gone(core_, peer_at(entry.end)) || core_.manager().is_alone())
       due.push_back({0, entry.message.id});
   }
   if (!due.empty()) wait_in_turn(due, 0, {});
@@ -76,8 +76,9 @@ std::optional<Envelope> Transfers::probe(int peer) {
   const int end = end_from(checked_local_index(core_, peer));
   WaitHook::check_not_inside();
   const std::scoped_lock turn(wait_mutex_);
-  core_.check();
-  if (std::ranges::count(listed_in(0), end, &Entry::end) != 0) return std::nullopt;
+  core_.check_awake();
+  if (core_.manager().is_alone() || std::ranges::count(listed_in(0), end, &Entry::end) != 0)
+    return std::nullopt;
   // Every block gets a chunk of every message, so the first block's will do. The acquire orders the
   // header behind the sender's count.
   const FifoEnd& fifo = ends_of(core_.fifos())[end];

@@ -43,28 +43,35 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager, Roster 
       buffers_sends_(options.buffer_sends),
       order_(*manager_->driver().streams) {
   agree_on_options(group, options);
-  if (!manager_->tuning_table().sections.empty()) consult_tuning_table(group);
+  const bool is_alone = manager_->is_alone();
+  if (!manager_->tuning_table().sections.empty() && !is_alone) consult_tuning_table(group);
   if (manager_->placement().backend == Backend::host) while_waiting_ = options.while_waiting;
 
-  const FifoLayout fifos(planner_, nodes());
+  const FifoLayout& fifos = fifo_layout_.emplace(planner_, nodes());
   map_workspaces(group, fifos.bytes());
-  if (nodes().are_several()) links_.emplace(*manager_, group, nodes(), planner_, fifos);
+  group.agree("making room for its tables", [&] {
+    MemoryDriver& memory = *manager_->driver().memory;
+    fifos_ = fifos.allocate(memory);
+    if (nodes().are_several()) links_.emplace(*manager_, nodes(), planner_, fifos);
+    if (manager_->is_pinned()) {
+      own_control_ = memory.create_table(sizeof(Control));
+      team_.own = reinterpret_cast<Control*>(own_control_->data());
+    }
+    health_ = std::make_shared<Health>(*manager_, roster_, id_, options);
+    health_->set_timeout(settings_.timeout);
+    team_.mailbox = health_->mailbox();
+  });
+  if (links_ && !is_alone) links_->connect(group);
 
   // No rank sends anything, an abort included, before every rank has cleared and is listening.
   group.agree("clearing its flags", [&] {
-    clear_workspace();
-    fifos_ = fifos.install(*manager_->driver().memory, team_, fifo_offset(),
-                           links_ ? links_->port().get() : nullptr);
-    std::vector controls{workspaces_[team_.rank]};
-    if (own_control_) controls.push_back(own_control_);
-    health_ = std::make_shared<Health>(*manager_, roster_, id_, std::move(controls),
-                                       links_ ? links_->port() : nullptr, options);
-    health_->set_timeout(settings_.timeout);
-    team_.mailbox = health_->mailbox();
+    progress_.next_call = planner_.sizing.first_call;
+    is_alone ? mark_scratch_as_gone() : clear_workspace();
     manager_->links().add_listener(health_);
     manager_->failure()->add_source(health_);
   });
-  manager_->add_overhead(overhead());
+  has_scratch_ = !is_alone;
+  count_overhead(has_scratch_);
   manager_->log().info(fmt::format("communicator: algorithm {}, at most {} blocks, time-out {}",
                                    name_of(settings_.algorithm), planner_.max_blocks,
                                    format_duration(settings_.timeout)));
@@ -72,10 +79,11 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager, Roster 
 
 void CommunicatorCore::agree_on_options(Group& group, const CommunicatorOptions& options) {
   const auto proposals = group.gather("making a communicator", [&] {
-    manager_->failure()->check();
+    manager_->check_usable();
     settings_ = override_settings(manager_->settings(), {.timeout = options.timeout,
                                                          .algorithm = options.algorithm,
                                                          .max_blocks = options.max_blocks});
+    const std::uint64_t id = manager_->is_alone() ? follow_blueprint() : random_word();
     launcher_ = make_launcher(*manager_, nodes(), planner_.sizing);
     const int blocks =
         manager_->placement().backend == Backend::cuda
@@ -84,7 +92,11 @@ void CommunicatorCore::agree_on_options(Group& group, const CommunicatorOptions&
                            manager_->driver().streams->green_multiprocessors({}))
                   .blocks()
             : std::min(planner_.sizing.host_blocks, settings_.max_blocks.value_or(max_grid));
-    return Proposal{random_word(), settings_.algorithm, blocks, settings_.max_blocks.has_value()};
+    if (manager_->is_alone() && blocks != settings_.max_blocks) {
+      fail(ErrorCode::unsupported, "the GPU has room for {} blocks, and the blueprint has {}",
+           blocks, settings_.max_blocks.value_or(0));
+    }
+    return Proposal{id, settings_.algorithm, blocks, settings_.max_blocks.has_value()};
   });
   check_alike("algorithm", proposals, &Proposal::algorithm);
   id_ = proposals.front().id;
@@ -97,7 +109,7 @@ void CommunicatorCore::agree_on_options(Group& group, const CommunicatorOptions&
   }
   if (!budget_) return;
   // Every block polls across PCIe, and a few can fill that link.
-  constexpr int most_pinned_by_default = 16;
+  constexpr int most_pinned_by_default = max_boards;
   if (manager_->is_pinned() && !std::ranges::all_of(proposals, &Proposal::is_asked_for))
     planner_.max_blocks = std::min(planner_.max_blocks, most_pinned_by_default);
   const int wanted = settings_.max_blocks.value_or(0);
@@ -109,6 +121,18 @@ void CommunicatorCore::agree_on_options(Group& group, const CommunicatorOptions&
   budget_->shrink_to(planner_.max_blocks);
 }
 
+std::uint64_t CommunicatorCore::follow_blueprint() {
+  const auto old = manager_->next_in_blueprint([&](const Blueprint::Communicator& one) {
+    return one.world_ranks() == roster_.members() &&
+           (one.is_sub_group != 0) == roster_.is_sub_group();
+  });
+  if (old.tuning_section >= std::ssize(manager_->tuning_table().sections))
+    fail(ErrorCode::invalid_argument, "it needs the tuning table of the rank that it replaces");
+  settings_.max_blocks = old.max_blocks;
+  tuning_section_ = old.tuning_section;
+  return old.id;
+}
+
 void CommunicatorCore::consult_tuning_table(Group& group) {
   if (nodes().are_several()) {
     return manager_->log().info("the tuning table does not apply to a job of several nodes");
@@ -118,7 +142,7 @@ void CommunicatorCore::consult_tuning_table(Group& group) {
   const Gpu& gpu = manager_->placement().gpu;
   const std::string heading = job_heading(group, {gpu.name, gpu.uuid, settings_.max_blocks});
   if (const TuningTable::Section* section = manager_->tuning_table().find(heading)) {
-    tuned_limits_ = section->limits;
+    tuning_section_ = static_cast<int>(section - manager_->tuning_table().sections.data());
     manager_->log().info(fmt::format("communicator: tuned for [{}]", heading));
   } else if (manager_->rank() == 0 && !roster_.is_sub_group()) {
     manager_->log().warn(
@@ -143,6 +167,7 @@ void CommunicatorCore::map_workspaces(Group& group, std::size_t fifo_bytes) {
   team_.section_bytes = planner_.section_bytes();
   team_.rank = nodes.local_index_of(nodes.rank());
   team_.size = static_cast<int>(nodes.near().size());
+  team_.last_board = manager_->is_pinned() ? max_boards - 1 : 0;
   team_.stamp_mask = ~0U >> (32 - sizing.stamp_bits);
   team_.packets_per_sender = static_cast<std::uint32_t>(packet_bytes / sizeof(Word));
   team_.segments = manager_->segment_table();
@@ -167,33 +192,42 @@ void CommunicatorCore::map_workspaces(Group& group, std::size_t fifo_bytes) {
 }
 
 void CommunicatorCore::clear_workspace() {
-  // Every packet looks as if the call before the first had written it.
-  const auto stamp = static_cast<std::uint32_t>(planner_.sizing.first_call - 1) & team_.stamp_mask;
+  // Every packet looks as if the call before the next had written it.
+  const auto stamp = static_cast<std::uint32_t>(progress_.next_call - 1) & team_.stamp_mask;
   const auto control = std::make_unique<Control>();
-  control->entry[entry::counter] = control->ended = planner_.sizing.first_call << sequence_shift;
+  control->entry[entry::counter] = control->ended = progress_.next_call << sequence_shift;
+  control->entry[entry::refusals] = progress_.refusals;
+  control->first_since_recovery = progress_.first_since_recovery;
   control->timeout_nanoseconds = std::chrono::nanoseconds(settings_.timeout).count();
   std::ranges::fill(control->barriers, planner_.sizing.first_barrier);
   for (auto& block : control->arrivals) std::ranges::fill(block, planner_.sizing.first_barrier);
-  for (auto& parity : control->headers) {
-    for (auto& header : parity)
-      std::ranges::fill(header, Packet{Word{stamp} << 32, Word{stamp} << 32});
+  for (unsigned board = 0; board <= team_.last_board; ++board) {
+    for (auto& parity : control->board(board).headers) {
+      for (auto& header : parity)
+        std::ranges::fill(header, Packet{Word{stamp} << 32, Word{stamp} << 32});
+    }
   }
   MemoryDriver& memory = *manager_->driver().memory;
   const auto bytes = std::as_bytes(std::span(control.get(), 1));
   memory.write(team_.shared, bytes);
+  if (own_control_) memory.write(team_.own, bytes);
   memory.fill(Team::packets(team_.shared), stamp, team_.staging_offset() - Team::packets_offset);
-  if (!manager_->is_pinned()) return;
-  own_control_ = memory.create_private(sizeof(Control));
-  team_.own = reinterpret_cast<Control*>(own_control_->data());
-  memory.write(team_.own, bytes);
+  fifo_layout_->clear(memory, fifos_, team_, fifo_offset(),
+                      links_ ? &links_->fifo_rings() : nullptr);
+
+  std::vector controls{workspaces_[team_.rank]};
+  if (own_control_) controls.push_back(own_control_);
+  health_->attach(std::move(controls), links_ ? links_->port() : nullptr);
 }
 
 std::shared_ptr<CommunicatorCore> make_communicator(const std::shared_ptr<ManagerCore>& manager,
                                                     const CommunicatorOptions& options,
                                                     const Sizing& sizing) {
   const auto setup = manager->begin_setup();
-  return make_fork_safe<CommunicatorCore>(manager, Roster(manager->nodes()), manager->group(),
-                                          options, sizing);
+  auto core = make_fork_safe<CommunicatorCore>(manager, Roster(manager->nodes()), manager->group(),
+                                               options, sizing);
+  manager->add_scratch_owner(core);
+  return core;
 }
 
 }  // namespace ub::detail

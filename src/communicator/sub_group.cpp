@@ -39,7 +39,9 @@ std::shared_ptr<CommunicatorCore> make_sub_group(const std::shared_ptr<ManagerCo
   const Sizing sizing = sub_group_sizing(manager->placement().backend, roster.nodes().world_size(),
                                          manager->is_pinned());
   return among_members(*manager, roster, [&](Group& group) {
-    return make_fork_safe<CommunicatorCore>(manager, roster, group, options, sizing);
+    auto core = make_fork_safe<CommunicatorCore>(manager, roster, group, options, sizing);
+    manager->add_scratch_owner(core);
+    return core;
   });
 }
 
@@ -49,6 +51,10 @@ std::vector<int> members_by_color(const CommunicatorCore& parent, int color, int
     int key;
   };
   const Roster& roster = parent.roster();
+  if (parent.manager().is_alone()) {
+    if (color < 0) return {};
+    return parent.manager().next_in_blueprint(&Blueprint::Communicator::is_sub_group).world_ranks();
+  }
   const auto choices = among_members(*parent.shared_manager(), roster, [&](Group& group) {
     return group.gather("splitting a communicator", [&] { return Choice{color, key}; });
   });

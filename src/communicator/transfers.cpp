@@ -75,7 +75,7 @@ std::vector<Transfers::Ticket> Transfers::add(std::uint64_t capture, Entries ent
 }
 
 void Transfers::run(std::span<const Send> sends, std::span<const Recv> recvs, Stream stream) {
-  if (sends.empty() && recvs.empty()) return core_.check();
+  if (sends.empty() && recvs.empty()) return core_.check_awake();
   WaitHook::check_not_inside();
   const std::scoped_lock turn(wait_mutex_);
   const std::uint64_t capture = capture_of(stream);
@@ -90,7 +90,7 @@ void Transfers::run(std::span<const Send> sends, std::span<const Recv> recvs, St
 
 Transfers::Ticket Transfers::open(std::span<const Send> sends, std::span<const Recv> recvs,
                                   Stream stream) {
-  core_.check();
+  core_.check_awake();
   StreamDriver& streams = *core_.manager().driver().streams;
   const Timeline timeline{stream, usable_state(streams, stream)};
   Entries entries = entries_of(sends, recvs, stream);
@@ -124,6 +124,7 @@ void Transfers::wait_in_turn(std::span<const Ticket> tickets, std::uint64_t capt
          "a request must be waited for in the capture in which it was opened, and an eager one "
          "outside any capture");
   }
+  for (const Ticket& ticket : tickets) check_not_ended(ticket);
   const Entries entries = listed_in(capture);
 
   std::vector<std::uint16_t> listed(end_count());
@@ -184,7 +185,21 @@ void Transfers::launch(const Entries& entries, std::span<const std::uint16_t> aw
   core_.launch(call, call.launch, stream);
 }
 
+std::size_t Transfers::count_eager() { return listed_in(0).size(); }
+
+void Transfers::end_eager() {
+  const std::scoped_lock lock(mutex_);
+  open_.erase(0);
+  last_id_before_recovery_ = last_id_;
+}
+
+void Transfers::check_not_ended(const Ticket& ticket) const {
+  if (ticket.capture == 0 && ticket.id <= last_id_before_recovery_)
+    fail(ErrorCode::invalid_state, "that request is from before a recovery, which has ended it");
+}
+
 bool Transfers::is_open(const Ticket& ticket) {
+  check_not_ended(ticket);
   const std::scoped_lock lock(mutex_);
   const auto found = open_.find(ticket.capture);
   return found != open_.end() && std::ranges::any_of(found->second, [&](const Entry& one) {

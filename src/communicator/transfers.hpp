@@ -42,6 +42,9 @@ class Transfers {
   void wait(std::span<const Ticket> tickets, Stream stream);
   /// Tells the open requests of a capture, or with 0 the eager ones, of a refused call.
   void count_refusal(std::uint64_t capture);
+  [[nodiscard]] std::size_t count_eager();
+  /// For a recovery. From now on a wait for any earlier eager request is refused.
+  void end_eager();
   /// Whether it was still open.
   bool drop(const Ticket& ticket);
 
@@ -70,6 +73,7 @@ class Transfers {
   [[nodiscard]] std::uint64_t capture_of(Stream stream) const;
   [[nodiscard]] Entries entries_of(std::span<const Send> sends, std::span<const Recv> recvs,
                                    Stream stream) const;
+  void check_not_ended(const Ticket& ticket) const;
   /// Those that are open, by end and then in the order of their opening.
   [[nodiscard]] Entries listed_in(std::uint64_t capture);
   /// Checks them against those that are open, and adds all of them or none.
@@ -87,6 +91,7 @@ class Transfers {
   std::mutex mutex_;
   std::map<std::uint64_t, Entries> open_;  ///< By capture, in the order of their opening.
   Word last_id_ = 0;
+  std::atomic<Word> last_id_before_recovery_ = 0;
   std::atomic<bool> has_been_captured_ = false;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// What differs between CUDA and the host. Nothing here waits for a whole device: a peer's kernel
-// on it may be waiting for this rank.
+// What differs between CUDA and the host. Unless it says so, nothing here waits for a whole device:
+// a peer's kernel on it may be waiting for this rank.
 
 #include <array>
 #include <atomic>
@@ -53,10 +53,13 @@ class MemoryDriver {
   /// Maps what another process exported.
   virtual MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) = 0;
   /// Makes memory of another rank of this process usable, at the same address.
-  virtual void adopt_shared(const Memory& memory) = 0;
+  virtual void adopt_shared(Memory& memory) = 0;
 
   /// Memory of this rank alone.
   virtual MemoryPointer create_private(std::size_t bytes) = 0;
+  /// The same for the small tables of kernels, which stay while a manager sleeps. On CUDA they
+  /// share a page, where `create_private` would keep 32 MiB of the driver's pool.
+  virtual MemoryPointer create_table(std::size_t bytes) { return create_private(bytes); }
   /// Up to `mailbox_bytes` of zeroed host memory, which running kernels can read and write.
   virtual MemoryPointer create_mailbox() = 0;
   static constexpr std::size_t mailbox_bytes = 2048;
@@ -82,6 +85,36 @@ class MemoryDriver {
   /// range.
   virtual void check_reachable(const void* pointer, std::size_t bytes, Stream stream,
                                std::string_view argument) = 0;
+};
+
+/// What an access to addresses without memory behind them does.
+enum class Vacancy {
+  faults,
+  /// It reaches a *stub*, which takes next to no memory. All such ranges of a driver may share one.
+  is_stubbed,
+};
+
+/// Changes the memory behind what `create_shared`, `import_shared` and `reserve` gave, and keeps
+/// its addresses. No kernel may be using it. What was there before stays with whoever else maps it.
+class BackingDriver {
+ public:
+  virtual ~BackingDriver() = default;
+
+  /// Stubbed addresses, as many as `create_shared` takes for `bytes`.
+  virtual MemoryPointer reserve(std::size_t bytes) = 0;
+  virtual void vacate(Memory& memory, Vacancy vacancy) = 0;
+  /// New memory, that other ranks can map. Where that cannot be had, nothing changes.
+  virtual void commit(Memory& memory) = 0;
+  /// What another process exported.
+  virtual void import_into(Memory& memory, const FileDescriptor& descriptor) = 0;
+  /// For host memory that `pin` gave, whose backing the host's driver changes in `change`. It may
+  /// wait for the device.
+  virtual void while_unpinned(const Memory& memory, const std::function<void()>& change) = 0;
+
+  /// Either side may be host memory. It returns when it is done.
+  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  /// Waits for all of this process's work on the device.
+  virtual void await_device() = 0;
 };
 
 /// One that the caller made.
@@ -214,6 +247,7 @@ struct Driver {
   /// Null on the host, where a process cannot share memory that it did not allocate as shared.
   std::shared_ptr<IpcDriver> ipc{};
   int numa_node = -1;  ///< The one nearest to the GPU, if that is known.
+  std::shared_ptr<BackingDriver> backing{};
 };
 
 Driver host_driver();

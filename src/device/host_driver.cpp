@@ -28,17 +28,26 @@ namespace {
 class HostMemory final : public Memory {
  public:
   HostMemory(const FileDescriptor& file, std::size_t bytes) {
-    const int flags = file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
-    void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.get(), 0);
-    if (address == MAP_FAILED) fail_with_errno("mapping " + format_size(bytes));
-    set_bytes(address, bytes);
-    if (file) fork_hooks_.emplace(ForkHooks::Hooks{.in_child = [this] { make_private(); }});
+    set_bytes(nullptr, bytes);
+    map(file);
   }
   HostMemory(const HostMemory&) = delete;
   HostMemory& operator=(const HostMemory&) = delete;
   ~HostMemory() override {
     fork_hooks_.reset();
     ::munmap(data(), size());
+  }
+
+  /// In place of what is there.
+  void map(const FileDescriptor& file, int protection = PROT_READ | PROT_WRITE) {
+    const int flags =
+        (file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS) | (data() != nullptr ? MAP_FIXED : 0);
+    void* address = ::mmap(data(), size(), protection, flags, file.get(), 0);
+    if (address == MAP_FAILED) fail_with_errno("mapping " + format_size(size()));
+    if (data() == nullptr) set_bytes(address, size());
+    if (file && !fork_hooks_)
+      fork_hooks_.emplace(ForkHooks::Hooks{.in_child = [this] { make_private(); }});
+    exportable = {};
   }
 
   FileDescriptor exportable;  ///< Of this rank's own memory.
@@ -75,6 +84,48 @@ void check_file_size_limit(std::size_t bytes) {
   }
 }
 
+std::size_t in_whole_pages(std::size_t bytes) {
+  return round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
+}
+
+/// A memfd, committed.
+FileDescriptor create_file(std::size_t bytes) {
+  check_available(bytes, 0);
+  check_file_size_limit(bytes);
+  FileDescriptor file(::memfd_create("userbuffers", MFD_CLOEXEC | MFD_ALLOW_SEALING),
+                      "memfd_create");
+  // In pieces, since a signal undoes the whole of an unfinished one.
+  constexpr std::size_t piece = std::size_t{4} << 20;
+  for (std::size_t done = 0; done < bytes;) {
+    // Other ranks commit meanwhile.
+    if (done != 0 && done % (16 * piece) == 0) check_available(bytes, done);
+    const std::size_t length = std::min(piece, bytes - done);
+    const int error =
+        ::posix_fallocate(file.get(), static_cast<off_t>(done), static_cast<off_t>(length));
+    if (error == 0) {
+      done += length;
+    } else if (error != EINTR) {
+      errno = error;
+      fail_with_errno("committing " + format_size(bytes));
+    }
+  }
+  // A mapping whose file has shrunk would kill whoever touches it.
+  if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) fail_with_errno("sealing a memfd");
+  return file;
+}
+
+void check_peers_file(const FileDescriptor& descriptor, std::size_t bytes) {
+  if (const int seals = ::fcntl(descriptor.get(), F_GET_SEALS);
+      seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
+    fail(ErrorCode::system, "a peer's memory could shrink");
+  }
+  struct stat status{};
+  if (::fstat(descriptor.get(), &status) != 0) fail_with_errno("fstat");
+  if (std::cmp_less(status.st_size, bytes)) {
+    fail(ErrorCode::system, "a peer's memory has {} bytes, not {}", status.st_size, bytes);
+  }
+}
+
 /// Aligned to 256 bytes.
 void* allocate_ordinary(std::size_t bytes) {
   if (bytes > std::size_t{64} << 20) check_available(bytes, 0);
@@ -104,28 +155,8 @@ std::optional<int> known_gpu_holding(const void* pointer) {
 class HostMemoryDriver final : public MemoryDriver {
  public:
   MemoryPointer create_shared(std::size_t bytes) override {
-    bytes = round_up(bytes, static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
-    check_available(bytes, 0);
-    check_file_size_limit(bytes);
-    FileDescriptor file(::memfd_create("userbuffers", MFD_CLOEXEC | MFD_ALLOW_SEALING),
-                        "memfd_create");
-    // In pieces, since a signal undoes the whole of an unfinished one.
-    constexpr std::size_t piece = std::size_t{4} << 20;
-    for (std::size_t done = 0; done < bytes;) {
-      // Other ranks commit meanwhile.
-      if (done != 0 && done % (16 * piece) == 0) check_available(bytes, done);
-      const std::size_t length = std::min(piece, bytes - done);
-      const int error =
-          ::posix_fallocate(file.get(), static_cast<off_t>(done), static_cast<off_t>(length));
-      if (error == 0) {
-        done += length;
-      } else if (error != EINTR) {
-        errno = error;
-        fail_with_errno("committing " + format_size(bytes));
-      }
-    }
-    // A mapping whose file has shrunk would kill whoever touches it.
-    if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) fail_with_errno("sealing a memfd");
+    bytes = in_whole_pages(bytes);
+    FileDescriptor file = create_file(bytes);
     auto memory = std::make_shared<HostMemory>(file, bytes);
     memory->exportable = std::move(file);
     return memory;
@@ -137,19 +168,11 @@ class HostMemoryDriver final : public MemoryDriver {
   }
 
   MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) override {
-    if (const int seals = ::fcntl(descriptor.get(), F_GET_SEALS);
-        seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
-      fail(ErrorCode::system, "a peer's memory could shrink");
-    }
-    struct stat status{};
-    if (::fstat(descriptor.get(), &status) != 0) fail_with_errno("fstat");
-    if (std::cmp_less(status.st_size, bytes)) {
-      fail(ErrorCode::system, "a peer's memory has {} bytes, not {}", status.st_size, bytes);
-    }
+    check_peers_file(descriptor, bytes);
     return std::make_shared<HostMemory>(descriptor, bytes);
   }
 
-  void adopt_shared(const Memory& /*memory*/) override {}
+  void adopt_shared(Memory& /*memory*/) override {}
 
   MemoryPointer create_private(std::size_t bytes) override {
     return std::make_shared<OrdinaryMemory>(bytes);
@@ -198,6 +221,35 @@ class HostMemoryDriver final : public MemoryDriver {
   }
 };
 
+/// A stub is anonymous memory, of which only the pages that are written take room.
+class HostBackingDriver final : public BackingDriver {
+ public:
+  MemoryPointer reserve(std::size_t bytes) override {
+    return std::make_shared<HostMemory>(FileDescriptor(), in_whole_pages(bytes));
+  }
+  void vacate(Memory& memory, Vacancy vacancy) override {
+    dynamic_cast<HostMemory&>(memory).map(
+        {}, vacancy == Vacancy::faults ? PROT_NONE : PROT_READ | PROT_WRITE);
+  }
+  void commit(Memory& memory) override {
+    auto& range = dynamic_cast<HostMemory&>(memory);
+    FileDescriptor file = create_file(range.size());
+    range.map(file);
+    range.exportable = std::move(file);
+  }
+  void import_into(Memory& memory, const FileDescriptor& descriptor) override {
+    check_peers_file(descriptor, memory.size());
+    dynamic_cast<HostMemory&>(memory).map(descriptor);
+  }
+  void while_unpinned(const Memory& /*memory*/, const std::function<void()>& change) override {
+    change();
+  }
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+  void await_device() override {}
+};
+
 /// Host calls return when their work is done, so nothing is ever pending.
 class HostStreamDriver final : public StreamDriver {
  public:
@@ -224,8 +276,10 @@ class HostQueueDriver final : public QueueDriver {
 }  // namespace
 
 Driver host_driver() {
-  return {std::make_shared<HostMemoryDriver>(), std::make_shared<HostStreamDriver>(),
-          std::make_shared<HostQueueDriver>()};
+  return {.memory = std::make_shared<HostMemoryDriver>(),
+          .streams = std::make_shared<HostStreamDriver>(),
+          .queue = std::make_shared<HostQueueDriver>(),
+          .backing = std::make_shared<HostBackingDriver>()};
 }
 
 }  // namespace ub::detail

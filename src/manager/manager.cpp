@@ -96,6 +96,12 @@ std::vector<UserBuffersManager> UserBuffersManager::create_all(
   return managers;
 }
 
+UserBuffersManager UserBuffersManager::newcomer(std::span<const std::byte> blueprint,
+                                                const ManagerOptions& options) {
+  return UserBuffersManager(
+      detail::make_fork_safe<ManagerCore>(detail::Blueprint::decode(blueprint), options));
+}
+
 UserBuffersManager::UserBuffersManager(UserBuffersManager&& other) noexcept = default;
 
 UserBuffersManager& UserBuffersManager::operator=(UserBuffersManager&& other) noexcept {
@@ -113,6 +119,29 @@ void UserBuffersManager::reserve(std::size_t bytes) { Access::core(*this)->reser
 void UserBuffersManager::reserve_all(std::span<UserBuffersManager> managers, std::size_t bytes) {
   detail::check_whole_group(managers);
   detail::run_together(managers.size(), [&](std::size_t rank) { managers[rank].reserve(bytes); });
+}
+
+void UserBuffersManager::suspend(Contents contents) { Access::core(*this)->suspend(contents); }
+void UserBuffersManager::resume() { Access::core(*this)->resume(); }
+
+void UserBuffersManager::suspend_all(std::span<UserBuffersManager> managers, Contents contents) {
+  detail::check_whole_group(managers);
+  detail::run_together(managers.size(),
+                       [&](std::size_t rank) { managers[rank].suspend(contents); });
+}
+
+void UserBuffersManager::resume_all(std::span<UserBuffersManager> managers) {
+  detail::check_whole_group(managers);
+  detail::run_together(managers.size(), [&](std::size_t rank) { managers[rank].resume(); });
+}
+
+void UserBuffersManager::recover(const Bootstrap& bootstrap,
+                                 std::optional<std::chrono::milliseconds> timeout) {
+  Access::core(*this)->recover(bootstrap, timeout);
+}
+
+std::vector<std::byte> UserBuffersManager::blueprint() const {
+  return Access::core(*this)->blueprint().encode();
 }
 
 void UserBuffersManager::refuse_setup(ErrorCode code, const std::string& reason) {

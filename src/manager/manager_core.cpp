@@ -38,35 +38,58 @@ ManagerCore::ManagerCore(const Bootstrap& bootstrap, const ManagerOptions& optio
   preferences.nccl = machine.nccl;
   placement_ = place_rank(group_, settings_, log(), machine.survey);
   const auto proposed_ids = group_.gather("opening its device", [&] {
-    driver_ = machine.open(placement_);
-    heap_ = make_fork_safe<Heap>(driver_);
-    failure_ = make_fork_safe<ManagerFailure>(driver_.memory->create_mailbox());
-    table_ = driver_.memory->create_private(sizeof(SegmentTable));
-    driver_.memory->fill(table_->data(), 0, sizeof(SegmentTable));
-    add_overhead(sizeof(SegmentTable));
+    open_device(machine);
     return random_word();
   });
   group_id_ = proposed_ids.front();
   wiring_ = std::make_unique<Wiring>(group_, placement_, driver_, preferences, log());
   reserve(settings_.heap_size);
-  start_listening();
+  std::shared_ptr<Attendance> roll_call;
+  group_.agree("listening for its peers", [&] {
+    roll_call = listen();
+    make_registry();
+    open_offers();
+  });
+  group_.take_attendance(std::move(roll_call));
   log().info(describe());
 }
 
-void ManagerCore::start_listening() {
-  std::shared_ptr<RollCall> roll_call;
-  group_.agree("listening for its peers", [&] {
-    roll_call = std::make_shared<RollCall>(group_, links(), failure_);
-    links().add_listener(roll_call);
-    member_gather_ = std::make_shared<MemberGather>(group_, links(), roll_call);
-    links().add_listener(member_gather_);
-    if (!driver_.ipc || world_size() == 1 || nodes().are_several() || is_pinned()) return;
-    offers_ = std::make_unique<Offers>(links(), nodes(), driver_, segment_table(), log());
-    registry_ = std::make_shared<Registry>(driver_, table_, nodes().local_index_of(rank()),
-                                           failure_, offers_->withdrawer());
-    peer_allocations_ = std::make_unique<PeerAllocations>(driver_.streams);
-  });
-  group_.take_attendance(std::move(roll_call));
+void ManagerCore::open_device(const Machine& machine) {
+  driver_ = machine.open(placement_);
+  heap_ = make_fork_safe<Heap>(driver_);
+  failure_ = make_fork_safe<ManagerFailure>(driver_.memory->create_mailbox());
+  table_ = driver_.memory->create_table(sizeof(SegmentTable));
+  driver_.memory->fill(table_->data(), 0, sizeof(SegmentTable));
+  add_overhead(sizeof(SegmentTable));
+}
+
+std::shared_ptr<Attendance> ManagerCore::listen() {
+  const auto roll_call = std::make_shared<RollCall>(group_, links(), failure_);
+  links().add_listener(roll_call);
+  member_gather_ = std::make_shared<MemberGather>(group_, links(), roll_call);
+  links().add_listener(member_gather_);
+  return roll_call;
+}
+
+void ManagerCore::make_registry() {
+  if (!driver_.ipc || world_size() == 1 || nodes().are_several() || is_pinned()) return;
+  registry_ = std::make_shared<Registry>(driver_, table_, nodes().local_index_of(rank()), failure_);
+  peer_allocations_ = std::make_unique<PeerAllocations>(driver_.streams);
+}
+
+void ManagerCore::open_offers() {
+  if (!registry_) return;
+  offers_ = std::make_unique<Offers>(links(), nodes(), driver_, segment_table(), log());
+  registry_->set_withdrawer(offers_->withdrawer());
+}
+
+void ManagerCore::read_settings(const ManagerOptions& options) {
+  settings_ = resolve_settings(options);
+  static std::atomic<bool> warned = false;
+  if (settings_.log != LogLevel::off && !warned.exchange(true)) {
+    for (const std::string& warning : misspelt_variables()) log().warn(warning);
+  }
+  if (!settings_.tuning_table.empty()) tuning_table_ = TuningTable::load(settings_.tuning_table);
 }
 
 Wiring::Preferences ManagerCore::agree_on_settings(const ManagerOptions& options,
@@ -79,12 +102,7 @@ Wiring::Preferences ManagerCore::agree_on_settings(const ManagerOptions& options
     TableName table;
   };
   const auto all = group_.gather("reading its settings", [&] {
-    settings_ = resolve_settings(options);
-    static std::atomic<bool> warned = false;
-    if (settings_.log != LogLevel::off && !warned.exchange(true)) {
-      for (const std::string& warning : misspelt_variables()) log().warn(warning);
-    }
-    if (!settings_.tuning_table.empty()) tuning_table_ = TuningTable::load(settings_.tuning_table);
+    read_settings(options);
     return Choices{settings_.algorithm,
                    settings_.mapping,
                    settings_.network,
@@ -108,7 +126,7 @@ void ManagerCore::close() noexcept {
 void ManagerCore::reserve(std::size_t bytes) {
   const auto setup = begin_setup();
   const auto capacities = group_.gather("reserving a segment", [&] {
-    failure_->check();
+    check_usable();
     if (bytes > max_bytes) {
       fail(ErrorCode::invalid_argument, "a segment has at most {}, not {}", format_size(max_bytes),
            format_size(bytes));
@@ -119,34 +137,64 @@ void ManagerCore::reserve(std::size_t bytes) {
     return round_up(bytes, Heap::granule);
   });
   const std::size_t capacity = capacities[rank()];
-  SharedMemory memory = wiring_->map_segment(capacity);
-  const MemoryPointer& own = memory[nodes().local_index_of(rank())];
+  Segment segment{wiring_->map_segment(capacity), capacities};
+  const MemoryPointer& own = segment.memory[nodes().local_index_of(rank())];
 
   // No rank hands the segment out before every rank's kernels can look it up.
-  group_.agree("recording the segment", [&] {
-    std::array<SegmentTable::Entry, max_node_ranks> row{};
-    for (const int peer : nodes().near()) {
-      const int local_index = nodes().local_index_of(peer);
-      if (!memory[local_index]) continue;
-      check_size(*memory[local_index], peer, capacities[peer]);
-      row[local_index] = {reinterpret_cast<std::uintptr_t>(memory[local_index]->data()),
-                          capacities[peer]};
-    }
-    driver_.memory->write(segment_table()->entries + segments_.size(),
-                          std::as_bytes(std::span(row)));
-  });
+  group_.agree("recording the segment", [&] { record_segment(segments_.size(), segment); });
   add_overhead(own->size() - capacity);
   heap_->add_segment(own, capacity);
   log().info(fmt::format("reserved segment {}, of {}", segments_.size(), format_size(capacity)));
-  segments_.push_back(std::move(memory));
+  segments_.push_back(std::move(segment));
+}
+
+void ManagerCore::record_segment(std::size_t number, const Segment& segment) {
+  std::array<SegmentTable::Entry, max_node_ranks> row{};
+  for (const int peer : nodes().near()) {
+    const int local_index = nodes().local_index_of(peer);
+    const MemoryPointer& memory = segment.memory[local_index];
+    if (!memory) continue;
+    check_size(*memory, peer, segment.capacities[peer]);
+    row[local_index] = {reinterpret_cast<std::uintptr_t>(memory->data()), segment.capacities[peer]};
+  }
+  driver_.memory->write(segment_table()->entries + number, std::as_bytes(std::span(row)));
+}
+
+void ManagerCore::check_usable() const {
+  failure_->check();
+  if (is_asleep_) fail(ErrorCode::invalid_state, "the manager is asleep; call resume first");
+}
+
+void ManagerCore::add_scratch_owner(std::weak_ptr<ScratchOwner> owner) {
+  const std::scoped_lock lock(owners_mutex_);
+  std::erase_if(scratch_owners_, [](const auto& old) { return old.expired(); });
+  scratch_owners_.push_back(std::move(owner));
+}
+
+void ManagerCore::remove_scratch_owner(const ScratchOwner& owner) {
+  const std::scoped_lock lock(owners_mutex_);
+  std::erase_if(scratch_owners_, [&](const auto& one) { return one.lock().get() == &owner; });
+}
+
+std::vector<std::shared_ptr<ScratchOwner>> ManagerCore::scratch_owners() const {
+  std::vector<std::shared_ptr<ScratchOwner>> live;
+  const std::scoped_lock lock(owners_mutex_);
+  for (const auto& weak : scratch_owners_) {
+    if (auto owner = weak.lock()) live.push_back(std::move(owner));
+  }
+  return live;
 }
 
 Group ManagerCore::group_of(const Roster& roster) {
   const auto all_gather = [this, &roster](auto mine, auto all, auto timeout) {
     member_gather_->all_gather(roster, mine, all, timeout, group_.while_waiting());
   };
-  return {callback_bootstrap(roster.nodes().rank(), roster.nodes().world_size(), all_gather),
-          group_.timeout(), roster.members()};
+  Group group(callback_bootstrap(roster.nodes().rank(), roster.nodes().world_size(), all_gather),
+              group_.timeout(), roster.members());
+  if (wiring_->is_linked()) return group;
+  failure_->check();  // A recovery has failed, or else this is a newcomer.
+  group.go_alone();
+  return group;
 }
 
 SharedMemory ManagerCore::map_memory(Group& group, const Nodes& nodes, std::size_t bytes) {
@@ -175,7 +223,7 @@ std::optional<Location> ManagerCore::locate(const void* data, std::size_t bytes,
 void* ManagerCore::peer_address(int peer, std::size_t segment, std::size_t offset,
                                 std::size_t bytes) const {
   if (segment < segments_.size()) {
-    const Memory& memory = *segments_[segment][nodes().local_index_of(peer)];
+    const Memory& memory = *segments_[segment].memory[nodes().local_index_of(peer)];
     if (offset <= memory.size() && bytes <= memory.size() - offset) return memory.data() + offset;
   }
   fail(ErrorCode::system, "rank {} named a buffer that is outside its heap", peer);
@@ -187,6 +235,7 @@ std::shared_ptr<Share> ManagerCore::share(const void* pointer) {
   shares_.insert(share);
   links().add_listener(share);
   failure_->add_source(share);
+  add_scratch_owner(share);
   add_overhead(share->overhead());
   return share;
 }
@@ -209,6 +258,7 @@ void ManagerCore::unshare(const std::shared_ptr<Share>& share, Stream stream) {
   }
   share->unpin();
   remove_overhead(share->overhead());
+  remove_scratch_owner(*share);
   shares_.erase(share);
 }
 

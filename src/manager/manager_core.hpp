@@ -18,11 +18,13 @@
 #include "manager/manager_failure.hpp"
 #include "manager/member_gather.hpp"
 #include "manager/offers.hpp"
+#include "manager/pause.hpp"
 #include "manager/peer_allocations.hpp"
 #include "manager/registry.hpp"
 #include "manager/share.hpp"
 #include "manager/wiring.hpp"
 #include "memory/heap.hpp"
+#include "memory/saved_regions.hpp"
 #include "memory/segment_table.hpp"
 
 namespace ub::detail {
@@ -41,6 +43,8 @@ class ManagerCore {
  public:
   ManagerCore(const Bootstrap& bootstrap, const ManagerOptions& options,
               const Machine& machine = {});
+  /// A newcomer, which is alone until it has recovered with the others. Local.
+  ManagerCore(Blueprint blueprint, const ManagerOptions& options, const Machine& machine = {});
 
   /// The user's handle is gone. This ends the bootstrap on the user's thread.
   void close() noexcept;
@@ -51,6 +55,24 @@ class ManagerCore {
   void unshare(const std::shared_ptr<Share>& share, Stream stream);
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] std::string describe() const;
+
+  // manager/sleep.cpp has these two, and manager/recovery.cpp the next four.
+  void suspend(Contents contents);
+  void resume();
+  void recover(const Bootstrap& bootstrap, std::optional<std::chrono::milliseconds> timeout);
+  [[nodiscard]] Blueprint blueprint() const;
+  /// For a newcomer: the first communicator of its blueprint that it has not made yet, and that is
+  /// `wanted`. Throws if there is none.
+  [[nodiscard]] Blueprint::Communicator next_in_blueprint(
+      const std::function<bool(const Blueprint::Communicator&)>& wanted) const;
+  [[nodiscard]] bool is_alone() const { return is_alone_; }
+  [[nodiscard]] bool is_asleep() const { return is_asleep_; }
+  /// Throws if it has failed or is asleep.
+  void check_usable() const;
+
+  /// Until the owner dies.
+  void add_scratch_owner(std::weak_ptr<ScratchOwner> owner);
+  void remove_scratch_owner(const ScratchOwner& owner);
 
   /// Held through a collective set-up call, to keep another thread's steps out of it.
   [[nodiscard]] std::unique_lock<std::mutex> begin_setup() {
@@ -87,6 +109,7 @@ class ManagerCore {
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] Log log() const { return {settings_.log, rank()}; }
   [[nodiscard]] const Driver& driver() const { return driver_; }
+  [[nodiscard]] Wiring& wiring() const { return *wiring_; }
   [[nodiscard]] PeerLinks& links() const { return wiring_->links(); }
   [[nodiscard]] const Nodes& nodes() const { return wiring_->nodes(); }
   [[nodiscard]] bool is_pinned() const { return wiring_->is_pinned(); }
@@ -99,16 +122,37 @@ class ManagerCore {
   [[nodiscard]] const std::shared_ptr<Registry>& registry() const { return registry_; }
   /// Only within set-up, and only where there is a registry.
   [[nodiscard]] PeerAllocations& peer_allocations() const { return *peer_allocations_; }
-  /// Only where there is a registry.
+  /// Only where there is a registry, and the manager is neither asleep nor alone.
   [[nodiscard]] Offers& offers() const { return *offers_; }
   [[nodiscard]] SegmentTable* segment_table() const {
     return reinterpret_cast<SegmentTable*>(table_->data());
   }
 
  private:
-  Wiring::Preferences agree_on_settings(const ManagerOptions& options, bool has_nccl_bootstrap);
+  struct Segment {
+    SharedMemory memory;
+    std::vector<std::size_t> capacities;  ///< By rank.
+  };
 
-  void start_listening();
+  void read_settings(const ManagerOptions& options);
+  Wiring::Preferences agree_on_settings(const ManagerOptions& options, bool has_nccl_bootstrap);
+  void open_device(const Machine& machine);
+  void make_registry();
+  /// Local. It gives the roll call, which the group may use once all ranks are listening.
+  std::shared_ptr<Attendance> listen();
+  void open_offers();
+  void record_segment(std::size_t number, const Segment& segment);
+  [[nodiscard]] std::vector<std::shared_ptr<ScratchOwner>> scratch_owners() const;
+
+  /// Lets go of memory, and keeps its addresses. With all of it the manager is asleep.
+  void vacate(Pause& pause, Whose whose);
+  /// Collective. Undoes that, once the ranks have agreed on the owners.
+  void wake(Pause& pause, bool is_recovery);
+  void commit_heap();
+
+  void leave_group(Pause& pause, const Error& why);
+  /// Gives the newcomers.
+  RankSet meet_again(Pause& pause);
 
   Birth birth_;
   Group group_;
@@ -127,11 +171,21 @@ class ManagerCore {
   std::unique_ptr<Offers> offers_;
 
   std::mutex setup_mutex_;
-  std::vector<SharedMemory> segments_;
+  std::vector<Segment> segments_;
   std::set<std::shared_ptr<Share>> shares_;
+  std::atomic<bool> is_asleep_ = false;
+  SavedRegions saved_regions_;  ///< While it is asleep.
+  std::atomic<bool> is_alone_ = false;
+  Blueprint blueprint_;  ///< That of a newcomer.
+
+  mutable std::mutex owners_mutex_;
+  std::vector<std::weak_ptr<ScratchOwner>> scratch_owners_;
 
   std::atomic<std::size_t> overhead_ = 0;
   std::atomic<std::uint64_t> staged_calls_ = 0;
 };
+
+/// Collective. Has the peers map again what this rank has registered and still has.
+void renew_registrations(ManagerCore& manager);
 
 }  // namespace ub::detail

@@ -43,6 +43,14 @@ class ManagerFailure {
     is_noted_ = true;
   }
 
+  /// For a recovery, once no kernel is running and every source has noted its own cause.
+  void clear() {
+    const std::scoped_lock lock(mutex_);
+    std::atomic_ref(*word()).store(0);
+    cause_.reset();
+    is_noted_ = false;
+  }
+
   [[nodiscard]] bool a_kernel_gave_up() const {
     return std::atomic_ref(*word()).load(std::memory_order_acquire) != 0;
   }
@@ -66,7 +74,7 @@ class ManagerFailure {
     const Error why = cause();
     throw Error(ErrorCode::invalid_state,
                 fmt::format("a collective has failed ({}), and a late peer could still write to "
-                            "this heap; make a new manager",
+                            "this heap; recover, or make a new manager",
                             why.what()),
                 why.rank());
   }

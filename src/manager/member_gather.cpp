@@ -48,9 +48,10 @@ void MemberGather::withdraw(const Error& why) {
 
 void MemberGather::check_not_withdrawn(const Roster& roster) const {
   if (const auto why = attendance_->withdrawal()) {
-    throw Error(why->code(),
-                fmt::format("{}; since then, set-up calls need a new manager", why->what()),
-                roster.set_up_rank_of(why->rank().value_or(rank_)));
+    throw Error(
+        why->code(),
+        fmt::format("{}; since then, set-up calls need a new manager or a recovery", why->what()),
+        roster.set_up_rank_of(why->rank().value_or(rank_)));
   }
 }
 

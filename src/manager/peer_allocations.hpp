@@ -12,7 +12,7 @@ namespace ub::detail {
 ///
 /// Closing one waits for the GPU, and meanwhile holds up every launch in the process. That could
 /// keep a kernel from the call that it waits for. So they are closed only within a registration,
-/// which all ranks make together, or on another thread once the manager has ended.
+/// a suspension or a recovery, or on another thread once the manager has ended.
 class PeerAllocations {
  public:
   explicit PeerAllocations(std::shared_ptr<StreamDriver> streams) : streams_(std::move(streams)) {}
@@ -25,6 +25,7 @@ class PeerAllocations {
 
   void add(std::uint64_t token, MemoryPointer mapping) { by_token_[token] = std::move(mapping); }
   void close(std::uint64_t token) { by_token_.erase(token); }
+  void close_all() { by_token_.clear(); }
 
  private:
   std::shared_ptr<StreamDriver> streams_;

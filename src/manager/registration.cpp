@@ -1,7 +1,6 @@
 // Registration, and the steps in which the ranks map each other's registered memory.
 
 #include <algorithm>
-#include <cstring>
 #include <set>
 
 #include <userbuffers/registration.hpp>
@@ -46,18 +45,6 @@ struct Offer {
   IpcDriver::Handle handle;
 };
 
-template <class Record>
-std::string encode(const std::vector<Record>& records) {
-  return {reinterpret_cast<const char*>(records.data()), records.size() * sizeof(Record)};
-}
-
-template <class Record>
-std::vector<Record> decode(const std::string& bytes) {
-  std::vector<Record> records(bytes.size() / sizeof(Record));
-  if (!records.empty()) std::memcpy(records.data(), bytes.data(), records.size() * sizeof(Record));
-  return records;
-}
-
 /// Memory that cannot be exported or mapped is no error, since calls on it are right anyway.
 bool succeeds(const ManagerCore& manager, const std::function<void()>& work) {
   try {
@@ -98,7 +85,7 @@ std::vector<std::uint64_t> map_all(const ManagerCore& manager,
   std::vector<std::uint64_t> unmapped;
   for (const int peer : manager.nodes().near()) {
     if (peer == manager.rank()) continue;
-    for (const Offer& offer : decode<Offer>(offers[peer])) {
+    for (const Offer& offer : decode_records<Offer>(offers[peer])) {
       if (!succeeds(manager, [&] { map_offer(manager, peer, offer); }))
         unmapped.push_back(offer.token);
     }
@@ -111,7 +98,7 @@ std::set<std::uint64_t> close_all(const ManagerCore& manager,
                                   const std::vector<std::string>& named) {
   std::set<std::uint64_t> tokens;
   for (const std::string& of_rank : named) {
-    for (const std::uint64_t token : decode<std::uint64_t>(of_rank)) {
+    for (const std::uint64_t token : decode_records<std::uint64_t>(of_rank)) {
       tokens.insert(token);
       if (manager.registry()) manager.peer_allocations().close(token);
     }
@@ -131,40 +118,71 @@ void add_range(const ManagerCore& manager, const void* data, std::size_t bytes, 
   }
 }
 
-/// Collective. `choose` gives this rank's allocations.
-Registration register_allocations(ManagerCore& manager,
-                                  const std::function<Allocations()>& choose) {
-  const auto setup = manager.begin_setup();
+/// Collective. `choose` gives this rank's allocations, and `record` gets each that all peers have
+/// mapped.
+void map_allocations(ManagerCore& manager, const std::function<Allocations()>& choose,
+                     const std::function<void(const KnownAllocationPointer&)>& record) {
   Allocations wanted;
   const auto offers = manager.group().gather_bytes("registering memory", [&] {
     manager.failure()->check();
     wanted = choose();
-    return encode(export_all(manager, wanted));
+    return encode_records(export_all(manager, wanted));
   });
   // After a failure nothing is closed, since a late peer may still read the memory.
   const auto released = manager.group().gather_bytes("ending registrations", [&] {
     manager.failure()->check();
-    return manager.registry() ? encode(manager.registry()->take_released()) : "";
+    return manager.registry() ? encode_records(manager.registry()->take_released()) : "";
   });
   const auto refusals = manager.group().gather_bytes("mapping registered memory", [&] {
     close_all(manager, released);  // First, since a new allocation may have an old one's address.
-    return encode(map_all(manager, offers));
+    return encode_records(map_all(manager, offers));
   });
 
   // An allocation is read in place by every peer or by none.
   const std::set<std::uint64_t> unmapped = close_all(manager, refusals);
-  auto core = make_fork_safe<RegistrationCore>();
   manager.group().agree("recording registered memory", [&] {
     for (const KnownAllocationPointer& known : wanted) {
       known->is_mapped = !unmapped.contains(known->token);
-      if (known->is_mapped) core->add(known);
+      if (known->is_mapped) record(known);
     }
   });
+}
+
+/// Collective. A newcomer's allocations are mapped when it joins.
+Registration register_allocations(ManagerCore& manager,
+                                  const std::function<Allocations()>& choose) {
+  const auto setup = manager.begin_setup();
+  auto core = make_fork_safe<RegistrationCore>();
+  const auto add = [&](const KnownAllocationPointer& known) { core->add(known); };
+  if (manager.is_alone()) {
+    std::ranges::for_each(choose(), add);
+  } else {
+    const auto choose_if_usable = [&] {
+      manager.check_usable();
+      return choose();
+    };
+    map_allocations(manager, choose_if_usable, add);
+  }
   manager.log().info(fmt::format("registered memory: peers have mapped {} bytes", core->bytes()));
   return Access::wrap<Registration>(std::move(core));
 }
 
 }  // namespace
+
+void renew_registrations(ManagerCore& manager) {
+  Registry& registry = *manager.registry();
+  map_allocations(
+      manager, [&] { return registry.registered(&IpcDriver::find_exportable); },
+      &KnownAllocation::tell_kernels);
+  manager.group().agree("offering its virtual memory", [&] {
+    succeeds(manager, [&] {
+      for (const KnownAllocationPointer& known : registry.registered(&IpcDriver::find_virtual)) {
+        if (manager.offers().offer(known)) known->tell_kernels();
+      }
+    });
+  });
+}
+
 }  // namespace detail
 
 Registration::Registration(std::shared_ptr<detail::RegistrationCore> core) noexcept
@@ -189,13 +207,13 @@ Registration UserBuffersManager::register_memory(
 
 Registration UserBuffersManager::register_virtual_memory(const void* data, std::size_t bytes) {
   detail::ManagerCore& core = *detail::Access::core(*this);
-  core.failure()->check();
+  core.check_usable();
   detail::Allocations all;
   detail::add_range(core, data, bytes, all, &detail::IpcDriver::find_virtual);
   auto registration = detail::make_fork_safe<detail::RegistrationCore>();
   detail::succeeds(core, [&] {
     for (const detail::KnownAllocationPointer& known : all) {
-      if (core.offers().offer(known)) registration->add(known);
+      if (core.is_alone() || core.offers().offer(known)) registration->add(known);
     }
   });
   return detail::Access::wrap<Registration>(std::move(registration));

@@ -15,9 +15,14 @@ KnownAllocation::~KnownAllocation() { registry_->release(*this); }
 
 void KnownAllocation::add_registration() {
   const std::scoped_lock lock(mutex_);
-  if (registrations_ == 0) registry_->set_readable_bytes(row, allocation.size);
+  if (is_mapped) registry_->set_readable_bytes(row, allocation.size);
   ++registrations_;
   ++registry_->registrations_;
+}
+
+void KnownAllocation::tell_kernels() {
+  const std::scoped_lock lock(mutex_);
+  registry_->set_readable_bytes(row, is_mapped && registrations_ != 0 ? allocation.size : 0);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): its caller holds this object
@@ -61,13 +66,24 @@ void KnownAllocation::hand_over_last_calls() {
 }
 
 Registry::Registry(Driver driver, MemoryPointer table, int local_index,
-                   std::shared_ptr<ManagerFailure> failure,
-                   std::function<void(std::uint64_t)> withdraw)
+                   std::shared_ptr<ManagerFailure> failure)
     : driver_(std::move(driver)),
       table_(std::move(table)),
       local_index_(local_index),
-      failure_(std::move(failure)),
-      withdraw_(std::move(withdraw)) {}
+      failure_(std::move(failure)) {}
+
+void Registry::set_withdrawer(std::function<void(std::uint64_t)> withdraw) {
+  const std::scoped_lock lock(mutex_);
+  withdraw_ = std::move(withdraw);
+}
+
+void Registry::forget_peers() {
+  for (const KnownAllocationPointer& known : all_known()) {
+    known->is_exported = known->is_offered = false;
+    if (known->is_mapped.exchange(false)) known->tell_kernels();
+  }
+  take_released();
+}
 
 KnownAllocationPointer Registry::for_input(const void* data, std::size_t bytes, Stream stream) {
   const bool is_captured = driver_.streams->inspect(stream).mode == StreamState::Mode::capturing;
@@ -95,16 +111,32 @@ std::vector<KnownAllocationPointer> Registry::of_range(const void* data, std::si
   return all;
 }
 
-std::vector<KnownAllocationPointer> Registry::of_graphs() {
+std::vector<KnownAllocationPointer> Registry::all_known() {
   std::vector<KnownAllocationPointer> all;
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);  // It ends first, since the last holder of one takes it.
   all.reserve(by_id_.size());
   for (const auto& entry : by_id_) all.push_back(entry.second.lock());
-  lock.unlock();  // The last holder of one takes it.
+  std::erase(all, nullptr);
+  return all;
+}
+
+bool Registry::is_still_there(const KnownAllocation& known, Finder finder) const {
+  const std::optional<Allocation> now = std::invoke(finder, driver_.ipc, known.allocation.start);
+  return now && now->id == known.allocation.id;
+}
+
+std::vector<KnownAllocationPointer> Registry::of_graphs() {
+  std::vector<KnownAllocationPointer> all = all_known();
   std::erase_if(all, [&](const KnownAllocationPointer& known) {
-    if (!known || !known->is_in_a_graph()) return true;
-    const std::optional<Allocation> now = driver_.ipc->find_exportable(known->allocation.start);
-    return !now || now->id != known->allocation.id;
+    return !known->is_in_a_graph() || !is_still_there(*known, &IpcDriver::find_exportable);
+  });
+  return all;
+}
+
+std::vector<KnownAllocationPointer> Registry::registered(Finder finder) {
+  std::vector<KnownAllocationPointer> all = all_known();
+  std::erase_if(all, [&](const KnownAllocationPointer& known) {
+    return !known->is_registered() || !is_still_there(*known, finder);
   });
   return all;
 }

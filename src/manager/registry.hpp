@@ -30,9 +30,11 @@ class KnownAllocation : public std::enable_shared_from_this<KnownAllocation> {
   KnownAllocation& operator=(const KnownAllocation&) = delete;
   ~KnownAllocation();
 
-  /// Counts a registration, which needs every peer to have mapped the allocation.
+  /// Counts a registration. Peers read the allocation while it has one, and all have mapped it.
   void add_registration();
   void remove_registration() noexcept;
+  /// After `is_mapped` has changed.
+  void tell_kernels();
   [[nodiscard]] bool is_registered() const { return registrations_ != 0; }
 
   /// These keep it for a call: until the graph that `stream` is capturing is gone, or until an
@@ -68,10 +70,13 @@ class Registry : public std::enable_shared_from_this<Registry> {
   /// Which kind of memory is meant.
   using Finder = std::optional<Allocation> (IpcDriver::*)(const void*);
 
-  /// `withdraw` ends an allocation's offer.
   Registry(Driver driver, MemoryPointer table, int local_index,
-           std::shared_ptr<ManagerFailure> failure,
-           std::function<void(std::uint64_t token)> withdraw);
+           std::shared_ptr<ManagerFailure> failure);
+
+  /// `withdraw` ends an allocation's offer.
+  void set_withdrawer(std::function<void(std::uint64_t token)> withdraw);
+  /// The peers are closing all their mappings. Registrations stay, and have no effect.
+  void forget_peers();
 
   /// What peers can read the input of a call on `stream` from: now, or for a capture once it is
   /// registered. Null if there is none.
@@ -81,12 +86,16 @@ class Registry : public std::enable_shared_from_this<Registry> {
   std::vector<KnownAllocationPointer> of_range(const void* data, std::size_t bytes, Finder finder);
   /// Those that a live graph has as an input, and that have not been freed.
   std::vector<KnownAllocationPointer> of_graphs();
+  /// Those that have a registration, and that have not been freed.
+  std::vector<KnownAllocationPointer> registered(Finder finder);
   /// The tokens of the exported allocations that have been released since the last time.
   std::vector<std::uint64_t> take_released();
 
  private:
   friend class KnownAllocation;
 
+  std::vector<KnownAllocationPointer> all_known();
+  [[nodiscard]] bool is_still_there(const KnownAllocation& known, Finder finder) const;
   KnownAllocationPointer find(const Allocation& allocation, bool may_add);
   void set_readable_bytes(int row, std::uint64_t bytes) const;
   void release(const KnownAllocation& known);

@@ -53,9 +53,10 @@ void RollCall::await_all(std::chrono::milliseconds timeout,
   std::unique_lock lock(mutex_);
   Member& me = members_[rank_];
   if (const auto& why = me.withdrawal) {
-    throw Error(why->code(),
-                fmt::format("{}; since then, set-up calls need a new manager", why->what()),
-                why->rank());
+    throw Error(
+        why->code(),
+        fmt::format("{}; since then, set-up calls need a new manager or a recovery", why->what()),
+        why->rank());
   }
   ++me.steps;
   const std::chrono::nanoseconds start = running_;

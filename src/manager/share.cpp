@@ -38,25 +38,29 @@ Error describe(std::uint64_t fault, std::chrono::milliseconds timeout) {
 }  // namespace
 
 Share::Share(ManagerCore& manager, const void* pointer)
-    : heap_(manager.heap()),
+    : manager_(manager),
+      roster_(manager.nodes()),
+      heap_(manager.heap()),
       manager_failure_(manager.failure()),
       timeout_(manager.settings().timeout) {
   try {
-    connect(manager, pointer);
+    set_up(pointer);
   } catch (...) {
     if (region_.address != nullptr) unpin();
     throw;
   }
 }
 
-void Share::connect(ManagerCore& manager, const void* pointer) {
-  const auto offers = manager.group().gather("sharing a region", [&] {
-    manager_failure_->check();
-    if (manager.nodes().are_several()) {
+void Share::set_up(const void* pointer) {
+  const auto offers = manager_.group().gather("sharing a region", [&] {
+    manager_.check_usable();
+    if (manager_.is_alone())
+      fail(ErrorCode::invalid_state, "a newcomer can share a region only once it has joined");
+    if (manager_.nodes().are_several()) {
       fail(ErrorCode::unsupported, "no pointer reaches another node, and the nodes are {}",
-           manager.nodes().describe());
+           manager_.nodes().describe());
     }
-    if (manager.is_pinned())
+    if (manager_.is_pinned())
       fail(ErrorCode::unsupported, "under the mapping pinned, no pointer reaches a peer's heap");
     region_ = heap_->pin(pointer);
     const std::size_t skipped =
@@ -65,18 +69,18 @@ void Share::connect(ManagerCore& manager, const void* pointer) {
                  region_.size - skipped};
   });
   id_ = offers.front().id;
-  flags_ = manager.map_memory(manager.group(), manager.nodes(), sizeof(BarrierFlags));
+  flags_ = manager_.map_memory(manager_.group(), manager_.nodes(), sizeof(BarrierFlags));
 
-  manager.group().agree("clearing a shared region's flags", [&] {
-    peers_.rank = manager.rank();
-    peers_.world_size = manager.world_size();
+  manager_.group().agree("clearing a shared region's flags", [&] {
+    peers_.rank = manager_.rank();
+    peers_.world_size = manager_.world_size();
     for (int peer = 0; peer < peers_.world_size; ++peer) {
       const Offer& offer = offers[peer];
-      peers_.data[peer] = manager.peer_address(peer, offer.segment, offer.offset, offer.size);
+      peers_.data[peer] = manager_.peer_address(peer, offer.segment, offer.offset, offer.size);
       peers_.size[peer] = offer.size;
       peers_.internal.flags[peer] = reinterpret_cast<BarrierFlags*>(flags_[peer]->data());
     }
-    MemoryDriver& memory = *manager.driver().memory;
+    MemoryDriver& memory = *manager_.driver().memory;
     memory.fill(flags_[peers_.rank]->data(), 0, sizeof(BarrierFlags));
     mailbox_ = memory.create_mailbox();
     peers_.internal.mailbox = reinterpret_cast<BarrierMailbox*>(mailbox_->data());
@@ -88,6 +92,28 @@ void Share::connect(ManagerCore& manager, const void* pointer) {
     fork_hooks_.emplace(
         ForkHooks::Hooks{.in_child = [mailbox = peers_.internal.mailbox] { mailbox->stop = 1; }});
   });
+}
+
+ScratchOwner::Outline Share::outline() { return {.id = id_, .members = roster_.member_set()}; }
+
+void Share::vacate(Whose whose) { manager_.wiring().vacate_scratch(roster_, flags_, whose); }
+
+void Share::commit() { manager_.wiring().commit_scratch(*flags_[peers_.rank]); }
+
+void Share::connect(Group& group, const Restart& restart) {
+  manager_.wiring().remap_scratch(group, roster_.nodes(), flags_);
+  group.agree("clearing a shared region's flags", [&] {
+    manager_.driver().memory->fill(flags_[peers_.rank]->data(), 0, sizeof(BarrierFlags));
+    if (!restart.is_recovery) return;
+    BarrierMailbox& box = *peers_.internal.mailbox;
+    for (std::uint64_t* word : {&box.gone, &box.stop, &box.report}) std::atomic_ref(*word).store(0);
+    manager_.links().add_listener(shared_from_this());
+  });
+}
+
+void Share::retire(int /*world_rank*/) {
+  unpin();
+  manager_.remove_overhead(overhead());
 }
 
 std::optional<Error> Share::failure() {

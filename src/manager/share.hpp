@@ -7,6 +7,7 @@
 #include <userbuffers/peers.hpp>
 
 #include "manager/manager_failure.hpp"
+#include "manager/scratch_owner.hpp"
 #include "memory/heap.hpp"
 #include "transport/shared_memory.hpp"
 
@@ -16,7 +17,10 @@ class ManagerCore;
 
 /// One rank's side of a shared region: it keeps the region from reuse, and is the host's end of
 /// the barrier in userbuffers/peers.hpp. Its manager owns it until `unshare`.
-class Share final : public PeerLinks::Listener, public ManagerFailure::Source {
+class Share final : public PeerLinks::Listener,
+                    public ManagerFailure::Source,
+                    public ScratchOwner,
+                    public std::enable_shared_from_this<Share> {
  public:
   /// Collective, within the manager's set-up lock.
   Share(ManagerCore& manager, const void* pointer);
@@ -42,10 +46,19 @@ class Share final : public PeerLinks::Listener, public ManagerFailure::Source {
   void on_notice(int /*rank*/, const Notice& /*notice*/) override {}
   void on_tick(std::chrono::nanoseconds passed) override;
 
+  [[nodiscard]] const Roster& roster() const override { return roster_; }
+  [[nodiscard]] Outline outline() override;
+  void vacate(Whose whose) override;
+  void commit() override;
+  void connect(Group& group, const Restart& restart) override;
+  void retire(int world_rank) override;
+
  private:
-  void connect(ManagerCore& manager, const void* pointer);
+  void set_up(const void* pointer);
   std::optional<Error> failure();
 
+  ManagerCore& manager_;  ///< Only for what the manager itself calls.
+  Roster roster_;
   std::shared_ptr<Heap> heap_;
   std::shared_ptr<ManagerFailure> manager_failure_;
   Descriptor region_;

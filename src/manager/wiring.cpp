@@ -3,17 +3,24 @@
 #include <algorithm>
 
 #include "base/fail.hpp"
+#include "base/identity.hpp"
 #include "transport/control/sockets.hpp"
 
 namespace ub::detail {
+namespace {
+
+std::string device_of(const Placement& placement) {
+  if (placement.backend != Backend::cuda) return "the host";
+  return fmt::format("GPU {} ({})", placement.ordinal, placement.gpu.uuid);
+}
+
+}  // namespace
 
 Wiring::Wiring(Group& group, const Placement& placement, Driver driver,
                const Preferences& preferences, Log log)
     : group_(group),
       nodes_(placement.nodes),
-      device_(placement.backend == Backend::cuda
-                  ? fmt::format("GPU {} ({})", placement.ordinal, placement.gpu.uuid)
-                  : "the host"),
+      device_(device_of(placement)),
       driver_(std::move(driver)),
       preferences_(preferences),
       log_(log),
@@ -23,24 +30,54 @@ Wiring::Wiring(Group& group, const Placement& placement, Driver driver,
   link_node();
 }
 
+Wiring::Wiring(Group& group, const Placement& placement, Driver driver, bool is_pinned, Log log)
+    : group_(group),
+      nodes_(placement.nodes),
+      device_(device_of(placement)),
+      driver_(std::move(driver)),
+      log_(log),
+      shares_stream_(false),
+      has_chosen_(true),
+      is_pinned_(is_pinned),
+      mapping_reason_("that of its blueprint") {
+  unlink();
+}
+
 void Wiring::link_node() {
+  struct Process {
+    std::uint64_t identity;
+    bool shares_stream;
+  };
   std::vector<FileDescriptor> sockets = connect_ranks(group_, nodes_);
-  group_.agree("watching its peers",
-               [&] { links_ = std::make_unique<PeerLinks>(std::move(sockets)); });
+  const auto processes = group_.gather("watching its peers", [&] {
+    links_ = std::make_unique<PeerLinks>(std::move(sockets));
+    return Process{process_identity(), shares_stream_};
+  });
+  does_any_share_stream_ = std::ranges::any_of(processes, &Process::shares_stream);
+  process_mates_ = {};
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank != group_.rank() && processes[rank].identity == process_identity())
+      process_mates_.add(rank);
+  }
+  is_linked_ = true;
+}
+
+void Wiring::open_network() {
+  if (!nodes_.are_several()) return;
+  fabric_ = open_ucx(group_, nodes_);
+  links_->attach(fabric_);
 }
 
 SharedMemory Wiring::map_segment(std::size_t bytes) {
   if (has_chosen_) return map_as_chosen(bytes);
   SharedMemory memory = choose_and_map(bytes);
-  if (nodes_.are_several()) {
-    fabric_ = open_ucx(group_, nodes_);
-    links_->attach(fabric_);
-  }
+  open_network();
   has_chosen_ = true;
   return memory;
 }
 
 SharedMemory Wiring::map_scratch(Group& group, const Nodes& nodes, std::size_t bytes) {
+  if (!is_linked_) return reserve_scratch(nodes, bytes);
   if (&group == &group_) return map_by(nccl_.get(), site(), bytes);
   const MappingSite members{group, nodes, *driver_.memory, device_};
   // All ranks of an NCCL communicator take part in each of its windows.
@@ -60,7 +97,7 @@ SharedMemory Wiring::map_by(NcclMapping* nccl, const MappingSite& site, std::siz
 }
 
 SharedMemory Wiring::map_as_chosen(std::size_t bytes) {
-  if (!is_pinned_) return map_by(nccl_.get(), site(), bytes);
+  if (!is_pinned_ && is_linked_) return map_by(nccl_.get(), site(), bytes);
   SharedMemory memory(nodes_.near().size());
   group_.agree("creating memory", [&] {
     memory[nodes_.local_index_of(group_.rank())] =
@@ -69,13 +106,15 @@ SharedMemory Wiring::map_as_chosen(std::size_t bytes) {
   return memory;
 }
 
+SharedMemory Wiring::run_tests(std::size_t bytes) {
+  SharedMemory memory = map_by(nccl_.get(), site(), bytes);
+  has_passed_self_test_ = nodes_.count() < nodes_.world_size() && !does_any_share_stream_ &&
+                          run_self_test(site(), memory);
+  return memory;
+}
+
 SharedMemory Wiring::map_and_test(std::size_t bytes) {
-  const SharedMemory tested = map_by(nccl_.get(), site(), is_pinned_ ? probe_bytes : bytes);
-  if (nodes_.count() < nodes_.world_size()) {
-    const auto sharers =
-        group_.gather("planning the self-test", [&] { return int{shares_stream_}; });
-    has_passed_self_test_ = std::ranges::max(sharers) == 0 && run_self_test(site(), tested);
-  }
+  const SharedMemory tested = run_tests(is_pinned_ ? probe_bytes : bytes);
   return is_pinned_ ? map_as_chosen(bytes) : tested;
 }
 
@@ -135,6 +174,7 @@ std::string Wiring::describe() const {
   std::string mapping = driver_.device >= 0 ? "ipc, over CUDA virtual memory" : "ipc, over memfd";
   if (nccl_) mapping = "nccl, over the windows of " + nccl_->describe();
   if (is_pinned_) mapping = "pinned, over host memory";
+  if (!is_linked_) return fmt::format("mapping: {} (no peer is mapped)\nnetwork: off", mapping);
   const std::string network = fabric_
                                   ? fmt::format("ucx, {} (the nodes are {}{})", fabric_->describe(),
                                                 nodes_.describe(), split_reason_)

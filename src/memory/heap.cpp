@@ -44,6 +44,7 @@ Heap::Heap(Driver driver)
 ForkHooks::Hooks Heap::snapshot_hooks() {
   const auto take = [this] {
     const std::scoped_lock lock(mutex_);
+    if (is_asleep_) return;
     for (const MemoryPointer& segment : segments_) {
       std::vector<std::span<const std::byte>> regions;
       const auto end = allocations_.lower_bound(segment->data() + segment->size());
@@ -91,6 +92,7 @@ Descriptor Heap::allocate(std::size_t bytes, Stream stream, const AllocateOption
   Lock lock(mutex_);
   mark_postponed(timeline);
   if (bytes == 0) return {};
+  if (is_asleep_) fail(ErrorCode::invalid_state, "the manager is asleep; call resume first");
   if (timeline.is_captured() && !graph_of(timeline).pool) set_pool(timeline, make_pool());
   const auto extent =
       bytes <= usage_.capacity
@@ -225,6 +227,29 @@ std::optional<Location> Heap::locate(const void* pointer, std::size_t bytes,
     }
   }
   return std::nullopt;
+}
+
+void Heap::set_asleep(bool is_asleep) {
+  const std::scoped_lock lock(mutex_);
+  is_asleep_ = is_asleep;
+}
+
+std::vector<std::span<std::byte>> Heap::ranges_in_use() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::span<std::byte>> ranges;
+  for (const auto& [address, allocation] : allocations_) {
+    if (allocation.ordinary) continue;
+    const std::span range(static_cast<std::byte*>(allocation.descriptor.address),
+                          allocation.footprint());
+    // Segments may be neighbours too, but no copy can span two.
+    if (allocation.descriptor.offset != 0 && !ranges.empty() &&
+        std::to_address(ranges.back().end()) == range.data()) {
+      ranges.back() = {ranges.back().data(), ranges.back().size() + range.size()};
+    } else {
+      ranges.push_back(range);
+    }
+  }
+  return ranges;
 }
 
 std::size_t Heap::held_by_graphs() const {

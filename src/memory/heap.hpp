@@ -76,6 +76,11 @@ class Heap : public std::enable_shared_from_this<Heap> {
   Descriptor pin(const void* pointer);
   void unpin(const Descriptor& region) noexcept;
 
+  /// While its segments have no memory, it hands out no region.
+  void set_asleep(bool is_asleep);
+  /// What may hold data that is still wanted, in ascending order. Neighbours are joined.
+  [[nodiscard]] std::vector<std::span<std::byte>> ranges_in_use() const;
+
   [[nodiscard]] std::shared_ptr<Pool> make_pool() const;
   /// The capture on `stream` allocates from `pool`.
   void join_pool(const std::shared_ptr<Pool>& pool, Stream stream);
@@ -148,6 +153,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::multimap<StreamName, Allocation*> postponed_;
   std::multiset<const Allocation*> pinned_;
   Usage usage_;
+  bool is_asleep_ = false;
   std::list<Snapshot> snapshots_;        ///< Of the live regions, during a fork.
   std::optional<ForkHooks> fork_hooks_;  ///< On the host.
 };

@@ -93,8 +93,9 @@ class Exchange {
     if ((state.low | strangers | ((state.high >> sequence_shift) ^ sequence())) != 0) [[unlikely]]
       return fail(state.low != 0 ? known_fault : overlap, team().rank, Awaited::nothing);
 
-    // Rule 4 holds for the words that few calls use: two calls in 32 send them all.
-    const unsigned words = (stamp_ & 30) == 0 ? field::total : field::signature + slots;
+    // Rule 4 holds for the words and boards that few calls use: two calls in 32 send them all.
+    const bool sends_all = (stamp_ & 30) == 0;
+    const unsigned words = sends_all ? field::total : field::signature + slots;
     const int tasks = block_.index() == 0 ? team().size * header_packets : 0;
     block_.spread(role::header, tasks, [&](unsigned task) {
       const auto peer = static_cast<int>(task / header_packets);
@@ -105,8 +106,15 @@ class Exchange {
       if ((peer == team().rank && !is_input) || (word >= words && !is_note)) return;
       Word value = slots != 0 && is_input ? block_.scratch().input_location : header_word(word);
       if (is_note) value = *note;
-      store_packet(&team().controls[peer]->headers[parity()][team().rank][word],
-                   pack(value, stamp_));
+      const auto store_on = [&](Board& board) {
+        store_packet(&board.headers[parity()][team().rank][word], pack(value, stamp_));
+      };
+      store_on(*team().controls[peer]);
+      const unsigned last =
+          least<unsigned>(team().last_board, sends_all ? ~0U : call_.plan.grid - 1);
+      UB_NO_UNROLL
+      for (unsigned board = 1; board <= last; ++board)
+        store_on(team().controls[peer]->board(board));
     });
   }
 
@@ -149,7 +157,7 @@ class Exchange {
       const Word compared = word == field::kind ? compared_kind_bits(is_silent(peer)) : ~Word{0};
       const Word own_word = call_.header[word];
       const Word own_digest = header_word(field::digest);
-      const Packet* header = shared().headers[parity()][peer];
+      const Packet* header = board().headers[parity()][peer];
       Word difference = 0;
       const bool has_come = await(Awaited::header, [&] {
         const Packet packet = load_packet(header + word);
@@ -186,7 +194,7 @@ class Exchange {
   /// Waits for words of a peer's header, from `first` on.
   template <int Count>
   UB_DEVICE bool await_header(int peer, int first, Word (&words)[Count]) {
-    const Packet* packets = &shared().headers[parity()][peer][first];
+    const Packet* packets = &board().headers[parity()][peer][first];
     return await(Awaited::header, [&] {
       bool is_fresh = true;
       UB_UNROLL
@@ -251,7 +259,7 @@ class Exchange {
 
   /// Whether this thread may go on.
   UB_DEVICE bool check_error() {
-    if (ok_ && load_relaxed(&shared().error) != 0) fail(known_fault, 0, Awaited::nothing);
+    if (ok_ && load_relaxed(&board().error) != 0) fail(known_fault, 0, Awaited::nothing);
     return ok_;
   }
 
@@ -373,6 +381,7 @@ class Exchange {
   [[nodiscard]] UB_DEVICE unsigned parity() const { return stamp_ & 1; }
   [[nodiscard]] UB_DEVICE Control& own() const { return *team().own; }
   [[nodiscard]] UB_DEVICE Control& shared() const { return *team().shared; }
+  [[nodiscard]] UB_DEVICE Board& board() const { return team().board_of(block_.index()); }
 
   Block& block_;
   const Call& call_;

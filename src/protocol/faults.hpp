@@ -42,7 +42,7 @@ UB_DEVICE void relay_mailbox(const Team& team, Word now, Word sequence,
   }
   // In this order: a rank that aborts and then leaves is reported with its reason.
   if (load_acquire(&team.mailbox->has_request) != 0) {
-    store_release(&team.shared->error, Control::see_request);
+    store_release(&team.shared->error, Board::see_request);
   }
   UB_UNROLL
   for (int i = 0; i < words; ++i) store_release(&own.gone[i], gone[i]);
@@ -132,6 +132,13 @@ UB_DEVICE void describe_fault(const Call& call, Word sequence, ErrorCode code, i
 template <class Describe>
 UB_DEVICE void tell_every_rank(const Team& team, Describe describe) {
   Control& own = *team.own;
+  const Word state = load_relaxed(&own.error);
+  if (state == Board::alone) return;
+  if (state == Board::asleep) {
+    store_release(&team.mailbox->ran_asleep, 1);
+    if (load_acquire(&team.mailbox->traps) != 0) end_context();
+    return;
+  }
   if (load_relaxed(&own.claimed) != 0 || exchange_locally(&own.claimed, 1) != 0) {
     // The thread that claimed it is running, and waits for nothing.
     while (load_acquire(&own.published) == 0) back_off(1'000'000);
@@ -140,6 +147,7 @@ UB_DEVICE void tell_every_rank(const Team& team, Describe describe) {
 
   Fault* faults = team.shared->faults;
   Fault* fault = &faults[team.rank];
+  fence();  // The caller may have seen the error on a further board, which is written later.
   const Word error = load_acquire(&team.shared->error);
   if (error == 0) {
     describe(*fault);
@@ -149,7 +157,9 @@ UB_DEVICE void tell_every_rank(const Team& team, Describe describe) {
   UB_NO_UNROLL
   for (int peer = 0; peer < team.size; ++peer) {
     if (peer != team.rank) copy_fault(&team.controls[peer]->faults[team.rank], fault);
-    store_release(&team.controls[peer]->error, team.rank + 1);
+    UB_NO_UNROLL
+    for (unsigned board = 0; board <= team.last_board; ++board)
+      store_release(&team.controls[peer]->board(board).error, team.rank + 1);
   }
   store_release(&own.error, team.rank + 1);
   copy_fault(&team.mailbox->report, fault);

@@ -99,6 +99,7 @@ struct Mailbox {
   Word waiting[RankSet::word_count];
   Word has_report;
   Fault report;
+  Word ran_asleep;  ///< A graph has replayed a call while its communicator was asleep.
 };
 
 /// The words of a Control that each block reads, or adds to, as it starts.
@@ -113,16 +114,33 @@ inline constexpr int refusals = 2;
 inline constexpr int total = 3;
 }  // namespace entry
 
-/// The start of a rank's workspace. Peers write `error` and all from `headers` on, and
-/// the owner polls them. Nothing is ever read-modify-written across ranks.
-struct Control {
-  alignas(128) Word entry[entry::total];
-
-  /// 0, or 1 + a rank whose entry in `faults` is complete, or `see_request`. Never cleared.
+/// What peers write for all of a rank's blocks to read.
+struct Board {
+  /// 0, or 1 + a rank whose entry in `faults` is complete, or one of these three. No kernel clears
+  /// it.
   alignas(128) Word error;
   static constexpr Word see_request = ~Word{0};
-  /// As they end, the blocks of a call's last kernel together add one step of `counter` to it.
+  /// The communicator has no scratch memory, so a call ends at once, and touches no peer.
+  static constexpr Word asleep = see_request - 1;
+  static constexpr Word alone = see_request - 2;  ///< The same, and that is no error.
+  /// As they end, the blocks of a call's last kernel together add one step of `counter` to it. Only
+  /// this rank writes it, and it is here to be loaded together with `error`.
   Word ended;
+
+  alignas(128) Packet headers[2][max_node_ranks][header_packets];  ///< By parity and sender.
+};
+
+/// Loads of one line across PCIe take turns, at over a microsecond each. So under the mapping
+/// `pinned`, up to so many blocks have a Board each.
+inline constexpr int max_boards = 16;
+
+/// The start of a rank's workspace. Peers write the Boards and all from `arrivals` on, and the
+/// owner polls them. Nothing is ever read-modify-written across ranks.
+struct Control : Board {
+  Board further_boards[max_boards - 1];
+
+  alignas(128) Word entry[entry::total];
+  Word first_since_recovery;  ///< The number of that call. Earlier ones may have failed halfway.
 
   // Among this rank's own threads.
   alignas(128) Word claimed;  ///< One of them is telling everybody of the fault...
@@ -134,18 +152,22 @@ struct Control {
   Word running_nanoseconds;
   Word barriers[max_grid];  ///< How many barriers each block has counted, over all calls.
 
-  alignas(128) Packet headers[2][max_node_ranks][header_packets];  ///< By parity and sender.
-  Word arrivals[max_grid][max_node_ranks];  ///< Each peer's count of barriers, by block.
+  alignas(
+      128) Word arrivals[max_grid][max_node_ranks];  ///< Each peer's count of barriers, by block.
   /// By parity, the latest call for which each peer's block has been resident.
   Word residency[2][max_grid][max_node_ranks];
   Fault faults[max_node_ranks];  ///< By sender, and written once.
+
+  [[nodiscard]] UB_HOST_DEVICE Board& board(unsigned number) {
+    return *reinterpret_cast<Board*>(reinterpret_cast<std::byte*>(this) + number * sizeof(Board));
+  }
 };
 
 inline constexpr int sequence_shift = 10;
 static_assert(max_grid < (1 << sequence_shift));
 static_assert(field::total <= header_packets);
 static_assert(NearRanks::word_count == 1, "a mask of a node's ranks has 32 bits");
-static_assert(offsetof(Control, ended) == offsetof(Control, error) + sizeof(Word));  // One Vector.
+static_assert(offsetof(Board, ended) == offsetof(Board, error) + sizeof(Word));  // One Vector.
 
 /// A communicator's ranks on this node, by local index, as its kernels see them. Each workspace is
 /// a Control, then the packets by parity and sender, then the staging area. A rank's blocks use its
@@ -153,6 +175,7 @@ static_assert(offsetof(Control, ended) == offsetof(Control, error) + sizeof(Word
 struct Team {
   int rank;
   int size;
+  std::uint32_t last_board;  ///< 0, or `max_boards - 1`. It is a mask too.
   std::uint32_t stamp_mask;
   std::uint32_t packets_per_sender;  ///< A power of two.
   /// For the words that only this rank's threads change, which they do with atomic operations.
@@ -181,6 +204,10 @@ struct Team {
   [[nodiscard]] UB_HOST_DEVICE const SegmentTable::Entry& segment(Word row, int owner) const {
     static_assert(max_node_ranks <= 16);
     return segments->entries[row][columns >> 4 * owner & 15];
+  }
+  /// The one that a block of this rank reads.
+  [[nodiscard]] UB_HOST_DEVICE Board& board_of(int block) const {
+    return shared->board(block & last_board);
   }
   /// The peers in rank order, from 0 on.
   [[nodiscard]] UB_HOST_DEVICE int nth_peer(int number) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 
@@ -22,15 +23,35 @@ struct PortShape {
   std::uint32_t fifo_slot_bytes;
 };
 
+/// The Rings of a communicator, by Purpose. Graphs hold their addresses, so they may outlive a
+/// Port.
+struct PortMemory {
+  PortMemory(const Nodes& nodes, MemoryDriver& driver, const PortShape& shape)
+      : rings{
+            Rings{
+                nullptr, shape.channels, static_cast<int>(nodes.counterparts(nodes.rank()).size()),
+                static_cast<std::uint32_t>(ring_slot_bytes / shrinkage_among(nodes.world_size()))},
+            Rings{nullptr, shape.fifo_channels, static_cast<int>(nodes.far().size()),
+                  shape.fifo_slot_bytes}},
+        memory(driver.create_pinned(rings[0].size() + rings[1].size())) {
+    rings[0].base = memory->data();
+    rings[1].base = memory->data() + rings[0].size();
+  }
+
+  [[nodiscard]] const Rings& of(Purpose purpose) const {
+    return rings[static_cast<std::size_t>(purpose)];
+  }
+
+  std::array<Rings, purposes> rings;
+  MemoryPointer memory;
+};
+
 /// Carries the messages of one communicator's Rings. Dropping it waits for nobody: what was posted
 /// is still delivered.
 class Port {
  public:
   virtual ~Port() = default;
 
-  [[nodiscard]] virtual const Rings& rings(Purpose purpose) const = 0;
-  /// Of its memory.
-  [[nodiscard]] virtual std::size_t size() const = 0;
   /// Whether a rank has dropped its port, and all that it sent has been counted.
   [[nodiscard]] virtual bool has_closed(int rank) const = 0;
   /// The ranks that hear of this port's closing, since it has a connection to them or needs one.
@@ -40,6 +61,8 @@ class Port {
   virtual bool serve() noexcept = 0;
   /// Serves until what has been posted has left, or a short while.
   virtual void drain() noexcept = 0;
+  /// Cuts its connections, and drops what is on its way. It never touches its memory again.
+  virtual void stop() noexcept = 0;
 };
 
 /// Who serves a port while a call runs.
@@ -50,8 +73,8 @@ enum class Server { caller, progress_thread };
 class Fabric : public FarLinks {
  public:
   /// Collective over `group`, whose ranks are on `nodes`.
-  virtual std::shared_ptr<Port> open_port(Group& group, const Nodes& nodes, MemoryDriver& driver,
-                                          const PortShape& shape, Server server) = 0;
+  virtual std::shared_ptr<Port> open_port(Group& group, const Nodes& nodes,
+                                          const PortMemory& memory, Server server) = 0;
   /// The library, and its transports to the other nodes.
   [[nodiscard]] virtual std::string describe() const = 0;
 };

@@ -35,10 +35,20 @@ enum class Unmappable { fails, is_null };
 SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t bytes,
                         Unmappable unmappable = Unmappable::fails);
 
-/// The same in host memory, which every rank pins for its GPU. A rank's own is on `numa_node`, if
-/// that can be.
+/// Puts what the peers have now behind the addresses at which they were mapped. This rank's own
+/// `memory` is committed already, and a peer's that is null gets new addresses. Collective.
+void remap_by_ipc(const MappingSite& site, PeerLinks& links, SharedMemory& memory,
+                  const std::function<void(Memory&, const FileDescriptor&)>& import_into);
+
+/// `map_by_ipc` in host memory, which every rank pins for its GPU. A rank's own is on `numa_node`,
+/// if that can be.
 SharedMemory map_pinned(const MappingSite& site, PeerLinks& links, std::size_t bytes,
                         int numa_node);
+
+/// For memory of `map_pinned`: gives this rank's own a new backing, and then maps the peers'.
+void commit_pinned(const Driver& driver, Memory& own);
+void remap_pinned(const MappingSite& site, PeerLinks& links, SharedMemory& memory,
+                  const Driver& driver);
 
 /// Proves with real stores and loads that every rank reaches the memory of its node's others.
 /// Collective. It overwrites the first `probe_bytes`.

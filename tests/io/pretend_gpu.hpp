@@ -64,7 +64,7 @@ class PretendGpu final : public detail::StreamDriver,
                                       std::size_t /*bytes*/) override {
     unused();
   }
-  void adopt_shared(const detail::Memory& /*memory*/) override { unused(); }
+  void adopt_shared(detail::Memory& /*memory*/) override { unused(); }
   detail::MemoryPointer create_private(std::size_t /*bytes*/) override { unused(); }
   detail::MemoryPointer create_mailbox() override { unused(); }
   void write(void* /*to*/, std::span<const std::byte> /*from*/) override { unused(); }

@@ -80,8 +80,9 @@ TEST(UcxSignals, NoThreadOfTheNetworkTakesThem) {
       detail::Group group(rank.bootstrap(), 30s);
       const detail::Nodes nodes(std::array{0, 1}, rank.index());
       const auto fabric = detail::open_ucx(group, nodes);
-      const auto port = fabric->open_port(group, nodes, *detail::host_driver().memory, {1, 1, 256},
-                                          detail::Server::caller);
+      const auto port =
+          fabric->open_port(group, nodes, {nodes, *detail::host_driver().memory, {1, 1, 256}},
+                            detail::Server::caller);
       EXPECT_FALSE(blocks("/proc/thread-self", SIGTERM));
       EXPECT_GE(threads().size(), own.size() + 3);  // Two progress threads, and UCX's.
       for (const auto& thread : threads()) {

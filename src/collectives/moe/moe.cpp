@@ -124,7 +124,7 @@ std::string ExpertErrors::explain(const Signature& signature,
                                   std::span<const Word, field::signature> details) {
   if (details[0] != static_cast<Word>(ExpertFault::unknown_expert)) {
     return "its routing does not come from a dispatch of this rank and communicator, with this "
-           "layout and number of tokens";
+           "layout and number of tokens, and since any recovery";
   }
   return fmt::format("its token {} has the expert id {}, which is not from -1 to {}", details[1],
                      static_cast<std::int64_t>(details[2]), member_of_layout(signature, 1) - 1);

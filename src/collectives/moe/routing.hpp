@@ -134,7 +134,9 @@ UB_DEVICE void learn_tokens(const Block& block, const DispatchCall& call, Exchan
 }
 
 [[nodiscard]] UB_DEVICE bool has_own_routing(const ExpertCall& call, int rank) {
-  return call.routing->identity == call.identity && call.routing->tokens_of()[rank] == call.tokens;
+  const Word first = load_relaxed(&call.team.own->first_since_recovery);
+  return call.routing->identity == call.identity && call.routing->dispatch >= first &&
+         call.routing->tokens_of()[rank] == call.tokens;
 }
 
 /// Within a node, a combine's note is the number of its dispatch. A routing that is of none gets a

@@ -52,6 +52,10 @@ struct CudaApi {
 /// Throws where there is no driver.
 const CudaApi& cuda_api();
 
+inline CUdeviceptr device_address(const void* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
 /// Whether the handle names a default stream of the current context, whichever that is.
 inline bool is_default_stream(cudaStream_t stream) noexcept {
   return stream == nullptr || stream == cudaStreamLegacy || stream == cudaStreamPerThread;

@@ -168,7 +168,8 @@ Driver cuda_driver(int ordinal) {
   CudaContext& context = CudaContext::of(ordinal);
   return {cuda_memory_driver(context), cuda_stream_driver(context),
           cuda_queue_driver(context),  ordinal,
-          cuda_ipc_driver(context),    numa_node_of(ordinal)};
+          cuda_ipc_driver(context),    numa_node_of(ordinal),
+          cuda_backing_driver(context)};
 }
 
 }  // namespace ub::detail

@@ -88,6 +88,7 @@ cudaEvent_t make_event();
 FileDescriptor descriptor_of(CUmemGenericAllocationHandle handle);
 
 std::shared_ptr<MemoryDriver> cuda_memory_driver(CudaContext& context);
+std::shared_ptr<BackingDriver> cuda_backing_driver(CudaContext& context);
 std::shared_ptr<StreamDriver> cuda_stream_driver(CudaContext& context);
 std::shared_ptr<QueueDriver> cuda_queue_driver(CudaContext& context);
 std::shared_ptr<IpcDriver> cuda_ipc_driver(CudaContext& context);

@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -12,14 +11,13 @@
 #include "device/cuda/context.hpp"
 #include "device/cuda/pinning.hpp"
 #include "device/cuda/reaper.hpp"
+#include "device/cuda/virtual_memory.hpp"
 #include "device/cuda/words.hpp"
 
 namespace ub::detail {
 namespace {
 
 using Scope = CudaContext::Scope;
-
-CUdeviceptr device_address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
 bool is_capturing(Stream stream) {
   cudaStreamCaptureStatus status{};
@@ -33,38 +31,6 @@ bool host_can_read(const void* pointer) {
   const iovec from{const_cast<void*>(pointer), 1};
   return ::process_vm_readv(::getpid(), &to, 1, &from, 1, 0) == 1;
 }
-
-/// Physical memory and its mapping.
-class VirtualMemory final : public Memory {
- public:
-  VirtualMemory(CudaContext& context, CUmemGenericAllocationHandle handle)
-      : context_(context), handle_(handle) {}
-  VirtualMemory(const VirtualMemory&) = delete;
-  VirtualMemory& operator=(const VirtualMemory&) = delete;
-
-  ~VirtualMemory() override {
-    const Scope scope(context_);
-    if (is_mapped_) cuda_api().unmap(device_address(data()), size());
-    if (data() != nullptr) cuda_api().free_addresses(device_address(data()), size());
-    cuda_api().release(handle_);
-  }
-
-  void map(std::size_t bytes) {
-    CUdeviceptr address = 0;
-    check_cuda(cuda_api().reserve_addresses(&address, bytes, 0, 0, 0), "reserving addresses");
-    set_bytes(reinterpret_cast<void*>(address), bytes);
-    check_cuda(cuda_api().map(address, bytes, 0, handle_, 0), "mapping " + format_size(bytes));
-    is_mapped_ = true;
-  }
-
-  [[nodiscard]] CUmemGenericAllocationHandle handle() const { return handle_; }
-  [[nodiscard]] const CudaContext& context() const { return context_; }
-
- private:
-  CudaContext& context_;
-  CUmemGenericAllocationHandle handle_;
-  bool is_mapped_ = false;
-};
 
 /// From the stream-ordered allocator, since cudaFree waits for the whole device.
 class PrivateMemory final : public Memory {
@@ -95,25 +61,7 @@ class CudaMemoryDriver final : public MemoryDriver {
         reads_pageable_(context.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0) {}
 
   MemoryPointer create_shared(std::size_t bytes) override {
-    const Scope scope(context_);
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    properties.location = location();
-    std::size_t page = 0;
-    check_cuda(cuda_api().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
-               "cuMemGetAllocationGranularity");
-    bytes = round_up(bytes, page);
-
-    CUmemGenericAllocationHandle handle = 0;
-    CUresult result = cuda_api().create(&handle, bytes, &properties, 0);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-      Reaper::instance().catch_up();
-      result = cuda_api().create(&handle, bytes, &properties, 0);
-    }
-    check_cuda(result,
-               fmt::format("committing {} on GPU {}", format_size(bytes), context_.ordinal()));
-    return map(handle, bytes);
+    return map(Backing::create(context_, round_up(bytes, page_bytes(context_))));
   }
 
   FileDescriptor export_shared(const Memory& memory) override {
@@ -122,19 +70,11 @@ class CudaMemoryDriver final : public MemoryDriver {
   }
 
   MemoryPointer import_shared(const FileDescriptor& descriptor, std::size_t bytes) override {
-    const Scope scope(context_);
-    CUmemGenericAllocationHandle handle = 0;
-    check_cuda(
-        cuda_api().import_handle(&handle, reinterpret_cast<void*>(std::intptr_t{descriptor.get()}),
-                                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
-        "importing a peer's memory");
-    return map(handle, bytes);
+    return map(Backing::import(context_, descriptor, bytes));
   }
 
-  void adopt_shared(const Memory& memory) override {
-    if (&dynamic_cast<const VirtualMemory&>(memory).context() == &context_) return;
-    const Scope scope(context_);
-    grant_access(memory);
+  void adopt_shared(Memory& memory) override {
+    dynamic_cast<VirtualMemory&>(memory).grant_access(context_);
   }
 
   MemoryPointer create_private(std::size_t bytes) override {
@@ -142,6 +82,11 @@ class CudaMemoryDriver final : public MemoryDriver {
     MemoryPointer memory = reaped(std::make_shared<PrivateMemory>(context_, bytes));
     finish(cudaSuccess, "allocating memory");
     return memory;
+  }
+
+  MemoryPointer create_table(std::size_t bytes) override {
+    const MemoryPointer table = take_table(context_, bytes);
+    return table ? table : create_private(bytes);
   }
 
   MemoryPointer create_mailbox() override {
@@ -242,24 +187,10 @@ class CudaMemoryDriver final : public MemoryDriver {
     return attributes;
   }
 
-  [[nodiscard]] CUmemLocation location() const {
-    CUmemLocation location{};
-    location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    location.id = context_.ordinal();
-    return location;
-  }
-
-  MemoryPointer map(CUmemGenericAllocationHandle handle, std::size_t bytes) {
-    auto memory = std::make_shared<VirtualMemory>(context_, handle);
-    memory->map(bytes);
-    grant_access(*memory);
+  MemoryPointer map(std::shared_ptr<Backing> backing) {
+    auto memory = std::make_shared<VirtualMemory>(context_, backing->size());
+    memory->map(std::move(backing));
     return reaped(std::move(memory));
-  }
-
-  void grant_access(const Memory& memory) {
-    const CUmemAccessDesc access{location(), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check_cuda(cuda_api().set_access(device_address(memory.data()), memory.size(), &access, 1),
-               fmt::format("giving GPU {} access to the memory", context_.ordinal()));
   }
 
   /// Gives the mailbox in which the kernel left the words.
@@ -284,14 +215,6 @@ class CudaMemoryDriver final : public MemoryDriver {
 };
 
 }  // namespace
-
-FileDescriptor descriptor_of(CUmemGenericAllocationHandle handle) {
-  int number = -1;
-  check_cuda(cuda_api().export_handle(&number, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
-             "exporting memory");
-  ::fcntl(number, F_SETFD, FD_CLOEXEC);
-  return FileDescriptor(number);
-}
 
 std::shared_ptr<MemoryDriver> cuda_memory_driver(CudaContext& context) {
   return std::make_shared<CudaMemoryDriver>(context);

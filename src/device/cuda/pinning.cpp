@@ -25,6 +25,19 @@ struct Pins {
 
 }  // namespace
 
+void pin(const Memory& memory) {
+  check_cuda(cudaHostRegister(memory.data(), memory.size(),
+                              cudaHostRegisterMapped | cudaHostRegisterPortable),
+             fmt::format("pinning {} of host memory", format_size(memory.size())));
+}
+
+void unpin(const Memory& memory) {
+  const cudaError_t result = cudaHostUnregister(memory.data());
+  if (result != cudaErrorHostMemoryNotRegistered)
+    return check_cuda(result, "unpinning host memory");
+  cudaGetLastError();  // An earlier attempt to pin it again has failed.
+}
+
 // Unpinning can wait for the whole device. So dropping a handle does nothing, and the next set-up
 // that pins memory first lets go of what has no handle any more.
 MemoryPointer pinned(CudaContext& context, const MemoryPointer& memory) {
@@ -33,14 +46,10 @@ MemoryPointer pinned(CudaContext& context, const MemoryPointer& memory) {
   const CudaContext::Scope scope(context);
   std::erase_if(pins.by_address, [&](const auto& entry) {
     if (entry.first == memory->data() || !entry.second.handle.expired()) return false;
-    check_cuda(cudaHostUnregister(entry.second.memory->data()), "unpinning host memory");
+    unpin(*entry.second.memory);
     return true;
   });
-  if (!pins.by_address.contains(memory->data())) {
-    check_cuda(cudaHostRegister(memory->data(), memory->size(),
-                                cudaHostRegisterMapped | cudaHostRegisterPortable),
-               fmt::format("pinning {} of host memory", format_size(memory->size())));
-  }
+  if (!pins.by_address.contains(memory->data())) pin(*memory);
   Pins::Entry& entry = pins.by_address[memory->data()];
   MemoryPointer handle = entry.handle.lock();
   if (!handle) handle = MemoryPointer(memory.get(), [](Memory* /*memory*/) {});

@@ -4,6 +4,10 @@
 
 namespace ub::detail {
 
+/// In the current context. The second may wait for the device.
+void pin(const Memory& memory);
+void unpin(const Memory& memory);
+
 /// See MemoryDriver::pin.
 MemoryPointer pinned(CudaContext& context, const MemoryPointer& memory);
 

@@ -26,7 +26,7 @@ struct BlockScratch {
   /// Where the present round starts in each rank's buffers, and whether they are staged.
   alignas(16) std::byte* buffers[slot::total][max_node_ranks];
   bool is_staged[slot::total][max_node_ranks];
-  Vector state;  ///< `Control::error` and `Control::ended`, as the call began.
+  Vector state;  ///< `Board::error` and `Board::ended`, as the call began.
   /// What the block found in `Control::entry`, less its own call's part of `starting`.
   Word entry[entry::total];
   /// In two shots: this rank's input as the block found it on entry, and whether the header that

@@ -310,7 +310,7 @@ class Fifos {
       if (chunks == 0) return;
       fence_and_store(fifo.own_count, fifo.count += chunks);
       // Rule 6: a sender may have given up while this block read its buffer.
-      if (load_relaxed(&call_.team.shared->error) == 0) return flow.advance(end);
+      if (load_relaxed(&call_.team.board_of(block_.index()).error) == 0) return flow.advance(end);
       give_up(call_, sequence_, known_fault, 0, Awaited::nothing);
       has_failed = true;
     });

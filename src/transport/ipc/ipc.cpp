@@ -39,10 +39,20 @@ class Noticeboard {
   std::map<std::uint64_t, std::weak_ptr<Memory>> posted_;
 };
 
-/// There is no descriptor for a peer of this process.
+using ImportInto = std::function<void(Memory&, const FileDescriptor&)>;
+
+/// There is no descriptor for a peer of this process. `place` is where it was mapped before, if
+/// anywhere.
 MemoryPointer map_offer(const MappingSite& site, int peer, const Offer& offer,
-                        const FileDescriptor& descriptor) {
+                        const FileDescriptor& descriptor, const MemoryPointer& place,
+                        const ImportInto& import_into) {
+  if (place && place->size() != offer.bytes) {
+    fail(ErrorCode::unsupported, "rank {} has {} bytes where it had {}", peer, offer.bytes,
+         place->size());
+  }
   try {
+    if (place && descriptor) import_into(*place, descriptor);
+    if (place) return place;  // A rank of this process has changed the backing itself.
     if (descriptor) return site.driver.import_shared(descriptor, offer.bytes);
     MemoryPointer theirs = Noticeboard::instance().find(offer.id);
     if (!theirs) fail(ErrorCode::peer_lost, "rank {} has given up", peer);
@@ -56,17 +66,15 @@ MemoryPointer map_offer(const MappingSite& site, int peer, const Offer& offer,
   }
 }
 
-}  // namespace
-
-SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t bytes,
-                        Unmappable unmappable) {
+/// This rank creates `bytes`, unless it has its part of `memory` already.
+void exchange(const MappingSite& site, PeerLinks& links, SharedMemory& memory, std::size_t bytes,
+              Unmappable unmappable, const ImportInto& import_into) {
   Group& group = site.group;
   MemoryDriver& driver = site.driver;
   const Nodes& nodes = site.nodes;
-  SharedMemory memory(nodes.near().size());
   MemoryPointer& mine = memory[nodes.local_index_of(group.rank())];
   const auto offers = group.gather("creating memory", [&] {
-    mine = driver.create_shared(std::max(bytes, probe_bytes));
+    if (!mine) mine = driver.create_shared(std::max(bytes, probe_bytes));
     const Offer offer{process_identity(), random_word(), mine->size(), FixedText<64>(site.device)};
     Noticeboard::instance().post(offer.id, mine);
     return offer;
@@ -74,9 +82,12 @@ SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t b
   const std::uint64_t topic = offers.front().id;
   const auto is_elsewhere = [&](int peer) { return offers[peer].process != process_identity(); };
   const auto map_peer = [&](int peer) {
-    if (!is_elsewhere(peer)) return map_offer(site, peer, offers[peer], {});
-    return map_offer(site, peer, offers[peer],
-                     links.receive_descriptor(group.world_rank(peer), topic, group.timeout()));
+    const FileDescriptor descriptor =
+        is_elsewhere(peer)
+            ? links.receive_descriptor(group.world_rank(peer), topic, group.timeout())
+            : FileDescriptor();
+    return map_offer(site, peer, offers[peer], descriptor, memory[nodes.local_index_of(peer)],
+                     import_into);
   };
   const auto try_peer = [&](int peer) -> MemoryPointer {
     try {
@@ -105,7 +116,20 @@ SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t b
     links.discard_descriptors(topic);
     throw;
   }
+}
+
+}  // namespace
+
+SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t bytes,
+                        Unmappable unmappable) {
+  SharedMemory memory(site.nodes.near().size());
+  exchange(site, links, memory, bytes, unmappable, {});
   return memory;
+}
+
+void remap_by_ipc(const MappingSite& site, PeerLinks& links, SharedMemory& memory,
+                  const ImportInto& import_into) {
+  exchange(site, links, memory, 0, Unmappable::fails, import_into);
 }
 
 }  // namespace ub::detail

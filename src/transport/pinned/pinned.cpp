@@ -19,4 +19,19 @@ SharedMemory map_pinned(const MappingSite& site, PeerLinks& links, std::size_t b
   return memory;
 }
 
+void commit_pinned(const Driver& driver, Memory& own) {
+  const PreferredNumaNode near_the_gpu(driver.numa_node);
+  driver.backing->while_unpinned(own, [&] { host_driver().backing->commit(own); });
+}
+
+void remap_pinned(const MappingSite& site, PeerLinks& links, SharedMemory& memory,
+                  const Driver& driver) {
+  const Driver host = host_driver();
+  remap_by_ipc({site.group, site.nodes, *host.memory, "the host"}, links, memory,
+               [&](Memory& place, const FileDescriptor& descriptor) {
+                 driver.backing->while_unpinned(
+                     place, [&] { host.backing->import_into(place, descriptor); });
+               });
+}
+
 }  // namespace ub::detail

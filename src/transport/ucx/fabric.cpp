@@ -69,19 +69,24 @@ class UcxFabric final : public Fabric {
     });
   }
 
-  std::shared_ptr<Port> open_port(Group& group, const Nodes& nodes, MemoryDriver& driver,
-                                  const PortShape& shape, Server server) override {
+  std::shared_ptr<Port> open_port(Group& group, const Nodes& nodes, const PortMemory& memory,
+                                  Server server) override {
     std::shared_ptr<UcxPort> port;
     const auto addresses = group.gather_bytes("registering its network scratch", [&] {
-      port = std::make_shared<UcxPort>(context_, nodes, driver, shape, server);
+      port = std::make_shared<UcxPort>(context_, nodes, memory, server);
       return port->address();
     });
     group.agree("connecting to its counterparts", [&] { port->connect(addresses); });
     std::shared_ptr<Port> handle;
-    group.agree("reaching its counterparts", [&] {
-      handle = thread_->adopt(port);
-      await_all(group, *notices_, [&] { return port->first_unready(); });
-    });
+    try {
+      group.agree("reaching its counterparts", [&] {
+        handle = thread_->adopt(port);
+        await_all(group, *notices_, [&] { return port->first_unready(); });
+      });
+    } catch (...) {
+      port->stop();  // The next attempt may use the same memory.
+      throw;
+    }
     return handle;
   }
 

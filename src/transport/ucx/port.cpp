@@ -33,8 +33,6 @@ std::shared_ptr<ucp_mem> register_memory(const UcxContext& context, const Memory
 /// In a world of up to so many ranks, no call waits for a connection.
 constexpr int most_connected_early = 16;
 
-int count_of(const std::vector<int>& ranks) { return static_cast<int>(ranks.size()); }
-
 }  // namespace
 
 Word UcxPort::Queue::posted() const {
@@ -45,21 +43,14 @@ Word UcxPort::Queue::consumed() const {
   return std::atomic_ref(doorbell().consumed[link]).load(std::memory_order_acquire);
 }
 
-UcxPort::UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver,
-                 const PortShape& shape, Server server)
+UcxPort::UcxPort(UcxContext context, const Nodes& nodes, PortMemory memory, Server server)
     : server_(server),
       rank_(static_cast<std::uint16_t>(nodes.rank())),
       context_(std::move(context)),
-      rings_{
-          Rings{nullptr, shape.channels, count_of(nodes.counterparts(rank_)),
-                static_cast<std::uint32_t>(ring_slot_bytes / shrinkage_among(nodes.world_size()))},
-          Rings{nullptr, shape.fifo_channels, count_of(nodes.far()), shape.fifo_slot_bytes}},
-      memory_(driver.create_pinned(rings_[0].size() + rings_[1].size())),
-      registration_(register_memory(context_, *memory_)),
+      memory_(std::move(memory)),
+      registration_(register_memory(context_, *memory_.memory)),
       closed_(nodes.world_size()),
       worker_(context_, nodes) {
-  rings_[0].base = memory_->data();
-  rings_[1].base = memory_->data() + rings_[0].size();
   for (const int rank : nodes.far())
     peers_.push_back({rank, nodes.world_size() <= most_connected_early});
   for (const int rank : nodes.counterparts(rank_)) find_peer(rank)->is_contact = true;
@@ -70,7 +61,7 @@ UcxPort::UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver,
 }
 
 void UcxPort::add_queues(Purpose purpose, const std::vector<int>& ranks) {
-  const Rings& own = rings(purpose);
+  const Rings& own = memory_.of(purpose);
   for (int channel = 0; channel < own.channels; ++channel) own.doorbell(channel) = {};
   for (int link = 0; link < own.links; ++link) {
     Peer* peer = find_peer(ranks[link]);
@@ -172,7 +163,7 @@ void UcxPort::receive(std::span<const std::byte> message) {
   if (label.kind == Kind::receipt) peer->has_receipt = true;
   if (label.kind != Kind::data && label.kind != Kind::credit) return;
 
-  const Rings& own = rings_[label.purpose];
+  const Rings& own = memory_.rings[label.purpose];
   const auto first = peer->first_queues[label.purpose];
   if (!first || std::cmp_greater_equal(label.channel, own.channels) ||
       message.size() > own.slot_bytes)
@@ -246,6 +237,15 @@ void UcxPort::drain() noexcept {
   for (const auto end = stopwatch.elapsed() + 20ms; has_unsent() && stopwatch.elapsed() < end;) {
     if (!work()) std::this_thread::yield();
   }
+}
+
+// With no peers and no queues, nothing is left that could send, receive or wait.
+void UcxPort::stop() noexcept {
+  const std::scoped_lock lock(mutex_);
+  const std::vector<Peer> peers = std::exchange(peers_, {});  // UCX may be sending from these.
+  worker_.disconnect();
+  transfers_.clear();
+  queues_.clear();
 }
 // NOLINTEND(bugprone-exception-escape)
 

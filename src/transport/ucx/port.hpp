@@ -21,8 +21,7 @@ namespace ub::detail {
 /// It has a worker of its own, so that nothing can reach its memory once it is gone. Thread-safe.
 class UcxPort final : public Port {
  public:
-  UcxPort(UcxContext context, const Nodes& nodes, MemoryDriver& driver, const PortShape& shape,
-          Server server);
+  UcxPort(UcxContext context, const Nodes& nodes, PortMemory memory, Server server);
   UcxPort(const UcxPort&) = delete;
   UcxPort& operator=(const UcxPort&) = delete;
   ~UcxPort() override { worker_.disconnect(); }
@@ -34,14 +33,11 @@ class UcxPort final : public Port {
   /// will be.
   std::optional<int> first_unready();
 
-  [[nodiscard]] const Rings& rings(Purpose purpose) const override {
-    return rings_[static_cast<std::size_t>(purpose)];
-  }
-  [[nodiscard]] std::size_t size() const override { return memory_->size(); }
   [[nodiscard]] bool has_closed(int rank) const override { return closed_[rank]; }
   [[nodiscard]] RankSet contacts() override;
   bool serve() noexcept override;
   void drain() noexcept override;
+  void stop() noexcept override;
 
   // For the progress thread.
   [[nodiscard]] Server server() const { return server_; }
@@ -129,8 +125,7 @@ class UcxPort final : public Port {
   Server server_;
   std::uint16_t rank_;
   UcxContext context_;
-  std::array<Rings, purposes> rings_;
-  MemoryPointer memory_;
+  PortMemory memory_;
   std::shared_ptr<ucp_mem> registration_;
   std::atomic<bool> was_served_ = false;
   std::vector<std::atomic<bool>> closed_;  ///< By rank.

@@ -1,0 +1,128 @@
+#include "manager/pause.hpp"
+
+#include <algorithm>
+
+#include "manager/manager_core.hpp"
+
+namespace ub::detail {
+
+using Outline = ScratchOwner::Outline;
+
+void Pause::interrupt(std::string_view reason) const {
+  for (const auto& owner : owners_) owner->interrupt(reason);
+}
+
+void Pause::hold_calls() {
+  while (holds_.size() < owners_.size()) holds_.push_back(owners_[holds_.size()]->hold_calls());
+  manager_.driver().backing->await_device();
+}
+
+std::vector<Pause::Known> Pause::gather_owners(Group& group, std::string_view step,
+                                               const std::function<void()>& first) {
+  const auto lists = group.gather_bytes(step, [&] {
+    first();
+    std::vector<Outline> outlines;
+    outlines.reserve(owners_.size());
+    for (const auto& owner : owners_) outlines.push_back(owner->outline());
+    return encode_records(outlines);
+  });
+  std::vector<Known> all;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    for (std::size_t place = 0; const Outline& one : decode_records<Outline>(lists[rank])) {
+      auto known = std::ranges::find(all, one.id, [](const Known& old) { return old.outline.id; });
+      if (known == all.end())
+        known = all.insert(known, {{one.id, one.shape, one.members}, {}, nullptr});
+      Outline& joint = known->outline;
+      if (one.shape != joint.shape) {
+        throw Error(ErrorCode::mismatch,
+                    fmt::format("ranks {} and {} have made a communicator with different options",
+                                known->holders.lowest(), rank),
+                    rank);
+      }
+      joint.needs_every_member |= one.needs_every_member;
+      joint.next_call = std::max(joint.next_call, one.next_call);
+      joint.open_requests += one.open_requests;
+      joint.chunks_sent += one.chunks_sent;
+      joint.chunks_received += one.chunks_received;
+      known->holders.add(group.world_rank(rank));
+      if (rank == group.rank()) known->own = owners_[place++].get();
+    }
+  }
+  return all;
+}
+
+void Pause::drain(Group& group) {
+  group.agree("suspending", [&] {
+    manager_.check_usable();
+    manager_.wiring().check_can_rewire();
+    if (manager_.is_alone()) fail(ErrorCode::invalid_state, "it has not joined its group yet");
+  });
+  const auto all = gather_owners(group, "waiting for its calls", [&] {
+    hold_calls();
+    manager_.failure()->check();
+  });
+  for (const Known& known : all) {
+    const Outline& joint = known.outline;
+    if (joint.open_requests == 0 &&
+        (joint.chunks_sent == joint.chunks_received || !known.lacking().is_empty()))
+      continue;
+    fail(ErrorCode::invalid_state, "nothing was suspended, since {}",
+         joint.open_requests != 0 ? "a rank has a request that it has not waited for"
+                                  : "a message has been sent and not yet received");
+  }
+}
+
+void Pause::vacate(Whose whose) const {
+  for (const auto& owner : owners_) owner->vacate(whose);
+}
+
+void Pause::agree_on_owners(Group& group, const RankSet& newcomers) {
+  known_ = gather_owners(group, "listing its communicators", [&] {
+    hold_calls();
+    manager_.failure()->check();
+  });
+  for (const Known& known : known_) {
+    const RankSet lacking = known.lacking();
+    if (!known.outline.needs_every_member || lacking.is_empty() ||
+        !lacking.without(newcomers).is_empty())
+      continue;
+    throw Error(
+        ErrorCode::mismatch,
+        fmt::format("rank {} has not made a communicator that rank {} shares with it; a "
+                    "newcomer makes them all before it joins, from a blueprint that has them",
+                    lacking.lowest(), known.holders.lowest()),
+        lacking.lowest());
+  }
+}
+
+void Pause::commit() const {
+  for (const Known& known : known_) {
+    if (known.own != nullptr && known.lacking().is_empty()) known.own->commit();
+  }
+}
+
+void Pause::connect(Group& group, bool is_recovery) const {
+  for (const Known& known : known_) {
+    if (!known.lacking().is_empty()) continue;
+    // A step of all ranks, so that all hear of an error among the members.
+    group.agree("connecting a communicator", [&] {
+      if (known.own == nullptr) return;
+      Group members = manager_.group_of(known.own->roster());
+      known.own->connect(members, {known.outline.next_call, is_recovery});
+    });
+  }
+}
+
+void Pause::admit_calls() const {
+  for (const Known& known : known_) {
+    if (known.own == nullptr) continue;
+    if (known.lacking().is_empty()) {
+      known.own->admit_calls();
+    } else {
+      known.own->retire(known.lacking().lowest());
+      manager_.remove_scratch_owner(*known.own);
+    }
+  }
+}
+
+}  // namespace ub::detail
