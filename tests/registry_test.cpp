@@ -159,6 +159,28 @@ TEST_F(Registered, EachRankRegistersVirtualMemoryAloneAndPeersUnmapItAfterItsLas
   });
 }
 
+TEST_F(Registered, SleepAndRecoveryCloseEveryMappingAndRenewThoseOfMemoryThatIsStillThere) {
+  for (const bool is_virtual : {false, true}) {
+    ipc->is_virtual = is_virtual;
+    run([&](const Rank& rank, Owner& owner) {
+      const Registration registration =
+          is_virtual ? owner.manager.register_virtual_memory(owner.sum.input, 8)
+                     : owner.register_input();
+      rank.barrier();
+      owner.capture();
+      rank.barrier();
+      owner.manager.recover(rank.bootstrap());
+      EXPECT_FALSE(owner.replay_is_pushed());
+      owner.manager.suspend();
+      EXPECT_EQ(open_mappings(rank), 0);
+      if (rank.is_last()) ipc->allocate(room, owner.memory);
+      owner.manager.resume();
+      EXPECT_EQ(open_mappings(rank), (ranks - 1) * (ranks - 1));
+      EXPECT_EQ(owner.replay_is_pushed(), rank.index() == 1);  // It looks at the next rank.
+    });
+  }
+}
+
 TEST_F(Registered, VirtualMemoryThatOnePeerCannotMapStaysStaged) {
   ipc->is_virtual = true;
   ipc->refusals_left = 1;

@@ -74,9 +74,8 @@ void CommunicatorCore::save_progress() {
 
 ScratchOwner::Outline CommunicatorCore::outline() {
   save_progress();
-  const std::array<Word, 3> shape{static_cast<Word>(planner_.max_blocks),
-                                  static_cast<Word>(planner_.preference),
-                                  fifo_offset() + fifo_layout_->bytes()};
+  const std::array shape{planner_.max_blocks, static_cast<int>(planner_.preference),
+                         tuning_section_};
   Outline outline{.id = id_,
                   .shape = stable_hash(std::as_bytes(std::span(shape))),
                   .members = roster_.member_set(),

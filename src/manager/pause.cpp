@@ -104,11 +104,23 @@ void Pause::commit() const {
 void Pause::connect(Group& group, bool is_recovery) const {
   for (const Known& known : known_) {
     if (!known.lacking().is_empty()) continue;
-    // A step of all ranks, so that all hear of an error among the members.
-    group.agree("connecting a communicator", [&] {
-      if (known.own == nullptr) return;
+    // All ranks hear of an error among the members, and if they can, from the one that it names.
+    std::optional<Error> error;
+    const auto have_failed = group.gather("connecting a communicator", [&] {
+      if (known.own == nullptr) return 0;
       Group members = manager_.group_of(known.own->roster());
-      known.own->connect(members, {known.outline.next_call, is_recovery});
+      try {
+        known.own->connect(members, {known.outline.next_call, is_recovery});
+        return 0;
+      } catch (const Error& met) {
+        if (met.rank() == members.rank()) throw;
+        error = met;
+        return 1;
+      }
+    });
+    if (std::ranges::max(have_failed) == 0) continue;
+    group.agree("connecting a communicator", [&] {
+      if (error) throw Error(*error);
     });
   }
 }

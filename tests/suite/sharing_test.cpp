@@ -55,6 +55,23 @@ class Ring {
   int rounds_ = 0;
 };
 
+TEST_P(Pair, ASharedRegionOutlivesASleepAndARecoveryThatReplacesNoRank) {
+  if (!GetParam().maps_all_heaps()) GTEST_SKIP() << "it needs a pointer to every heap";
+  run_rewiring([](const Rank& rank) {
+    auto manager = rank.manager();
+    Ring ring(rank, manager);
+    ring.pass(3);
+    manager.suspend();
+    manager.resume();
+    ring.pass(2);
+    EXPECT_TRUE(ring.verify());
+    rank.barrier();
+    manager.recover(rank.bootstrap());
+    ring.pass(3);
+    EXPECT_TRUE(ring.verify());
+  });
+}
+
 TEST_P(AnyWorld, TheUsersOwnKernelReachesEveryPeerAndMeetsThemAtBarriers) {
   run_on_mapped_heaps([](const Rank& rank) {
     auto manager = rank.manager(rank.index() % 2 == 0 ? 1 << 20 : 0);

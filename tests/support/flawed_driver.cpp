@@ -68,7 +68,7 @@ class FlawedDriver final : public detail::MemoryDriver {
     return real_->import_shared(descriptor, bytes);
   }
   // Threads neither export nor import, so each of those flaws shows here.
-  void adopt_shared(const Memory& memory) override {
+  void adopt_shared(Memory& memory) override {
     fail_if(Flaw::share);
     fail_to_map();
     are_threads_ = true;
@@ -139,6 +139,46 @@ class FlawedDriver final : public detail::MemoryDriver {
   int self_tests_ = 0;
 };
 
+/// Its new memory holds old flags, and not zeros.
+class FlawedBackingDriver final : public detail::BackingDriver {
+ public:
+  FlawedBackingDriver(const detail::Driver& real, const Flaw& flaw)
+      : real_(real.backing), memory_(real.memory), flaw_(flaw) {}
+
+  void commit(Memory& memory) override {
+    use_one_up();
+    real_->commit(memory);
+    memory_->fill(memory.data(), 1, memory.size());
+  }
+  void import_into(Memory& memory, const FileDescriptor& descriptor) override {
+    use_one_up();
+    real_->import_into(memory, descriptor);
+  }
+  void while_unpinned(const Memory& memory, const std::function<void()>& change) override {
+    real_->while_unpinned(memory, [&] {
+      use_one_up();
+      change();
+    });
+  }
+
+  MemoryPointer reserve(std::size_t bytes) override { return real_->reserve(bytes); }
+  void vacate(Memory& memory, detail::Vacancy vacancy) override { real_->vacate(memory, vacancy); }
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    real_->copy(to, from, bytes);
+  }
+  void await_device() override { real_->await_device(); }
+
+ private:
+  void use_one_up() const {
+    if (flaw_ == Flaw::backing && backings_left-- == 0)
+      throw Error(ErrorCode::out_of_memory, "a planted failure");
+  }
+
+  std::shared_ptr<BackingDriver> real_;
+  std::shared_ptr<detail::MemoryDriver> memory_;
+  const Flaw& flaw_;
+};
+
 }  // namespace
 
 UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw,
@@ -151,6 +191,7 @@ UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw,
   if (rank.is_last()) {
     machine.open = [&](const detail::Placement& placement) {
       detail::Driver driver = detail::Machine().open(placement);
+      driver.backing = std::make_shared<FlawedBackingDriver>(driver, flaw);
       driver.memory = std::make_shared<FlawedDriver>(driver.memory, flaw);
       return driver;
     };

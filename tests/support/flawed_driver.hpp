@@ -21,6 +21,7 @@ enum class Flaw {
   late_clearing,
   stuck,
   dead,
+  backing,  ///< New memory behind old addresses is refused, once `backings_left` are used up.
   // The driver claims peer access, and copies work. But within a kernel...
   late_stores,     ///< ...stores to a peer show only once the kernel has ended,
   flags_overtake,  ///< ...or a flag shows before its data.
@@ -29,6 +30,8 @@ enum class Flaw {
 
 /// While this is set, a driver with the flaw `stuck` does not return from a write.
 inline std::atomic<bool> is_stuck = false;
+
+inline std::atomic<int> backings_left = 0;
 
 /// The log is off, and `mapping` replaces the world's.
 UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw,

@@ -36,6 +36,11 @@ class WorldTest : public testing::TestWithParam<World> {
     if (!GetParam().maps_all_heaps()) GTEST_SKIP() << "it needs a pointer to every heap";
     run(scenario);
   }
+  /// For what puts other memory behind the same addresses.
+  static void run_rewiring(const Scenario& scenario) {
+    if (GetParam().mapping == Mapping::nccl) GTEST_SKIP() << "NCCL owns the addresses";
+    run(scenario);
+  }
   static void run_on_one_node(const Scenario& scenario) {
     if (GetParam().spans_nodes()) GTEST_SKIP() << "it is about one node";
     run(scenario);
