@@ -13,10 +13,6 @@
 namespace ub::soak {
 namespace {
 
-void require(const testing::AssertionResult& result) {
-  if (!result) throw std::logic_error(std::string("a wrong result: ") + result.message());
-}
-
 /// How a rank makes its sends and receives.
 enum class Form { batch, one_wait, many_waits, blocking };
 
@@ -59,7 +55,12 @@ struct Ring {
 class Draw {
  public:
   Draw(Party& party, UserBuffersManager& manager, std::uint64_t seed, std::mt19937_64& own)
-      : rank_(party.rank), comm_(party.comm), manager_(manager), common_(seed), own_(own) {}
+      : rank_(party.rank),
+        comm_(party.comm),
+        is_light_(party.is_light),
+        manager_(manager),
+        common_(seed),
+        own_(own) {}
 
   Call any() {
     const std::uint64_t kind = common_() % 64;
@@ -84,7 +85,7 @@ class Draw {
   test::Message message() {
     const std::uint64_t rarity = common_() % 2048;
     std::size_t most = rarity < 64 ? 8192 : 128;
-    if (rarity == 0) most = (1 << 20) / rank_.size();
+    if (rarity == 0 && !is_light_) most = (1 << 20) / rank_.size();
     most >>= common_() % 4;
     const DataType type = one_of(detail::reducible_types);
     return {common_() % (1 + most), type, one_of(test::ops_of(type)), common_()};
@@ -111,10 +112,10 @@ class Draw {
   }
 
   Call norm() {
-    const std::size_t most_rows = common_() % 16 == 0 ? 200 : 10;
+    const std::size_t most_rows = common_() % 16 == 0 && !is_light_ ? 200 : 10;
     const std::size_t rows = common_() % most_rows;
     std::size_t hidden = common_() % 2 == 0 ? 1 + common_() % 100 : 128 * (1 + common_() % 3);
-    if (common_() % 64 == 0) hidden = 1024 << common_() % 4;
+    if (common_() % 64 == 0 && !is_light_) hidden = 1024 << common_() % 4;
     const DataType type = one_of(detail::float_types);
     test::NormTrial trial(rank_, manager_, test::NormCase::mixed(rows, hidden, type, common_()),
                           test::NormPlacing::mixed(rank_, own_() % 1024, own_() % 16));
@@ -178,7 +179,7 @@ class Draw {
   /// A dispatch and its combine. A replay has other ids, for as many tokens.
   Call experts() {
     test::ExpertStep step;
-    const std::uint64_t rarity = common_() % 32;
+    const std::uint64_t rarity = is_light_ ? 2 : common_() % 32;
     step.layout = {1 + common_() % (rarity == 0 ? 150 : 6), 1 + static_cast<int>(common_() % 20),
                    1 + static_cast<int>(common_() % 4)};
     step.hidden = 1 + common_() % (rarity == 1 ? 8192 : 64);
@@ -207,12 +208,17 @@ class Draw {
 
   const test::Rank& rank_;
   Communicator& comm_;
+  bool is_light_;
   UserBuffersManager& manager_;
   std::mt19937_64 common_;
   std::mt19937_64& own_;
 };
 
 }  // namespace
+
+void require(const testing::AssertionResult& result) {
+  if (!result) throw std::logic_error(std::string("a wrong result: ") + result.message());
+}
 
 Call draw_call(Party& party, UserBuffersManager& manager, std::uint64_t seed,
                std::mt19937_64& own) {

@@ -3,6 +3,8 @@
 // Draws the calls of a mix. Each is checked against the tests' reference, and a wrong result throws
 // std::logic_error.
 
+#include <gtest/gtest.h>
+
 #include <functional>
 #include <random>
 
@@ -28,7 +30,11 @@ struct Party {
   test::Rank rank;
   Communicator comm;
   bool is_sub_group = false;
+  bool is_light = false;  ///< Its calls leave out the rare, large sizes.
 };
+
+/// Throws std::logic_error unless the result is right.
+void require(const testing::AssertionResult& result);
 
 /// All ranks of the party pass the same `seed`. What may differ by rank comes from `own`.
 Call draw_call(Party& party, UserBuffersManager& manager, std::uint64_t seed, std::mt19937_64& own);

@@ -1,6 +1,5 @@
 #include "soak/job.hpp"
 
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -10,19 +9,12 @@
 #include <thread>
 
 #include "base/fail.hpp"
+#include "soak/shared.hpp"
 
 namespace ub::soak {
 namespace {
 
 using namespace std::chrono_literals;
-
-std::shared_ptr<Post> share_posts(int ranks) {
-  const std::size_t bytes = ranks * sizeof(Post);
-  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) detail::fail_with_errno("mmap");
-  std::uninitialized_value_construct_n(static_cast<Post*>(data), ranks);
-  return {static_cast<Post*>(data), [bytes](Post* posts) { ::munmap(posts, bytes); }};
-}
 
 /// A rank that has ended with an error of its own is not to blame for the gather. Where several
 /// are late, some may be in a roll call that waits for another, so they get the time to say so.
@@ -73,7 +65,7 @@ void Post::fail(const Error& error) {
   has_failed = true;
 }
 
-Job::Job(int ranks, const Body& body) : posts_(share_posts(ranks)), statuses_(ranks) {
+Job::Job(int ranks, const Body& body) : posts_(share_with_children<Post>(ranks)), statuses_(ranks) {
   std::cout.flush();
   for (int rank = 0; rank < ranks; ++rank) {
     const pid_t process = ::fork();

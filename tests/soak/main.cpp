@@ -29,7 +29,8 @@ int run(int argc, char** argv) {
   std::string mapping = "ipc";
   std::uint64_t calls = 100'000;
   int faults = 0;
-  int timeout = 0;
+  int recoveries = 0;
+  double timeout = 0;
   auto* ranks = app.add_option("--ranks", plan.world.size, "Processes on one node");
   ranks->check(CLI::Range(1, 16));
   app.add_option("--nodes", layout, "A letter for each rank's node")
@@ -39,14 +40,20 @@ int run(int argc, char** argv) {
   app.add_option("--mapping", mapping)->check(CLI::IsMember({"ipc", "nccl", "pinned"}));
   app.add_option("--seed", plan.seed);
   auto* length = app.add_option("--calls", calls, "On each rank")->check(CLI::PositiveNumber);
-  app.add_option("--faults", faults, "Runs that kill or stop a rank. Never under MPS")
+  auto* runs = app.add_option("--faults", faults, "Runs that kill or stop a rank. Never under MPS");
+  runs->check(CLI::PositiveNumber)->excludes(length);
+  app.add_option("--recoveries", recoveries, "Of one job, each after a strike. Never under MPS")
       ->check(CLI::PositiveNumber)
-      ->excludes(length);
-  app.add_option("--timeout", timeout, "In seconds: 60, and 2 for stopped ranks")
+      ->excludes(length, runs);
+  app.add_option("--timeout", timeout,
+                 "In seconds: 60, and 2 for stopped ranks, or 0.2 in recoveries on the host")
       ->check(CLI::PositiveNumber);
   try {
     app.parse(argc, argv);
-    if (faults > 0 && plan.world.size == 1) throw CLI::ValidationError("--faults needs two ranks");
+    if (faults + recoveries > 0 && plan.world.size == 1)
+      throw CLI::ValidationError("--faults and --recoveries need two ranks");
+    if (recoveries > 0 && mapping == "nccl")
+      throw CLI::ValidationError("--recoveries needs the mapping ipc or pinned");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
@@ -56,13 +63,17 @@ int run(int argc, char** argv) {
   if (mapping == "pinned") plan.world.mapping = Mapping::pinned;
   plan.world.nodes = layout;
   if (!layout.empty()) plan.world.size = static_cast<int>(layout.size());
-  if (timeout == 0) timeout = faults > 0 ? 2 : 60;
-  plan.timeout = std::chrono::seconds(timeout);
+  const bool strikes = faults + recoveries > 0;
+  if (timeout == 0 && recoveries > 0 && backend == "host") timeout = 0.2;
+  if (timeout == 0) timeout = strikes ? 2 : 60;
+  plan.timeout =
+      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout));
   std::cout << std::unitbuf;
   ::setenv("UCX_NET_DEVICES", "lo", 0);
-  if (faults > 0 && backend == "cuda" && test::is_under_mps()) {
+  if (strikes && backend == "cuda" && test::is_under_mps()) {
     detail::fail(ErrorCode::unsupported, "killing a client of MPS can harm the others");
   }
+  if (recoveries > 0) return recover_often(plan, recoveries) ? 0 : 1;
   const bool is_well = faults > 0 ? campaign(plan, faults) : soak(plan, calls);
   return is_well ? 0 : 1;
 }

@@ -23,22 +23,35 @@ UserBuffersManager make_manager(const test::Rank& rank, std::chrono::millisecond
 
 Mix::Mix(const test::Rank& rank, std::uint64_t seed, std::chrono::milliseconds timeout,
          std::atomic<unsigned>& activity)
-    : rank_(rank),
-      activity_(activity),
-      common_(seed),
-      own_(seed * 31 + rank.index() + 1),
-      manager_(make_manager(rank, timeout)) {
-  for (const Algorithm algorithm : {Algorithm::automatic, Algorithm::packet, Algorithm::two_shot}) {
-    parties_.push_back({rank, Communicator(manager_, {.algorithm = algorithm})});
-  }
+    : Mix(rank, make_manager(rank, timeout), Weight::full, activity) {
+  reseed(seed);
+}
+
+Mix::Mix(const test::Rank& rank, UserBuffersManager manager, Weight weight,
+         std::atomic<unsigned>& activity)
+    : rank_(rank), activity_(activity), weight_(weight), manager_(std::move(manager)) {
+  // Small calls reach into their peers' heaps only where two-shot is forced.
+  parties_.push_back({rank, Communicator(manager_, {.algorithm = Algorithm::two_shot})});
+  parties_.push_back({rank, Communicator(manager_, {.algorithm = Algorithm::automatic})});
+  if (weight == Weight::full) add_variants();
+  add_sub_groups();
+  for (Party& party : parties_) party.is_light = weight == Weight::light;
+}
+
+void Mix::reseed(std::uint64_t seed) {
+  common_.seed(seed);
+  own_.seed(seed * 31 + rank_.index() + 1);
+}
+
+void Mix::add_variants() {
+  parties_.push_back({rank_, Communicator(manager_, {.algorithm = Algorithm::packet})});
   // Its fused calls take the two-shot that the host would otherwise never choose.
-  parties_.push_back({rank, test::norm_algorithms(rank).back().communicator(manager_)});
+  parties_.push_back({rank_, test::norm_algorithms(rank_).back().communicator(manager_)});
   // Its FIFOs are so short that small messages wait for credit. It starts no threads.
-  detail::Sizing cramped = rank.cramped_sizing();
+  detail::Sizing cramped = rank_.cramped_sizing();
   cramped.fifo_bytes = 1 << 10;
   cramped.host_blocks = cramped.host_threads = 1;
-  parties_.push_back({rank, test::sized_communicator(manager_, cramped)});
-  add_sub_groups();
+  parties_.push_back({rank_, test::sized_communicator(manager_, cramped)});
 }
 
 /// Two divisions of the world: even and odd ranks, and rank 0 beside all others in reverse order.
@@ -55,7 +68,8 @@ void Mix::add_sub_groups() {
 void Mix::diverge() {
   Region& region = held_[own_() % held_.size()];
   region.reset();
-  if (own_() % 2 == 0) region = manager_.allocate(own_() % (256 << 10), rank_.stream());
+  const std::size_t most_bytes = weight_ == Weight::light ? 16 << 10 : 256 << 10;
+  if (own_() % 2 == 0) region = manager_.allocate(own_() % most_bytes, rank_.stream());
   if (own_() % 4096 == 0) rank_.delay(1ms);
 }
 

@@ -17,5 +17,7 @@ struct Plan {
 bool soak(const Plan& plan, std::uint64_t calls);
 /// Each run kills or stops one rank at a random moment, or amid a certain kind of call.
 bool campaign(const Plan& plan, int runs);
+/// One job is struck again and again, replaces its lost ranks, and recovers.
+bool recover_often(const Plan& plan, int recoveries);
 
 }  // namespace ub::soak
