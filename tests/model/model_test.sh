@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Searches every state of protocol.pml and fifos.pml with Spin, and shows that each rule is needed.
+# Searches every state of each model here with Spin, and shows that each rule is needed.
 # shellcheck source=tests/programs/harness.sh
 source "$(dirname "$0")/../programs/harness.sh"
 
 model=protocol.pml
+most_errors=1 # With 0, the search goes on after each.
 
 # search OPTIMISATION DEFINITION...
 search() {
@@ -12,7 +13,7 @@ search() {
   cp "$root/tests/model/$model" .
   spin "${definitions[@]/#/-D}" -a "$model"
   cc "$1" -w -DSAFETY -DMEMLIM=4000 pan.c -o pan
-  output=$(./pan -m10000 -w24) || true
+  output=$(./pan -m10000 -w24 -c"$most_errors") || true
 }
 
 holds() {
@@ -43,6 +44,10 @@ test_either_block_gives_up() { holds CALLS=1 TIME_OUTS=1; }
 test_calls_are_queued_behind_those_that_give_up() { holds CALLS=3 ONE_BLOCK STAGING TIME_OUTS=2; }
 test_three_ranks_stage_and_disagree() { holds RANKS=3 CALLS=1 ONE_BLOCK STAGING MISMATCH; }
 test_three_ranks_give_up() { holds RANKS=3 CALLS=1 ONE_BLOCK TIME_OUTS=1; }
+test_either_block_gives_up_under_pinned() { holds CALLS=1 PINNED TIME_OUTS=1 FIRST_GIVES_UP; }
+test_calls_are_queued_behind_one_that_gives_up_under_pinned() {
+  holds CALLS=2 PINNED ONE_BLOCK STAGING TIME_OUTS=1
+}
 
 hang='invalid end state'
 wrong='assertion violated'
@@ -72,6 +77,12 @@ test_with_a_left_out_token_never_stamped_it_is_wrong() {
 }
 test_with_poison_in_the_staging_area_it_is_wrong() {
   breaks "$wrong" WEAKEN=14 CALLS=2 FUSED ONE_BLOCK TIME_OUTS=1
+}
+test_with_a_failure_that_the_device_forgets_it_is_wrong() {
+  breaks "$wrong" WEAKEN=16 CALLS=2 PINNED ONE_BLOCK STAGING TIME_OUTS=1
+}
+test_with_a_failure_on_only_some_boards_it_hangs() {
+  breaks "$hang" WEAKEN=17 CALLS=1 PINNED TIME_OUTS=1 FIRST_GIVES_UP
 }
 
 fifos() { model=fifos.pml "$@"; }
@@ -123,5 +134,29 @@ test_fifos_with_a_combine_that_leaves_a_rank_out_fail() {
   fifos breaks "$needless_failure" WEAKEN=10 COMBINE
 }
 test_fifos_that_send_before_they_receive_hang() { fifos breaks "$hang" WEAKEN=11 COMBINE; }
+
+recovery() { model=recovery.pml "$@"; }
+
+test_recovery_keeps_late_writes_out_of_every_kind_of_call() { recovery holds; }
+test_recovery_keeps_late_packets_out_of_both_buffers() {
+  recovery holds CALLS_BEFORE=2 CALLS_AFTER=2 KIND=PACKETS
+}
+test_recovery_joins_survivors_whose_counts_differ() { recovery holds RANKS=3 KIND=PACKETS; }
+
+late_error="$wrong .*ok\|\|"
+wrong_new_sum="$wrong .*is_right.*&&has_recovered"
+wrong_old_sum="$wrong .*is_right.*!\(has_recovered"
+test_recovery_that_clears_the_scratch_in_place_is_wrong_in_both_groups() {
+  most_errors=0 recovery search -O1 WEAKEN=1
+  printed "$late_error" "$wrong_new_sum" "$wrong_old_sum"
+}
+test_recovery_that_leaves_the_heap_in_place_is_wrong() {
+  recovery breaks "$wrong_new_sum" WEAKEN=2 KIND=IN_PLACE
+}
+test_recovery_without_a_common_sequence_number_hangs() { recovery breaks "$hang" WEAKEN=3; }
+test_recovery_without_a_wait_for_clean_scratch_hangs() { recovery breaks "$hang" WEAKEN=4; }
+test_recovery_with_a_stalled_rank_left_untold_is_wrong() {
+  recovery breaks "$wrong_old_sum" WEAKEN=5 KIND=IN_PLACE
+}
 
 run_tests Model

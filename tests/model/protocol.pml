@@ -6,8 +6,8 @@
  * - No peer touches the buffers of a call that has succeeded.
  * - Where time-outs are off, no wait lasts for ever and agreeing ranks never fail.
  *
- * RANKS, CALLS, ONE_BLOCK, STAGING, OVERWRITES, REGISTERED, FUSED, EXPERTS, WRAP, MISMATCH and
- * TIME_OUTS choose a scenario. WEAKEN breaks the rule of that number, or:
+ * RANKS, CALLS, ONE_BLOCK, STAGING, OVERWRITES, REGISTERED, FUSED, EXPERTS, PINNED, WRAP, MISMATCH
+ * and TIME_OUTS choose a scenario. WEAKEN breaks the rule of that number, or:
  *  8: No barrier follows the pushes.
  *  9: An owner passes on a sum that it could not finish.
  * 10: Without pushes, no barrier comes between the rounds.
@@ -15,7 +15,9 @@
  * 12: A block passes on the statistics of an unfinished sum.
  * 13: The opening barrier is counted only by a block that arrives at it.
  * 14: A failed all-reduce poisons the place where it would have left a fused call's sum.
- * 15: A dispatch does not re-stamp the packet of a token that it leaves out. */
+ * 15: A dispatch does not re-stamp the packet of a token that it leaves out.
+ * 16: Under `pinned`, a rank that gives up does not note that in the Control on its device.
+ * 17: Under `pinned`, a block that gives up tells only the Boards of its own index. */
 
 #ifndef RANKS
 #define RANKS 2
@@ -28,6 +30,12 @@
 #endif
 #ifndef OVERWRITES /* Results replace the pushed inputs. */
 #define OVERWRITES 0
+#endif
+#ifndef PINNED /* Each block has a Board, and a rank a second Control. */
+#define PINNED 0
+#endif
+#ifndef FIRST_GIVES_UP /* Only rank 0 times out, which leaves out mirror images. */
+#define FIRST_GIVES_UP 0
 #endif
 #ifndef TIME_OUTS
 #define TIME_OUTS 0
@@ -58,6 +66,9 @@
 #define PACKETS(of) (((of) & TWO_SHOT) -> 0 : (((of) & (TWO_STEPS | ROUTES)) -> 2 : GRID(of)))
 #define PARITY (WEAKEN == 2 -> 0 : stamp % 2)
 #define BLOCK(r) ((r) * 2 + b)
+#define MAY_TIME_OUT (time_outs < TIME_OUTS && (r == 0 || !FIRST_GIVES_UP))
+#define BOARDS (PINNED + 1)
+#define ERROR(r, board) error[(r) * BOARDS + (board) % BOARDS]
 #define HEADER(r, sender) (((r) * 2 + PARITY) * RANKS + (sender))
 #define PACKET(r, sender, index) (HEADER(r, sender) * 2 + (index))
 #define FLAG(r, sender) (BLOCK(r) * RANKS + (sender))
@@ -74,7 +85,7 @@ byte header_staged[RANKS * 2 * RANKS];
 byte packet_stamp[RANKS * 2 * RANKS * 2];
 byte packet_data[RANKS * 2 * RANKS * 2];
 byte arrivals[RANKS * 2 * RANKS];
-bit error[RANKS];
+bit error[RANKS * BOARDS];
 byte input[RANKS * 2];
 byte staged[RANKS * RANKS * 2];
 byte output[RANKS * 2]; /* A bit for each rank that has written its slice, and rightly. */
@@ -87,6 +98,7 @@ byte stages[RANKS];
 bit launched[RANKS * 2];
 byte running[RANKS];
 bit has_failed[RANKS];
+bit error_on_device[RANKS]; /* Only under `pinned`. */
 
 /* For the checks, and for choosing calls alike. */
 bit is_wrong[RANKS];
@@ -175,8 +187,8 @@ inline await(condition) {
     if
     :: !ok
     :: ok && (condition)
-    :: ok && !(condition) && error[r] -> ok = 0
-    :: ok && !(condition) && !error[r] && time_outs < TIME_OUTS -> time_outs++; ok = 0
+    :: ok && !(condition) && ERROR(r, 0) -> ok = 0
+    :: ok && !(condition) && !ERROR(r, 0) && MAY_TIME_OUT -> time_outs++; ok = 0
     fi
   }
 }
@@ -227,7 +239,7 @@ inline await_arrivals() {
   EACH_PEER
     atomic {
       await(arrivals[FLAG(r, p)] >= barriers);
-      ok = ok && (WEAKEN == 6 || !error[r])
+      ok = ok && (WEAKEN == 6 || !ERROR(r, b))
     }
   END_PEER
 }
@@ -413,7 +425,7 @@ end:
           stamp = (counter[r * 2] / STEP + 1) % PERIOD;
           counter[r * 2] = counter[r * 2] + (b == 0 -> STEP + 1 - GRID(shape) : 1)
        fi;
-       ok = !error[r] || WEAKEN == 7
+       ok = !(PINNED -> error_on_device[r] : ERROR(r, 0)) || WEAKEN == 7
      };
      if
      :: ok ->
@@ -430,8 +442,14 @@ end:
      fi;
      if
      :: !ok ->
-        for (p : 0 .. RANKS - 1) { error[p] = 1 };
-        atomic { has_failed[r] = 1; input[BLOCK(r)] = 0 } /* NaN, in place. */
+        for (p : 0 .. RANKS * BOARDS - 1) {
+          error[p] = error[p] || WEAKEN != 17 || p % BOARDS == b
+        };
+        atomic {
+          error_on_device[r] = PINNED && WEAKEN != 16;
+          has_failed[r] = 1;
+          input[BLOCK(r)] = 0 /* NaN, in place. */
+        }
      :: else
      fi;
      atomic {
