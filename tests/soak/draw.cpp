@@ -85,6 +85,7 @@ class Draw {
   test::Message message() {
     const std::uint64_t rarity = common_() % 2048;
     std::size_t most = rarity < 64 ? 8192 : 128;
+    if (is_light_) most = std::min<std::size_t>(most, 1024);
     if (rarity == 0 && !is_light_) most = (1 << 20) / rank_.size();
     most >>= common_() % 4;
     const DataType type = one_of(detail::reducible_types);

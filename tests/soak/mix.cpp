@@ -19,6 +19,14 @@ UserBuffersManager make_manager(const test::Rank& rank, std::chrono::millisecond
   return UserBuffersManager(rank.bootstrap(), options);
 }
 
+/// Its FIFOs are so short that small messages wait for credit. It starts no threads.
+detail::Sizing smallest_sizing(const test::Rank& rank) {
+  detail::Sizing sizing = rank.cramped_sizing();
+  sizing.fifo_bytes = 1 << 10;
+  sizing.host_blocks = sizing.host_threads = 1;
+  return sizing;
+}
+
 }  // namespace
 
 Mix::Mix(const test::Rank& rank, std::uint64_t seed, std::chrono::milliseconds timeout,
@@ -31,8 +39,13 @@ Mix::Mix(const test::Rank& rank, UserBuffersManager manager, Weight weight,
          std::atomic<unsigned>& activity)
     : rank_(rank), activity_(activity), weight_(weight), manager_(std::move(manager)) {
   // Small calls reach into their peers' heaps only where two-shot is forced.
-  parties_.push_back({rank, Communicator(manager_, {.algorithm = Algorithm::two_shot})});
-  parties_.push_back({rank, Communicator(manager_, {.algorithm = Algorithm::automatic})});
+  for (const Algorithm algorithm : {Algorithm::two_shot, Algorithm::automatic}) {
+    // On the host, most of a recovery's time goes into committing and clearing the scratch.
+    parties_.push_back({rank, weight == Weight::light && !rank.on_gpu()
+                                  ? test::sized_communicator(manager_, smallest_sizing(rank),
+                                                             {.algorithm = algorithm})
+                                  : Communicator(manager_, {.algorithm = algorithm})});
+  }
   if (weight == Weight::full) add_variants();
   add_sub_groups();
   for (Party& party : parties_) party.is_light = weight == Weight::light;
@@ -47,11 +60,7 @@ void Mix::add_variants() {
   parties_.push_back({rank_, Communicator(manager_, {.algorithm = Algorithm::packet})});
   // Its fused calls take the two-shot that the host would otherwise never choose.
   parties_.push_back({rank_, test::norm_algorithms(rank_).back().communicator(manager_)});
-  // Its FIFOs are so short that small messages wait for credit. It starts no threads.
-  detail::Sizing cramped = rank_.cramped_sizing();
-  cramped.fifo_bytes = 1 << 10;
-  cramped.host_blocks = cramped.host_threads = 1;
-  parties_.push_back({rank_, test::sized_communicator(manager_, cramped)});
+  parties_.push_back({rank_, test::sized_communicator(manager_, smallest_sizing(rank_))});
 }
 
 /// Two divisions of the world: even and odd ranks, and rank 0 beside all others in reverse order.
@@ -60,6 +69,7 @@ void Mix::add_sub_groups() {
     parties_.push_back({rank_.within(group.world_ranks()), std::move(group), true});
   };
   add(parties_.front().comm.split(rank_.index() % 2).value());
+  if (weight_ == Weight::light) return;
   std::vector<int> others;
   for (int other = rank_.size() - 1; other > 0; --other) others.push_back(other);
   add(Communicator::of_ranks(manager_, rank_.index() == 0 ? std::vector{0} : others));
