@@ -64,9 +64,19 @@ class CudaPlatform final : public Platform {
   }
   void small_kernel() override { check(launch_small_kernel(stream_)); }
 
+  Work capture(const Work& work) override {
+    return [this, graph = graph_of(work)] { check(cudaGraphLaunch(graph.get(), stream_)); };
+  }
+  std::size_t used_device_bytes() override {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total));
+    return total - free;
+  }
+
   std::vector<double> time(const Work& batch, int samples, bool as_graph, const Work& line_up,
                            const Work& on_progress) override {
-    const Owned<cudaGraphExec_t> graph = as_graph ? capture(batch) : nullptr;
+    const Work run = as_graph ? capture(batch) : batch;
     std::vector<Owned<cudaEvent_t>> marks;
     for (int i = 0; i <= samples; ++i) {
       cudaEvent_t event = nullptr;
@@ -77,11 +87,7 @@ class CudaPlatform final : public Platform {
     line_up();
     check(cudaEventRecord(marks[0].get(), stream_));
     for (int i = 1; i <= samples; ++i) {
-      if (graph) {
-        check(cudaGraphLaunch(graph.get(), stream_));
-      } else {
-        batch();
-      }
+      run();
       check(cudaEventRecord(marks[i].get(), stream_));
       on_progress();
     }
@@ -107,7 +113,7 @@ class CudaPlatform final : public Platform {
     check(cudaStreamSynchronize(stream_));
   }
 
-  Owned<cudaGraphExec_t> capture(const Work& batch) {
+  Owned<cudaGraphExec_t> graph_of(const Work& batch) {
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal));
     batch();
     cudaGraph_t graph = nullptr;

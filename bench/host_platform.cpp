@@ -33,6 +33,9 @@ class HostPlatform final : public Platform {
   }
   void small_kernel() override { poison(page_.data(), page_.size()); }
 
+  Work capture(const Work& work) override { return work; }
+  std::size_t used_device_bytes() override { return 0; }
+
   std::vector<double> time(const Work& batch, int samples, bool /*as_graph*/, const Work& line_up,
                            const Work& on_progress) override {
     std::vector<double> times(samples);

@@ -14,6 +14,7 @@ allocation_bench = executable('ub-allocation-bench', 'allocation.cpp', dependenc
 read_bench = executable('ub-read-bench', 'reading.cpp', dependencies: platform)
 
 if mpi.found()
+  sleep_bench = executable('ub-sleep-bench', 'sleep.cpp', dependencies: [platform, mpi])
   subdir('engines')
   with_cublas = with_cuda and cpp.has_header('cublas_v2.h', dependencies: cuda_runtime)
   ub_bench = executable(

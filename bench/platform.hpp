@@ -37,6 +37,11 @@ class Platform {
   /// Stands for an engine's own work between two calls. It knows nothing of dependent launch.
   virtual void small_kernel() = 0;
 
+  /// Gives what replays `work` on the stream. The host has no graphs, and runs it again.
+  virtual Work capture(const Work& work) = 0;
+  /// Of the whole GPU, by the driver's count. 0 on the host.
+  virtual std::size_t used_device_bytes() = 0;
+
   /// The microseconds of each of `samples` runs of `batch`, as replays of a graph if `as_graph`.
   /// `line_up` is called just before the first, and `on_progress` as runs are queued and finish.
   virtual std::vector<double> time(const Work& batch, int samples, bool as_graph,

@@ -265,7 +265,7 @@ elif not is_sanitized
       'nvtx_printer', 'programs/nvtx_printer.cpp', dependencies: cuda_runtime.partial_dependency(compile_args: true),
       kwargs: test_options) : []
     test('programs', find_program('programs/tools_test.sh'), args: meson.project_build_root(),
-         depends: [ub_info, ub_bench, allocation_bench, read_bench, examples, profiler], timeout: 900)
+         depends: [ub_info, ub_bench, allocation_bench, read_bench, sleep_bench, examples, profiler], timeout: 900)
     looping_rank = executable(
       'ub-looping-rank', 'programs/looping_rank.cpp', dependencies: userbuffers_dep, kwargs: test_options)
     test('networks', find_program('programs/network_test.sh'), args: meson.project_build_root(),

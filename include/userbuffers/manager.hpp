@@ -172,7 +172,8 @@ class USERBUFFERS_API UserBuffersManager {
   /// Forms the group again, and clears its failure. Collective over the survivors, and a newcomer
   /// for each lost rank. All keep their ranks, regions, communicators and graphs. `bootstrap`
   /// replaces the manager's. `timeout` limits the wait for the others to come, and is the manager's
-  /// own by default. If the recovery fails, it can be tried again.
+  /// own by default. If the recovery fails, it can be tried again. A rank that could not
+  /// get new memory for its heap is asleep until then.
   ///
   /// It ends open requests, and the routings of earlier dispatches. Where a rank is replaced, it
   /// unshares all shared regions.

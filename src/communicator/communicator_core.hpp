@@ -84,7 +84,7 @@ class CommunicatorCore final : public ScratchOwner,
   void commit() override;
   void connect(Group& group, const Restart& restart) override;
   void admit_calls() override;
-  void retire(int world_rank) override { lacking_rank_ = world_rank; }
+  void retire(int world_rank) override;
 
   [[nodiscard]] const Birth& birth() const { return manager_->birth(); }
   [[nodiscard]] const ManagerCore& manager() const { return *manager_; }
@@ -115,7 +115,7 @@ class CommunicatorCore final : public ScratchOwner,
   /// Makes the scratch ready for the call after `progress_`.
   void clear_workspace();
   void save_progress();
-  /// Has kernels end at once, and touch no peer.
+  /// Has kernels end at once, and wait for no peer.
   void mark_scratch_as_gone();
   [[noreturn]] void fail_asleep(std::string_view what) const;
 

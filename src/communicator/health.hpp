@@ -35,8 +35,10 @@ class Health final : public PeerLinks::Listener,
          const CommunicatorOptions& options);
 
   /// `controls` start with this rank's shared Control and its own. `port` is its way to other
-  /// nodes, if it has any. Both are empty while the communicator has no scratch.
+  /// nodes, if it has any.
   void attach(std::vector<MemoryPointer> controls, std::weak_ptr<Port> port);
+  /// The communicator is losing its scratch.
+  void detach() { attach({}, {}); }
   /// Forgets the failure, and listens on the manager's new links. The old ones have ended.
   void rejoin(const ManagerCore& manager);
   [[nodiscard]] bool has_run_asleep() const;

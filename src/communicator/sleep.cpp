@@ -94,7 +94,7 @@ ScratchOwner::Outline CommunicatorCore::outline() {
 void CommunicatorCore::vacate(Whose whose) {
   save_progress();
   has_scratch_ = false;
-  health_->attach({}, {});
+  health_->detach();
   if (links_) links_->vacate();
   manager_->wiring().vacate_scratch(roster_, workspaces_, whose);
   mark_scratch_as_gone();
@@ -126,6 +126,11 @@ void CommunicatorCore::connect(Group& group, const Restart& restart) {
     }
     clear_workspace();
   });
+}
+
+void CommunicatorCore::retire(int world_rank) {
+  lacking_rank_ = world_rank;
+  mark_scratch_as_gone();  // A newcomer is no longer alone, so a replay is an error from now on.
 }
 
 void CommunicatorCore::admit_calls() {

@@ -89,7 +89,7 @@ class MemoryDriver {
 
 /// What an access to addresses without memory behind them does.
 enum class Vacancy {
-  faults,
+  is_unmapped,  ///< It faults.
   /// It reaches a *stub*, which takes next to no memory. All such ranges of a driver may share one.
   is_stubbed,
 };

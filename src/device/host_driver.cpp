@@ -229,7 +229,7 @@ class HostBackingDriver final : public BackingDriver {
   }
   void vacate(Memory& memory, Vacancy vacancy) override {
     dynamic_cast<HostMemory&>(memory).map(
-        {}, vacancy == Vacancy::faults ? PROT_NONE : PROT_READ | PROT_WRITE);
+        {}, vacancy == Vacancy::is_unmapped ? PROT_NONE : PROT_READ | PROT_WRITE);
   }
   void commit(Memory& memory) override {
     auto& range = dynamic_cast<HostMemory&>(memory);

@@ -122,8 +122,11 @@ class ManagerCore {
   [[nodiscard]] const std::shared_ptr<Registry>& registry() const { return registry_; }
   /// Only within set-up, and only where there is a registry.
   [[nodiscard]] PeerAllocations& peer_allocations() const { return *peer_allocations_; }
-  /// Only where there is a registry, and the manager is neither asleep nor alone.
-  [[nodiscard]] Offers& offers() const { return *offers_; }
+  /// Only where there is a registry. Throws while no peer is mapped.
+  [[nodiscard]] Offers& offers() const {
+    if (!offers_) fail(ErrorCode::invalid_state, "the manager is asleep or recovering");
+    return *offers_;
+  }
   [[nodiscard]] SegmentTable* segment_table() const {
     return reinterpret_cast<SegmentTable*>(table_->data());
   }

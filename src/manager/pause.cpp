@@ -15,10 +15,12 @@ void Pause::interrupt(std::string_view reason) const {
 void Pause::hold_calls() {
   while (holds_.size() < owners_.size()) holds_.push_back(owners_[holds_.size()]->hold_calls());
   manager_.driver().backing->await_device();
+  // Vacating must not need memory: it could not be undone halfway.
+  if (!stub_) stub_ = manager_.driver().backing->reserve(1);
 }
 
-std::vector<Pause::Known> Pause::gather_owners(Group& group, std::string_view step,
-                                               const std::function<void()>& first) {
+std::vector<Pause::JointOwner> Pause::gather_owners(Group& group, std::string_view step,
+                                                    const std::function<void()>& first) {
   const auto lists = group.gather_bytes(step, [&] {
     first();
     std::vector<Outline> outlines;
@@ -26,17 +28,18 @@ std::vector<Pause::Known> Pause::gather_owners(Group& group, std::string_view st
     for (const auto& owner : owners_) outlines.push_back(owner->outline());
     return encode_records(outlines);
   });
-  std::vector<Known> all;
+  std::vector<JointOwner> all;
   for (int rank = 0; rank < group.size(); ++rank) {
     for (std::size_t place = 0; const Outline& one : decode_records<Outline>(lists[rank])) {
-      auto known = std::ranges::find(all, one.id, [](const Known& old) { return old.outline.id; });
-      if (known == all.end())
-        known = all.insert(known, {{one.id, one.shape, one.members}, {}, nullptr});
-      Outline& joint = known->outline;
+      auto owner =
+          std::ranges::find(all, one.id, [](const JointOwner& old) { return old.outline.id; });
+      if (owner == all.end())
+        owner = all.insert(owner, {{one.id, one.shape, one.members}, {}, nullptr});
+      Outline& joint = owner->outline;
       if (one.shape != joint.shape) {
         throw Error(ErrorCode::mismatch,
                     fmt::format("ranks {} and {} have made a communicator with different options",
-                                known->holders.lowest(), rank),
+                                owner->holders.lowest(), rank),
                     rank);
       }
       joint.needs_every_member |= one.needs_every_member;
@@ -44,8 +47,8 @@ std::vector<Pause::Known> Pause::gather_owners(Group& group, std::string_view st
       joint.open_requests += one.open_requests;
       joint.chunks_sent += one.chunks_sent;
       joint.chunks_received += one.chunks_received;
-      known->holders.add(group.world_rank(rank));
-      if (rank == group.rank()) known->own = owners_[place++].get();
+      owner->holders.add(group.world_rank(rank));
+      if (rank == group.rank()) owner->own = owners_[place++].get();
     }
   }
   return all;
@@ -61,10 +64,10 @@ void Pause::drain(Group& group) {
     hold_calls();
     manager_.failure()->check();
   });
-  for (const Known& known : all) {
-    const Outline& joint = known.outline;
+  for (const JointOwner& owner : all) {
+    const Outline& joint = owner.outline;
     if (joint.open_requests == 0 &&
-        (joint.chunks_sent == joint.chunks_received || !known.lacking().is_empty()))
+        (joint.chunks_sent == joint.chunks_received || !owner.lacking().is_empty()))
       continue;
     fail(ErrorCode::invalid_state, "nothing was suspended, since {}",
          joint.open_requests != 0 ? "a rank has a request that it has not waited for"
@@ -77,40 +80,40 @@ void Pause::vacate(Whose whose) const {
 }
 
 void Pause::agree_on_owners(Group& group, const RankSet& newcomers) {
-  known_ = gather_owners(group, "listing its communicators", [&] {
+  joint_owners_ = gather_owners(group, "listing its communicators", [&] {
     hold_calls();
     manager_.failure()->check();
   });
-  for (const Known& known : known_) {
-    const RankSet lacking = known.lacking();
-    if (!known.outline.needs_every_member || lacking.is_empty() ||
+  for (const JointOwner& owner : joint_owners_) {
+    const RankSet lacking = owner.lacking();
+    if (!owner.outline.needs_every_member || lacking.is_empty() ||
         !lacking.without(newcomers).is_empty())
       continue;
     throw Error(
         ErrorCode::mismatch,
         fmt::format("rank {} has not made a communicator that rank {} shares with it; a "
                     "newcomer makes them all before it joins, from a blueprint that has them",
-                    lacking.lowest(), known.holders.lowest()),
+                    lacking.lowest(), owner.holders.lowest()),
         lacking.lowest());
   }
 }
 
 void Pause::commit() const {
-  for (const Known& known : known_) {
-    if (known.own != nullptr && known.lacking().is_empty()) known.own->commit();
+  for (const JointOwner& owner : joint_owners_) {
+    if (owner.own != nullptr && owner.lacking().is_empty()) owner.own->commit();
   }
 }
 
 void Pause::connect(Group& group, bool is_recovery) const {
-  for (const Known& known : known_) {
-    if (!known.lacking().is_empty()) continue;
+  for (const JointOwner& owner : joint_owners_) {
+    if (!owner.lacking().is_empty()) continue;
     // All ranks hear of an error among the members, and if they can, from the one that it names.
     std::optional<Error> error;
     const auto have_failed = group.gather("connecting a communicator", [&] {
-      if (known.own == nullptr) return 0;
-      Group members = manager_.group_of(known.own->roster());
+      if (owner.own == nullptr) return 0;
+      Group members = manager_.group_of(owner.own->roster());
       try {
-        known.own->connect(members, {known.outline.next_call, is_recovery});
+        owner.own->connect(members, {owner.outline.next_call, is_recovery});
         return 0;
       } catch (const Error& met) {
         if (met.rank() == members.rank()) throw;
@@ -126,13 +129,13 @@ void Pause::connect(Group& group, bool is_recovery) const {
 }
 
 void Pause::admit_calls() const {
-  for (const Known& known : known_) {
-    if (known.own == nullptr) continue;
-    if (known.lacking().is_empty()) {
-      known.own->admit_calls();
+  for (const JointOwner& owner : joint_owners_) {
+    if (owner.own == nullptr) continue;
+    if (owner.lacking().is_empty()) {
+      owner.own->admit_calls();
     } else {
-      known.own->retire(known.lacking().lowest());
-      manager_.remove_scratch_owner(*known.own);
+      owner.own->retire(owner.lacking().lowest());
+      manager_.remove_scratch_owner(*owner.own);
     }
   }
 }

@@ -35,7 +35,7 @@ class Pause {
 
  private:
   /// An owner of any rank.
-  struct Known {
+  struct JointOwner {
     ScratchOwner::Outline
         outline;  ///< Over all members: the latest call, and the sums of the counts.
     RankSet holders;
@@ -45,13 +45,14 @@ class Pause {
   };
 
   /// In the same order on all ranks.
-  std::vector<Known> gather_owners(Group& group, std::string_view step,
-                                   const std::function<void()>& first);
+  std::vector<JointOwner> gather_owners(Group& group, std::string_view step,
+                                        const std::function<void()>& first);
 
   ManagerCore& manager_;
   std::vector<std::shared_ptr<ScratchOwner>> owners_;
   std::vector<std::unique_lock<std::mutex>> holds_;
-  std::vector<Known> known_;
+  MemoryPointer stub_;
+  std::vector<JointOwner> joint_owners_;
 };
 
 }  // namespace ub::detail

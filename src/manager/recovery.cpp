@@ -156,8 +156,11 @@ void ManagerCore::recover(const Bootstrap& bootstrap,
       heap_->set_asleep(false);
     }
     group_.break_off(error);
-    leave_group(pause, error);
     if (is_alone_) group_.go_alone();
+    try {
+      leave_group(pause, error);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the GPU has failed, as `error` says.
+    }
     throw;
   }
   log().info("recovered");

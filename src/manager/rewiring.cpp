@@ -43,7 +43,7 @@ void Wiring::vacate(const Roster& roster, const SharedMemory& memory, Whose whos
 }
 
 void Wiring::vacate_segment(const SharedMemory& memory, Whose whose) const {
-  vacate(Roster(nodes_), memory, whose, Vacancy::faults);
+  vacate(Roster(nodes_), memory, whose, Vacancy::is_unmapped);
 }
 
 void Wiring::vacate_scratch(const Roster& roster, const SharedMemory& memory, Whose whose) const {

@@ -38,6 +38,11 @@ test_the_allocation_bench_times_both_populations() {
   printed '^ +100( +[0-9.]+){3}$' '^ +100000( +[0-9.]+){3}$'
 }
 
+test_the_sleep_bench_checks_a_hundred_sleeps() {
+  USERBUFFERS_HEAP_SIZE=4M exits_with 0 ranks 2 "$build/bench/ub-sleep-bench"
+  printed '100 sleeps of 2 ranks, with right sums' '^  in the last sleep( +[0-9.]+){3}$'
+}
+
 test_the_survivors_of_the_recovery_example_carry_on() {
   exits_with 0 "$build/examples/recovery"
   printed '^step 0: 10$' '^rank 2 has died' '^step 5: 7$' '^step 9: 7$' '3 of 4 workers finished'

@@ -26,7 +26,9 @@ class RowMeeting {
     if (own_lane() != 0) return;
     const auto word = bits_as<Word>(statistics);
     shared_[strip] = word;
-    if (spans_blocks()) store_packet(packet(strip), pack(word, exchange_.stamp()));
+    // A communicator that is asleep has no packets of its own.
+    if (spans_blocks() && exchange_.ok())
+      store_packet(packet(strip), pack(word, exchange_.stamp()));
   }
 
   /// Comes between the puts and the reads. Every thread of the block must call it.

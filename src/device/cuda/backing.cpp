@@ -18,8 +18,7 @@ class CudaBackingDriver final : public BackingDriver {
 
   void vacate(Memory& memory, Vacancy vacancy) override {
     auto& range = dynamic_cast<VirtualMemory&>(memory);
-    if (vacancy == Vacancy::faults) return range.unmap();
-    if (stub_.expired()) range.unmap();  // A full GPU may have no other room for the stub.
+    if (vacancy == Vacancy::is_unmapped) return range.unmap();
     range.map(stub());
   }
 

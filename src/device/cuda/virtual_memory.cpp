@@ -129,17 +129,17 @@ VirtualMemory::~VirtualMemory() {
 }
 
 void VirtualMemory::map(std::shared_ptr<Backing> backing) {
-  if (backing == backing_ && mapped_bytes_ == size()) return;
+  if (backing == backing_) return;
   unmap();
   const Scope scope(context_);
   const std::scoped_lock lock(mutex_);
-  backing_ = std::move(backing);
-  for (; mapped_bytes_ < size(); mapped_bytes_ += backing_->size()) {
-    check_cuda(cuda_api().map(device_address(data() + mapped_bytes_), backing_->size(), 0,
-                              backing_->handle(), 0),
+  for (; mapped_bytes_ < size(); mapped_bytes_ += backing->size()) {
+    check_cuda(cuda_api().map(device_address(data() + mapped_bytes_), backing->size(), 0,
+                              backing->handle(), 0),
                "mapping " + format_size(size()));
   }
   for (const int ordinal : ordinals_) set_access(ordinal);
+  backing_ = std::move(backing);  // Last, so that a second attempt does all of it again.
 }
 
 void VirtualMemory::unmap() {

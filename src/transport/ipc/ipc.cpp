@@ -67,8 +67,8 @@ MemoryPointer map_offer(const MappingSite& site, int peer, const Offer& offer,
 }
 
 /// This rank creates `bytes`, unless it has its part of `memory` already.
-void exchange(const MappingSite& site, PeerLinks& links, SharedMemory& memory, std::size_t bytes,
-              Unmappable unmappable, const ImportInto& import_into) {
+void trade_memory(const MappingSite& site, PeerLinks& links, SharedMemory& memory,
+                  std::size_t bytes, Unmappable unmappable, const ImportInto& import_into) {
   Group& group = site.group;
   MemoryDriver& driver = site.driver;
   const Nodes& nodes = site.nodes;
@@ -123,13 +123,13 @@ void exchange(const MappingSite& site, PeerLinks& links, SharedMemory& memory, s
 SharedMemory map_by_ipc(const MappingSite& site, PeerLinks& links, std::size_t bytes,
                         Unmappable unmappable) {
   SharedMemory memory(site.nodes.near().size());
-  exchange(site, links, memory, bytes, unmappable, {});
+  trade_memory(site, links, memory, bytes, unmappable, {});
   return memory;
 }
 
 void remap_by_ipc(const MappingSite& site, PeerLinks& links, SharedMemory& memory,
                   const ImportInto& import_into) {
-  exchange(site, links, memory, 0, Unmappable::fails, import_into);
+  trade_memory(site, links, memory, 0, Unmappable::fails, import_into);
 }
 
 }  // namespace ub::detail
