@@ -156,6 +156,8 @@ for name in symbols:
         assert (address(name) != address("p" + name)) == (name in taken), name
     else:
         assert address(name) and name not in taken, name
+for name in taken - symbols - {"dlsym"}:  # Such as ncclCommSuspend, in an older NCCL.
+    assert not hasattr(nccl, name), name
 INVALID_ARGUMENT, INVALID_USAGE = 4, 5
 assert nccl.ncclGroupStart() == 0
 assert nccl.ncclAllReduce(None, None, None, 0, 0, None, None) == INVALID_ARGUMENT

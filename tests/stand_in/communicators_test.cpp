@@ -1,5 +1,8 @@
 // Making and ending communicators, and which of them are carried.
 
+#include <dlfcn.h>
+
+#include <array>
 #include <atomic>
 #include <set>
 #include <thread>
@@ -134,6 +137,40 @@ TEST(Communicators, OneOfMoreThanSixteenRanksIsForwarded) {
     EXPECT_EQ(next, (process.rank + 1) % 17);
   });
   EXPECT_TEXT(log, "1 ncclSend forwarded, since the communicator has more than 16 ranks");
+}
+
+TEST(Communicators, SetUpRunsInTheProgramsContextAndNoCallChangesThat) {
+  for (const int blocking : {1, 0}) {
+    run_job(2, [=](const Process& process) {
+      void* cuda = ::dlopen(UB_MOCK_CUDA, RTLD_NOW | RTLD_GLOBAL);
+      ASSERT_NE(cuda, nullptr) << ::dlerror();
+      const auto push = reinterpret_cast<int (*)(void*)>(::dlsym(cuda, "cuCtxPushCurrent_v2"));
+      std::array<int, 2> greens{};
+      void* green = nullptr;
+      const auto expect_kept = [&](Result result, ncclComm* comm = nullptr) {
+        EXPECT_OK(result == Result::in_progress ? poll_until_done(comm) : result);
+        EXPECT_EQ(current_context(), green);
+      };
+      // The set-up begins by asking NCCL for the device.
+      push(green = greens.data());
+      ncclComm* parent = process.join(0, {.blocking = blocking});
+      expect_kept(Result::success);
+      EXPECT_EQ(context_in("CommCuDevice"), green);
+      push(green = &greens[1]);
+      ncclComm* child = nullptr;
+      expect_kept(ncclCommSplit(parent, 0, 0, &child, nullptr), parent);
+      EXPECT_EQ(context_in("CommCuDevice"), green);
+
+      void* data = nullptr;
+      expect_kept(ncclMemAlloc(&data, 16));
+      expect_kept(ncclCommSuspend(child, 1), child);
+      expect_kept(ncclCommResume(child), child);
+      expect_kept(ncclCommFinalize(child), child);
+      expect_kept(ncclCommDestroy(child));
+      expect_kept(ncclCommAbort(parent));
+      EXPECT_EQ(context_in("CommAbort"), green);
+    });
+  }
 }
 
 TEST(Communicators, NcclsOwnErrorAtInitComesThrough) {

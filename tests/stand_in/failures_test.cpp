@@ -1,6 +1,7 @@
 // Ranks that die, disagree or stall, and the ways out that NCCL offers.
 
 #include <array>
+#include <cstdlib>
 #include <thread>
 
 #include "job.hpp"
@@ -16,6 +17,15 @@ Result add(ncclComm* comm, std::size_t count = 4) {
 void await_all(const Process& process) {
   process.signal(std::to_string(process.rank));
   for (int rank = 0; rank < process.size; ++rank) process.await(std::to_string(rank));
+}
+
+/// On the host, a thread that waits in a call stands for a kernel.
+std::jthread start_kernel(ncclComm* comm) {
+  count_kernels(1);
+  return std::jthread([comm] {
+    EXPECT_EQ(add(comm), Result::remote_error);
+    count_kernels(-1);
+  });
 }
 
 /// The error is there for a program that polls, and for one that only makes its next call.
@@ -77,9 +87,7 @@ TEST(Failures, OneThreadAbortsTwoCommunicatorsWhoseCallsWait) {
         expect_failure(comm, add(comm), Result::remote_error, "rank 0 .*ncclCommAbort");
       return;
     }
-    // On the host, a thread that waits in a call stands for a kernel.
-    const auto wait_in = [](ncclComm* comm) { EXPECT_EQ(add(comm), Result::remote_error); };
-    std::array waits{std::jthread(wait_in, comms[0]), std::jthread(wait_in, comms[1])};
+    std::array waits{start_kernel(comms[0]), start_kernel(comms[1])};
     std::this_thread::sleep_for(500ms);
     for (const int index : {0, 1}) {
       EXPECT_LT(time_of([&] {
@@ -89,7 +97,28 @@ TEST(Failures, OneThreadAbortsTwoCommunicatorsWhoseCallsWait) {
                 2s);
     }
     EXPECT_EQ(calls_of("CommAbort"), 2);
+    EXPECT_EQ(calls_of("MemFree"), 2);  // The last abort leaves nothing running.
     process.signal("aborted");
+  });
+}
+
+TEST(Failures, AProcessExitsWhileAKernelHoldsUpAnAbort) {
+  run_job(2, [](const Process& process) {
+    const std::array comms{process.join(0), process.join(1)};
+    if (process.rank == 1) {
+      process.await("exited");
+      return;
+    }
+    static const Process exiting = process;
+    // It runs after the stand-in's handler, as CUDA's does.
+    static_cast<void>(std::atexit([] {
+      exiting.signal("exited");
+      if (calls_of("MemFree") != 1) std::_Exit(1);
+    }));
+    start_kernel(comms[1]).detach();
+    std::this_thread::sleep_for(500ms);
+    EXPECT_LT(time_of([&] { EXPECT_OK(ncclCommAbort(comms[0])); }), 2s);
+    EXPECT_EQ(calls_of("MemFree"), 0);
   });
 }
 

@@ -8,6 +8,12 @@ mock_nccl = shared_library(
   soversion: '2',
   kwargs: test_options,
 )
+mock_cuda = shared_module(
+  'mock_cuda',
+  'mock/cuda.cpp',
+  link_args: '-Wl,-soname,libcuda.so.1',
+  kwargs: test_options,
+)
 stand_in_tests = executable(
   'ub-stand-in-tests',
   'calls_test.cpp',
@@ -16,9 +22,12 @@ stand_in_tests = executable(
   'groups_test.cpp',
   'job.cpp',
   'memory_test.cpp',
+  'sleep_test.cpp',
   with_nccl ? 'nccl_header_test.cpp' : [],
   include_directories: '../../src',
+  cpp_args: '-DUB_MOCK_CUDA="@0@"'.format(mock_cuda.full_path()),
   link_with: mock_nccl,
+  link_depends: mock_cuda,
   dependencies: [
     gtest,
     system_libraries,

@@ -62,6 +62,9 @@ TEST(NcclAbi, TheNumbersAreNccls) {
             Numbers({ncclSuccess, ncclSystemError, ncclInvalidArgument, ncclInvalidUsage,
                      ncclRemoteError, ncclInProgress}));
   EXPECT_EQ(Numbers({no_color, shrink_abort}), Numbers({NCCL_SPLIT_NOCOLOR, NCCL_SHRINK_ABORT}));
+#ifdef NCCL_SUSPEND_MEM
+  EXPECT_EQ(suspend_memory, NCCL_SUSPEND_MEM);
+#endif
 #ifdef NCCL_WIN_REQUIRED_ALIGNMENT  // NCCL 2.27 has no name for it.
   EXPECT_EQ(window_alignment, std::size_t{NCCL_WIN_REQUIRED_ALIGNMENT});
 #endif

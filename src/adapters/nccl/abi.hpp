@@ -40,6 +40,7 @@ struct CallConfig {
 inline constexpr unsigned config_magic = 0xcafebeef;
 inline constexpr int no_color = -1;
 inline constexpr int shrink_abort = 1;
+inline constexpr int suspend_memory = 1;
 inline constexpr std::size_t window_alignment = 4096;
 inline constexpr const char* nccl_library = "libnccl.so.2";
 
@@ -91,6 +92,8 @@ inline constexpr const char* nccl_library = "libnccl.so.2";
   X(CommDestroy, (ncclComm* comm), (comm))                                                         \
   X(CommAbort, (ncclComm* comm), (comm))                                                           \
   X(CommRevoke, (ncclComm* comm, int flags), (comm, flags))                                        \
+  X(CommSuspend, (ncclComm* comm, int flags), (comm, flags))                                       \
+  X(CommResume, (ncclComm* comm), (comm))                                                          \
   X(CommGetAsyncError, (ncclComm* comm, Result* state), (comm, state))                             \
   X(MemAlloc, (void** data, std::size_t bytes), (data, bytes))                                     \
   X(MemFree, (void* data), (data))                                                                 \

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "adapters/nccl/abi.hpp"
+#include "adapters/nccl/context.hpp"
 #include "base/arithmetic.hpp"
 #include "base/dynamic_library.hpp"
 #include "base/fork.hpp"
@@ -49,6 +50,7 @@ void* Arena::allocate(std::size_t bytes) {
   const auto family = family_.lock();
   if (!family || bytes == 0 || bytes > region_.size()) return nullptr;
   try {
+    const NoContext no_context;
     static_cast<void>(family->manager.allocate(0));  // It throws once the manager has failed.
   } catch (const Error&) {
     return nullptr;
@@ -93,6 +95,7 @@ bool needs_arena(int device) {
 void open_arena(const std::shared_ptr<Family>& family, int device) {
   const std::size_t bytes = family->manager.usage().capacity;
   if (bytes == 0) return;
+  const NoContext no_context;
   family->arena = std::make_shared<Arena>(family, device, bytes);
   auto& arenas = per_process<Arenas>();
   const std::scoped_lock lock(arenas.mutex);

@@ -5,7 +5,9 @@
 #include <thread>
 #include <utility>
 
+#include "adapters/nccl/context.hpp"
 #include "adapters/nccl/nccl.hpp"
+#include "adapters/nccl/sleep.hpp"
 #include "base/thread.hpp"
 #include "bootstrap/threads.hpp"
 
@@ -50,12 +52,36 @@ void Batch::let_pass(const EntryPointer& entry, Stream stream) {
   Queue& queue = queue_of(entry);
   if (!queue.carrier) queue.carrier = entry->carrier();
   if (!queue.carrier) return;
-  queue.carrier->take_turn(stream);
+  // A suspended communicator has no earlier calls to wait for.
+  if (entry->sleep() == Sleep::awake) queue.carrier->take_turn(stream);
   queue.with_nccl.push_back(stream);
 }
 
 void Batch::add_task(const EntryPointer& entry, std::function<void()> task) {
-  queue_of(entry).tasks.push_back(std::move(task));
+  queue_of(entry).tasks.emplace_back([task = std::move(task), context = current_context()] {
+    const ContextScope scope(context);
+    task();
+  });
+}
+
+void Batch::add_suspend(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier) {
+  add_task(entry, [=] { suspend(*entry, *carrier); });
+  Queue& queue = queue_of(entry);
+  std::ranges::rotate(queue.tasks, queue.tasks.end() - 1);  // A resume may be there already.
+  queue.suspends = true;
+}
+
+void Batch::add_resume(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier) {
+  add_task(entry, [=] { resume(*entry, *carrier); });
+  queue_of(entry).resumes = true;
+}
+
+void Batch::check_awake() const {
+  for (const Queue& queue : queues_) {
+    const bool is_awake =
+        queue.resumes || (!queue.suspends && queue.entry->sleep() == Sleep::awake);
+    if (!is_awake && (queue.has_calls() || !queue.with_nccl.empty())) fail_suspended();
+  }
 }
 
 bool Batch::has_work() const {
@@ -79,7 +105,10 @@ Result Batch::run(Batch batch, Result result) {
   const auto job = std::make_shared<Batch>(std::move(batch));
   for (const Queue& queue : job->queues_) queue.entry->begin_job();
   try {
-    start_thread([job] { job->run_as_job(); }).detach();
+    start_thread([job, context = current_context()] {
+      const ContextScope scope(context);
+      job->run_as_job();
+    }).detach();
   } catch (const Error&) {
     job->run_as_job();
   }
@@ -185,7 +214,7 @@ Result Batch::forward_some(bool is_job) {
   }
   // In blocking mode NCCL may wait here, and an abort from another thread has to reach it.
   if (!is_job) pins.clear();
-  return check(nccl().GroupEnd());
+  return check(keeping_context(nccl().GroupEnd));
 }
 
 void Batch::abandon(const Failure& failure) {

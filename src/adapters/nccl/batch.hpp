@@ -24,8 +24,14 @@ class Batch {
   void let_pass(const EntryPointer& entry, Stream stream);
   /// Work that follows a call which NCCL has been given, and may wait for other ranks. The tasks of
   /// one handle run in order. Each handle's get a thread, since this thread may drive several
-  /// ranks.
+  /// ranks. A task runs in the context that is current now.
   void add_task(const EntryPointer& entry, std::function<void()> task);
+  /// As in NCCL, a communicator is suspended before it is resumed, and both precede its calls.
+  void add_suspend(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier);
+  void add_resume(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier);
+
+  /// Throws if a call would meet a suspended communicator. Comes before NCCL's group ends.
+  void check_awake() const;
 
   /// Gives all calls to NCCL, which is about to simulate the group.
   void forward_all();
@@ -48,6 +54,8 @@ class Batch {
     std::deque<Held> collectives{};
     std::vector<Call> messages{};
     std::vector<Stream> with_nccl{};  ///< The streams that NCCL has just been given calls on.
+    bool suspends = false;
+    bool resumes = false;
 
     [[nodiscard]] bool has_calls() const { return !collectives.empty() || !messages.empty(); }
     /// Runs the next collective if that is carried, and gives whether it was.

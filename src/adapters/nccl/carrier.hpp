@@ -34,7 +34,7 @@ struct Family {
   UserBuffersManager manager;
   std::uint64_t name;  ///< Alike on all of the manager's ranks.
   std::shared_ptr<Arena> arena;
-  std::mutex making_sub_group;
+  std::mutex setting_up;  ///< Held to make a sub-group, and to suspend or resume a communicator.
   std::atomic<std::uint64_t> tallied = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include "adapters/nccl/group.hpp"
 #include "adapters/nccl/nccl.hpp"
+#include "adapters/nccl/sleep.hpp"
 
 namespace ub::detail::stand_in {
 namespace {
@@ -9,7 +10,9 @@ namespace {
 /// Few programs ask for asynchronous errors, so every call after one fails too.
 void check_usable(Entry& entry) {
   entry.check_no_job();
-  if (const auto failure = entry.failure()) throw Failure(*failure);
+  if (const auto failure = entry.lasting_failure()) throw Failure(*failure);
+  // A group may also resume it, so there the end decides.
+  if (entry.sleep() != Sleep::awake && !is_in_group()) fail_suspended();
 }
 
 /// A call that goes to NCCL at once.

@@ -5,6 +5,8 @@
 #include <thread>
 #include <vector>
 
+#include "adapters/nccl/abort.hpp"
+#include "adapters/nccl/context.hpp"
 #include "adapters/nccl/group.hpp"
 #include "adapters/nccl/nccl.hpp"
 #include "adapters/nccl/set_up.hpp"
@@ -31,7 +33,7 @@ Result initialize(std::span<ncclComm*> comms, std::uint64_t name,
   return in_group([&](Batch& batch) {
     std::vector<std::shared_ptr<Meeting>> meetings(comms.size());
     for (auto& meeting : meetings) meeting = std::make_shared<Meeting>(name);
-    const Result result = call();
+    const Result result = keeping_context(call);
     for (std::size_t index = 0; index < comms.size() && !is_error(result); ++index) {
       if (comms[index] == nullptr) continue;  // ncclCommInitAll leaves its error to the group.
       const auto entry = std::make_shared<Entry>(comms[index], name);
@@ -84,25 +86,6 @@ void flush(Entry& entry) {
   entry.forward_all(Verdict::ended);
 }
 
-/// Stops what is running or may be replayed. An abort fails all communicators that share the heap,
-/// and many programs abort an idle communicator only to free it. So that one is just destroyed,
-/// which tells a peer that waits for it too.
-void interrupt(Entry& entry, std::string_view reason) {
-  if (const auto carrier = entry.carrier()) {
-    const Backlog backlog = carrier->communicator.backlog();
-    if (backlog.has_calls || backlog.has_graphs || entry.has_job())
-      carrier->communicator.abort(reason);
-  }
-  entry.forward_all(Verdict::ended);
-  entry.clear_failure();  // After a revoke or shrink, the program waits for success.
-}
-
-/// Comes before NCCL frees the handle.
-void forget(Entry& entry) {
-  entry.end();
-  remove_entry(entry);
-}
-
 }  // namespace
 
 Result ub_ncclCommInitRank(ncclComm** comm, int size, UniqueId id, int rank) {
@@ -133,7 +116,9 @@ Result ub_ncclCommInitAll(ncclComm** comms, int size, const int* devices) {
 
 Result ub_ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child, void* config) {
   return guarded([&] {
-    const auto call = [&](ncclComm** to) { return nccl().CommSplit(comm, color, key, to, config); };
+    const auto call = [&](ncclComm** to) {
+      return keeping_context([&] { return nccl().CommSplit(comm, color, key, to, config); });
+    };
     const EntryPointer parent = find_entry(comm);
     if (!parent || child == nullptr) return call(child);
     parent->check_no_job();
@@ -148,7 +133,8 @@ Result ub_ncclCommShrink(ncclComm* comm, int* excluded, int count, ncclComm** ch
                          int flags) {
   return guarded([&] {
     const auto call = [&](ncclComm** to) {
-      return nccl().CommShrink(comm, excluded, count, to, config, flags);
+      return keeping_context(
+          [&] { return nccl().CommShrink(comm, excluded, count, to, config, flags); });
     };
     const EntryPointer parent = find_entry(comm);
     if (!parent || child == nullptr || excluded == nullptr || count < 1) return call(child);
@@ -166,6 +152,7 @@ Result ub_ncclCommFinalize(ncclComm* comm) {
   return guarded([&] {
     const EntryPointer entry = find_entry(comm);
     if (entry) entry->check_no_job();
+    const ContextScope kept;
     if (!entry || !entry->carrier()) return nccl().CommFinalize(comm);
     return in_group([&](Batch& batch) {
       const Result result = nccl().CommFinalize(comm);
@@ -184,29 +171,21 @@ Result ub_ncclCommDestroy(ncclComm* comm) {
       flush(*entry);
     }
     finish_freeing();  // Many programs go on to cudaDeviceReset.
-    return nccl().CommDestroy(comm);
+    const Result result = keeping_context([&] { return nccl().CommDestroy(comm); });
+    finish_aborts();
+    return result;
   });
 }
 
 Result ub_ncclCommAbort(ncclComm* comm) {
-  return guarded([&] {
-    EntryPointer entry = find_entry(comm);  // NCCL may write to it until it has aborted.
-    if (entry) {
-      forget(*entry);
-      interrupt(*entry, "it called ncclCommAbort");
-    }
-    const Result result = nccl().CommAbort(comm);
-    entry.reset();
-    finish_freeing();
-    return result;
-  });
+  return guarded([&] { return abort_communicator(comm, find_entry(comm)); });
 }
 
 Result ub_ncclCommRevoke(ncclComm* comm, int flags) {
   return guarded([&] {
     if (const EntryPointer entry = find_entry(comm); entry && flags == 0)
       interrupt(*entry, "it called ncclCommRevoke");
-    return nccl().CommRevoke(comm, flags);
+    return keeping_context([&] { return nccl().CommRevoke(comm, flags); });
   });
 }
 

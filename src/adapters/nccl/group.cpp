@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "adapters/nccl/context.hpp"
 #include "adapters/nccl/nccl.hpp"
 
 namespace ub::detail::stand_in {
@@ -64,8 +65,13 @@ Result ub_ncclGroupEnd() {
   return guarded([] {
     const auto group = leave_group();
     if (!group) return nccl().GroupEnd();
+    try {
+      if (!group->failure) group->batch.check_awake();
+    } catch (const Error&) {
+      group->failure = current_failure();
+    }
     if (group->failure) return drop_group(*group);
-    return Batch::run(std::move(group->batch), nccl().GroupEnd());
+    return Batch::run(std::move(group->batch), keeping_context(nccl().GroupEnd));
   });
 }
 

@@ -9,11 +9,13 @@ beside_the_library = {
 }
 stand_in_library = shared_library(
   'userbuffers_stand_in',
+  'abort.cpp',
   'arena.cpp',
   'batch.cpp',
   'call.cpp',
   'collectives.cpp',
   'communicators.cpp',
+  'context.cpp',
   'errors.cpp',
   'group.cpp',
   'meeting.cpp',
@@ -21,6 +23,7 @@ stand_in_library = shared_library(
   'nccl.cpp',
   'set_up.cpp',
   'side_table.cpp',
+  'sleep.cpp',
   'tally.cpp',
   include_directories: '../..',
   link_with: shared_helpers,

@@ -104,7 +104,7 @@ std::shared_ptr<Carrier> make_carrier(const Entry& entry, const std::shared_ptr<
   // the one that finds the manager busy on any rank makes a manager of its own.
   std::unique_lock<std::mutex> turn;
   if (parent && is_healthy(*parent))
-    turn = std::unique_lock(parent->family->making_sub_group, std::try_to_lock);
+    turn = std::unique_lock(parent->family->setting_up, std::try_to_lock);
   if (turn) {
     offer.family = parent->family->name;
     offer.world_rank = parent->family->manager.rank();
@@ -164,8 +164,14 @@ Verdict try_to_carry(Entry& entry, const std::shared_ptr<Meeting>& meeting,
 
 }  // namespace
 
+EndsWith::EndsWith(const Entry& entry, const Entry* parent) {
+  entries_being_set_up = {&entry, parent};
+}
+
+EndsWith::~EndsWith() { entries_being_set_up = {}; }
+
 void set_up(Entry& entry, const std::shared_ptr<Meeting>& meeting, const Origin& origin) {
-  entries_being_set_up = {&entry, origin.parent.get()};
+  const EndsWith ends_with(entry, origin.parent.get());
   Verdict verdict{};
   try {
     verdict = try_to_carry(entry, meeting, origin.carrier);

@@ -13,8 +13,18 @@ struct Origin {
   std::shared_ptr<Carrier> carrier;  ///< One whose heap may be shared. May be null.
 };
 
+/// While this lives, the end of either communicator ends this thread's waits in a manager's set-up.
+class EndsWith {
+ public:
+  explicit EndsWith(const Entry& entry, const Entry* parent = nullptr);
+  EndsWith(const EndsWith&) = delete;
+  EndsWith& operator=(const EndsWith&) = delete;
+  ~EndsWith();
+};
+
 /// Decides, alike on all ranks, whether a communicator that NCCL has just made is carried, and if
-/// so gives `entry` its carrier. Collective. Throws if a rank is lost or late meanwhile.
+/// so gives `entry` its carrier. Collective. Throws if a rank is lost or late meanwhile. The
+/// carrier's kernels fit the current context.
 void set_up(Entry& entry, const std::shared_ptr<Meeting>& meeting, const Origin& origin = {});
 
 }  // namespace ub::detail::stand_in

@@ -19,9 +19,7 @@ struct Table {
 [[gnu::destructor]] void report_at_exit() {
   static_cast<void>(guarded([] {
     if (!wants_report()) return Result::success;
-    auto& table = per_process<Table>();
-    const std::shared_lock lock(table.mutex);
-    for (const auto& [comm, entry] : table.entries) {
+    for (const EntryPointer& entry : all_entries()) {
       if (const auto carrier = entry->carrier()) carrier->family->tally_staged_calls();
     }
     print_tally();
@@ -47,11 +45,11 @@ void Entry::carry_by(std::shared_ptr<Carrier> carrier) {
   carrier_ = std::move(carrier);
 }
 
-void Entry::forward_all(Verdict why) {
-  std::shared_ptr<Carrier> ended;  // It is destroyed after the lock is released.
+std::shared_ptr<Carrier> Entry::forward_all(Verdict why) {
   const std::scoped_lock lock(mutex_);
   verdict_ = why;
-  ended = std::exchange(carrier_, nullptr);
+  sleep_ = Sleep::awake;  // That is now NCCL's business alone.
+  return std::exchange(carrier_, nullptr);
 }
 
 void Entry::add_op(int op) {
@@ -88,12 +86,20 @@ void Entry::check_no_job() const {
 std::optional<Failure> Entry::failure() {
   const std::scoped_lock lock(mutex_);
   if (failure_ || !carrier_) return failure_;
+  const bool is_suspended = sleep_ != Sleep::awake;  // Another thread may be resuming it.
   try {
     carrier_->communicator.check();
   } catch (const Error& error) {
+    if (is_suspended && error.code() == ErrorCode::invalid_state) return current_failure();
     failure_ = current_failure();
     carrier_->log_failure(error);
   }
+  return failure_;
+}
+
+std::optional<Failure> Entry::lasting_failure() {
+  if (!failure()) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
   return failure_;
 }
 
@@ -135,7 +141,17 @@ void add_entry(EntryPointer entry) {
   table.entries[entry->comm()].swap(entry);
 }
 
-void remove_entry(const Entry& entry) {
+std::vector<EntryPointer> all_entries() {
+  auto& table = per_process<Table>();
+  const std::shared_lock lock(table.mutex);
+  std::vector<EntryPointer> all;
+  all.reserve(table.entries.size());
+  for (const auto& [comm, entry] : table.entries) all.push_back(entry);
+  return all;
+}
+
+void forget(Entry& entry) {
+  entry.end();
   auto& table = per_process<Table>();
   const std::scoped_lock lock(table.mutex);
   const auto found = table.entries.find(entry.comm());

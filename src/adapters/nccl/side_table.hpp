@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 #include <shared_mutex>
+#include <vector>
 
 #include "adapters/nccl/carrier.hpp"
 #include "adapters/nccl/errors.hpp"
@@ -18,6 +19,9 @@
 #include "adapters/nccl/tally.hpp"
 
 namespace ub::detail::stand_in {
+
+/// Where a carried communicator is between ncclCommSuspend and ncclCommResume.
+enum class Sleep { awake, suspended, only_nccl_resumed };
 
 /// The stand-in's state for one rank of an NCCL communicator. It is thread-safe.
 class Entry : public std::enable_shared_from_this<Entry> {
@@ -36,7 +40,11 @@ class Entry : public std::enable_shared_from_this<Entry> {
   [[nodiscard]] std::shared_ptr<Carrier> carrier() const;
   [[nodiscard]] Verdict verdict() const { return verdict_; }
   void carry_by(std::shared_ptr<Carrier> carrier);
-  void forward_all(Verdict why);
+  /// Gives the carrier that it had. Dropping that may call CUDA.
+  std::shared_ptr<Carrier> forward_all(Verdict why);
+
+  [[nodiscard]] Sleep sleep() const { return sleep_; }
+  void set_sleep(Sleep sleep) { sleep_ = sleep; }
 
   /// The ops that ncclRedOpCreatePreMulSum has made. The program may destroy one while a call with
   /// it is still held back. So NCCL destroys it only when the last result of `find_op` is gone too.
@@ -53,8 +61,10 @@ class Entry : public std::enable_shared_from_this<Entry> {
   /// Throws what NCCL does for a communicator that is used while it is in progress.
   void check_no_job() const;
 
-  /// The error that the communicator has had for good, if any.
+  /// The communicator's error, if any. That of a replay while it is suspended ends when it resumes.
   std::optional<Failure> failure();
+  /// Only an error that it has had for good.
+  std::optional<Failure> lasting_failure();
   void fail(const Failure& failure);
   void clear_failure();
 
@@ -70,6 +80,7 @@ class Entry : public std::enable_shared_from_this<Entry> {
   std::uint64_t name_;
   std::atomic<std::uint64_t> splits_ = 0;
   std::atomic<Verdict> verdict_ = Verdict::set_up_failed;
+  std::atomic<Sleep> sleep_ = Sleep::awake;
   std::atomic<int> jobs_ = 0;
   std::atomic<bool> has_ended_ = false;
   std::shared_mutex pins_;
@@ -87,7 +98,9 @@ using EntryPointer = std::shared_ptr<Entry>;
 /// Null for a handle that the stand-in has not seen being made.
 EntryPointer find_entry(ncclComm* comm);
 void add_entry(EntryPointer entry);
-/// NCCL may hand the same handle out again, so this comes before NCCL ends the communicator.
-void remove_entry(const Entry& entry);
+std::vector<EntryPointer> all_entries();
+/// Ends the entry and takes it from the table. NCCL may hand the same handle out again, so this
+/// comes before NCCL ends the communicator.
+void forget(Entry& entry);
 
 }  // namespace ub::detail::stand_in

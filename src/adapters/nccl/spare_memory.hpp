@@ -4,6 +4,8 @@
 
 #include <userbuffers/manager.hpp>
 
+#include "adapters/nccl/context.hpp"
+
 namespace ub::detail::stand_in {
 
 /// Where a call whose buffers overlap keeps a copy. All such calls of a communicator share it,
@@ -14,7 +16,11 @@ class SpareMemory {
   SpareMemory() = default;
   SpareMemory(SpareMemory&&) = default;
   /// The program may have destroyed the stream that the region was allocated on.
-  ~SpareMemory() { region_.reset(Stream()); }
+  ~SpareMemory() {
+    if (region_.size() == 0) return;
+    const NoContext no_context;
+    region_.reset(Stream());
+  }
 
   std::byte* at_least(std::size_t bytes, UserBuffersManager& manager, Stream stream) {
     if (region_.size() < bytes) {

@@ -126,7 +126,7 @@ MOCK(Result, Scatter, BUFFERS, int root, PLACE) {
 MOCK(Result, Send, const void* data, std::size_t count, int /*type*/, int peer, PLACE) {
   note_call("Send");
   return mock::enqueue(
-      comm, [=] { comm->put(channel(comm->rank, peer), bytes_at(data, count)); }, true);
+      comm, [=] { comm->put(channel(comm->rank, peer), bytes_at(data, count)); }, mock::Turn::send);
 }
 
 MOCK(Result, Recv, void* data, std::size_t /*count*/, int /*type*/, int peer, PLACE) {

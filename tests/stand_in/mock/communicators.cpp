@@ -29,6 +29,8 @@ ncclComm* make(const std::string& prefix, int rank, int size, int device, bool i
 
 Result end(ncclComm* comm) {
   comm->worker = {};
+  mock::set_device();
+  mock::await_kernels();
   Result state{};
   ncclCommGetAsyncError(comm, &state);
   ncclCommWindowDeregister(comm, comm->own_memory);
@@ -41,6 +43,7 @@ Result end(ncclComm* comm) {
 
 Result initialize(ncclComm** comm, int size, const UniqueId& id, int rank, bool is_blocking) {
   note_call("CommInitRank");
+  mock::set_device();
   if (comm == nullptr || rank < 0 || rank >= size)
     return mock::reject(Result::invalid_argument, "mock: invalid rank requested");
   *comm = make(reinterpret_cast<const char*>(id.bytes), rank, size, rank, is_blocking);
@@ -55,6 +58,17 @@ void derive(ncclComm* parent, const std::string& name, const std::vector<int>& m
                         static_cast<int>(members.size()), parent->device, parent->is_blocking);
   made->all_gather("");
   std::atomic_ref(*child).store(made);
+}
+
+/// As in NCCL, it waits for all ranks, and finds a repeated call only when the group ends.
+Result change_sleep(ncclComm* comm, mock::Turn turn) {
+  mock::set_device();
+  const auto work = [=, suspends = turn == mock::Turn::suspend] {
+    if (comm->is_suspended == suspends) throw mock::Misuse();
+    comm->all_gather("");
+    comm->is_suspended = suspends;
+  };
+  return mock::enqueue(comm, work, turn);
 }
 
 }  // namespace
@@ -96,6 +110,7 @@ MOCK(Result, CommInitAll, ncclComm** comms, int size, const int* /*devices*/) {
 
 MOCK(Result, CommSplit, ncclComm* comm, int color, int key, ncclComm** child, void* /*config*/) {
   note_call("CommSplit");
+  mock::set_device();
   *child = nullptr;
   return mock::enqueue(comm, [=] {
     const auto colors = comm->all_gather(std::to_string(color));
@@ -142,6 +157,17 @@ MOCK(Result, CommRevoke, ncclComm* comm, int /*flags*/) {
   return Result::success;
 }
 
+MOCK(Result, CommSuspend, ncclComm* comm, int flags) {
+  note_call("CommSuspend");
+  if ((flags & detail::stand_in::suspend_memory) == 0) return Result::success;
+  return change_sleep(comm, mock::Turn::suspend);
+}
+
+MOCK(Result, CommResume, ncclComm* comm) {
+  note_call("CommResume");
+  return change_sleep(comm, mock::Turn::resume);
+}
+
 MOCK(Result, CommGetAsyncError, ncclComm* comm, Result* state) {
   *state = comm->state;
   return Result::success;
@@ -158,6 +184,7 @@ MOCK(Result, CommUserRank, ncclComm* comm, int* rank) {
 }
 
 MOCK(Result, CommCuDevice, ncclComm* comm, int* device) {
+  note_call("CommCuDevice");
   *device = comm->device;
   return Result::success;
 }

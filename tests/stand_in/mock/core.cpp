@@ -1,5 +1,7 @@
 #include "mock/core.hpp"
 
+#include <dlfcn.h>
+
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -37,7 +39,7 @@ namespace ub::test {
 namespace mock {
 namespace {
 
-using Jobs = std::multimap<int, std::function<void()>>;  ///< By their turn.
+using Jobs = std::multimap<Turn, std::function<void()>>;  ///< By their turn.
 
 struct Group {
   int depth = 0;
@@ -48,7 +50,15 @@ thread_local Group group;
 
 std::mutex mutex;
 std::map<std::string, int> calls;
+std::map<std::string, void*> contexts;
 std::atomic<const char*> last_error = "";
+std::atomic<int> kernels = 0;
+
+/// Null unless the test has loaded the mock of CUDA into the global scope.
+template <class Argument>
+auto find_in_cuda(const char* name) {
+  return reinterpret_cast<int (*)(Argument)>(::dlsym(RTLD_DEFAULT, name));
+}
 
 void run(ncclComm* comm, const Jobs& jobs) {
   try {
@@ -56,6 +66,9 @@ void run(ncclComm* comm, const Jobs& jobs) {
     comm->state = Result::success;
   } catch (const Aborted&) {
     comm->state = Result::remote_error;
+  } catch (const Misuse&) {
+    last_error = "mock: already suspended, or not suspended";
+    comm->state = Result::invalid_usage;
   }
 }
 
@@ -64,6 +77,16 @@ void run(ncclComm* comm, const Jobs& jobs) {
 void note_call(const char* function) {
   const std::scoped_lock lock(mutex);
   ++calls[function];
+  contexts[function] = current_context();
+}
+
+void set_device() {
+  static int primary = 0;
+  if (const auto set = find_in_cuda<void*>("cuCtxSetCurrent")) set(&primary);
+}
+
+void await_kernels() {
+  while (kernels != 0) std::this_thread::sleep_for(1ms);
 }
 
 Result reject(Result result, const char* text) {
@@ -100,13 +123,19 @@ Result end_group() {
         },
         comm, jobs);
   }
+  blocking.clear();
+  for (const auto& [comm, jobs] : ended.jobs) {
+    if (!comm->is_blocking) continue;
+    set_device();
+    if (comm->state == Result::invalid_usage) result = comm->state.exchange(Result::success);
+  }
   return result;
 }
 
-Result enqueue(ncclComm* comm, std::function<void()> work, bool is_send) {
+Result enqueue(ncclComm* comm, std::function<void()> work, Turn turn) {
   if (const char* text = complaint_about(comm)) return reject(Result::invalid_argument, text);
   start_group();
-  group.jobs[comm].emplace(is_send ? 0 : 1, std::move(work));
+  group.jobs[comm].emplace(turn, std::move(work));
   return end_group();
 }
 
@@ -115,6 +144,19 @@ Result enqueue(ncclComm* comm, std::function<void()> work, bool is_send) {
 extern "C" int calls_of(const char* function) {
   const std::scoped_lock lock(mock::mutex);
   return mock::calls[function];
+}
+
+extern "C" void count_kernels(int change) { mock::kernels += change; }
+
+extern "C" void* current_context() {
+  void* context = nullptr;
+  if (const auto get = mock::find_in_cuda<void**>("cuCtxGetCurrent")) get(&context);
+  return context;
+}
+
+extern "C" void* context_in(const char* function) {
+  const std::scoped_lock lock(mock::mutex);
+  return mock::contexts[function];
 }
 
 MOCK(Result, GroupStart) {

@@ -19,6 +19,7 @@ struct ncclComm {      // NOLINT(readability-identifier-naming)
   int device = 0;
   bool is_blocking = true;
   bool is_revoked = false;
+  bool is_suspended = false;
   void* own_memory = nullptr;
   std::map<int, float> scalars{};         ///< Of each pre-multiplied sum.
   std::map<std::string, int> messages{};  ///< How many each channel has had.
@@ -40,11 +41,18 @@ Result reject(Result result, const char* text);
 /// Null if it may be used, and else NCCL's complaint.
 const char* complaint_about(ncclComm* comm);
 
+/// As cudaSetDevice, it replaces the current context with the primary one.
+void set_device();
+void await_kernels();
+
 void start_group();
 Result end_group();
-/// Runs `work` when the group ends, sends before all else. In non-blocking mode it runs 100 ms
-/// later.
-Result enqueue(ncclComm* comm, std::function<void()> work, bool is_send = false);
+/// The order of a group's work.
+enum class Turn { suspend, resume, send, other };
+/// Runs `work` when the group ends. In non-blocking mode it runs 100 ms later.
+Result enqueue(ncclComm* comm, std::function<void()> work, Turn turn = Turn::other);
+/// Work throws this to give ncclInvalidUsage.
+struct Misuse : std::exception {};
 
 }  // namespace ub::test::mock
 

@@ -38,6 +38,13 @@ const char* ncclGetErrorString(Result result);
 
 /// How often this process has entered the mock's `function`, such as "AllReduce".
 int calls_of(const char* function);
+/// Adds to the kernels that this process has on the GPU. Ending a communicator waits until there
+/// are none, as NCCL's cudaFreeHost does.
+void count_kernels(int change);
+/// With the mock of CUDA: this thread's context, and the one that was current when the mock last
+/// entered `function`.
+void* current_context();
+void* context_in(const char* function);
 }
 // NOLINTEND(readability-identifier-naming)
 
