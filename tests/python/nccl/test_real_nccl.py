@@ -3,12 +3,14 @@
 import ctypes
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-F32, SUM, IN_PROGRESS, REMOTE_ERROR = 7, 0, 7, 6
+F32, SUM, SUSPEND_MEM = 7, 0, 1
+INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 5, 6, 7
 Handle = ctypes.c_void_p
 
 
@@ -27,14 +29,26 @@ class Config(ctypes.Structure):
     ]
 
 
+def current_context():
+    context = Handle()
+    ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+    return context.value
+
+
 class Nccl:
     def __init__(self, library, device):
         self.library, self.device, self.rank = library, device, dist.get_rank()
+        library.ncclGetLastError.restype = ctypes.c_char_p
+
+    def last_error(self, comm=None):
+        return self.library.ncclGetLastError(comm).decode()
 
     def __getattr__(self, name):
         def call(*arguments):
+            before = current_context()
             result = getattr(self.library, f"nccl{name}")(*arguments)
-            assert result in (0, IN_PROGRESS), name
+            assert result in (0, IN_PROGRESS), f"nccl{name}: {self.last_error()}"
+            assert before in (None, current_context()), f"nccl{name} has changed the context"
 
         return call
 
@@ -52,7 +66,7 @@ class Nccl:
         config = Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21400, blocking)
         first = UniqueId.from_buffer_copy(ids[0])
         self.CommInitRankConfig(ctypes.byref(comm), 2, first, self.rank, ctypes.byref(config))
-        assert self.state_of(comm) == 0
+        assert self.state_of(comm) == 0, self.last_error(comm)
         return comm
 
     def ones(self, count=1024):
@@ -107,25 +121,63 @@ def test_communicators_are_made_split_and_ended_a_hundred_times(nccl):
             nccl.CommDestroy(comm)
 
 
-def test_a_program_keeps_its_green_context_and_its_sums(nccl):
-    cuda, before, current = ctypes.CDLL("libcuda.so.1"), Handle(), Handle()
-    x = nccl.ones(1 << 18)
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_program_keeps_its_green_context_and_its_sums(nccl, blocking):
+    x, child = nccl.ones(1 << 18), Handle()
+    torch.cuda.synchronize()
+    primary = current_context()
     green = torch.cuda.GreenContext.create(8 if nccl.rank == 0 else 32, nccl.device.index)
     green.set_context()
-    cuda.cuCtxGetCurrent(ctypes.byref(before))
-    comm, graph, stream = nccl.join(), torch.cuda.CUDAGraph(), green.Stream()
-    with torch.cuda.stream(stream):
-        nccl.add(comm, x)
-        with torch.cuda.graph(graph, stream=stream):
+    try:
+        # Every call of `nccl` checks that it has kept the context.
+        assert current_context() != primary
+        comm = nccl.join(blocking)
+        nccl.CommSplit(comm, 0, 0, ctypes.byref(child), None)
+        assert nccl.state_of(comm) == 0, nccl.last_error(comm)
+        graph, stream = torch.cuda.CUDAGraph(), green.Stream()
+        with torch.cuda.stream(stream):
+            # A call is refused if its communicator has more blocks than the context has room for.
             nccl.add(comm, x)
+            nccl.add(child, x)
+            with torch.cuda.graph(graph, stream=stream):
+                nccl.add(comm, x)
+            graph.replay()
+        stream.synchronize()
+        del graph
+        dist.barrier()
+        nccl.CommDestroy(child)
+        nccl.CommAbort(comm)
+    finally:
+        green.pop_context()  # Or the later tests would fail too.
+    assert x.eq(8).all()
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_graph_and_allocated_memory_outlast_a_suspend(nccl, blocking):
+    if not hasattr(nccl.library, "ncclCommSuspend"):
+        pytest.skip("this NCCL cannot suspend")
+    comm, graph, data = nccl.join(blocking), torch.cuda.CUDAGraph(), Handle()
+    nccl.MemAlloc(ctypes.byref(data), ctypes.c_size_t(4096))
+    layout = {"shape": (1024,), "typestr": "<f4", "data": (data.value, False), "version": 2}
+    x = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout)).fill_(1)
+    with torch.cuda.graph(graph):
+        nccl.add(comm, x)
+    for _ in range(2):
         graph.replay()
-    stream.synchronize()
+        nccl.CommSuspend(comm, SUSPEND_MEM)
+        assert nccl.state_of(comm) == 0, nccl.last_error(comm)
+        x += 1
+        if nccl.rank == 0:
+            arguments = data, data, ctypes.c_size_t(1024), F32, SUM, comm, None
+            assert nccl.library.ncclAllReduce(*arguments) == INVALID_USAGE
+        nccl.CommResume(comm)
+        assert nccl.state_of(comm) == 0, nccl.last_error(comm)
+    graph.replay()
+    nccl.add(comm, x)
+    assert x.eq(28).all(), nccl.last_error(comm)
     del graph
+    nccl.MemFree(data)
     nccl.CommDestroy(comm)
-    cuda.cuCtxGetCurrent(ctypes.byref(current))
-    green.pop_context()
-    assert current.value == before.value
-    assert x.eq(4).all()
 
 
 def test_one_thread_drives_two_ranks(nccl):
@@ -150,7 +202,7 @@ def test_one_thread_drives_two_ranks(nccl):
 
 def test_two_waiting_communicators_abort_at_once_and_a_live_graph_then_gives_nan(nccl):
     comms, parts = [nccl.join(), nccl.join()], [nccl.ones(), nccl.ones()]
-    graph, x = torch.cuda.CUDAGraph(), nccl.ones()
+    graph, x, seconds = torch.cuda.CUDAGraph(), nccl.ones(), []
     with torch.cuda.graph(graph):
         nccl.add(comms[0], x)
     graph.replay()
@@ -161,12 +213,14 @@ def test_two_waiting_communicators_abort_at_once_and_a_live_graph_then_gives_nan
         for comm in comms:
             start = time.monotonic()
             nccl.CommAbort(comm)
-            assert time.monotonic() - start < 2
+            seconds.append(time.monotonic() - start)
+    dist.barrier()  # Before rank 0 can fail, or rank 1 would wait for it.
+    if nccl.rank == 0:
+        assert max(seconds) < 2, seconds
         torch.cuda.synchronize()
         graph.replay()
         assert all(one.isnan().all() for one in [*parts, x])
-    dist.barrier()
-    if nccl.rank == 1:
+    else:
         time.sleep(0.5)
         for comm in comms:
             assert nccl.state_of(comm) == REMOTE_ERROR
