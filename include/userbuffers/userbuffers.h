@@ -78,6 +78,9 @@ enum { UB_SUM = 0, UB_AVG = 1, UB_MIN = 2, UB_MAX = 3, UB_PROD = 4, UB_PREMUL_SU
 typedef int32_t ub_when_full;
 enum { UB_WHEN_FULL_FAIL = 0, UB_WHEN_FULL_EMPTY = 1, UB_WHEN_FULL_ORDINARY = 2 };
 
+typedef int32_t ub_contents;
+enum { UB_CONTENTS_KEEP = 0, UB_CONTENTS_DISCARD = 1 };
+
 typedef int32_t ub_collective;
 enum {
   UB_ALL_REDUCE = 0,
@@ -140,7 +143,7 @@ typedef struct ub_bootstrap {
   int32_t world_size;
   /* Gathers every rank's `bytes` at `mine`, in rank order, into `all`, and returns 0. It should
    * give up after `timeout_ms`, with UB_ERROR_TIMEOUT. It runs only inside collective set-up calls,
-   * on their thread, until the manager ends. */
+   * on their thread, until the manager ends or recovers with another bootstrap. */
   int (*all_gather)(void* context, const void* mine, void* all, size_t bytes, int64_t timeout_ms);
   void* context;
   /* An ncclComm_t. It takes the place of the members above, which then stay 0. */
@@ -209,6 +212,24 @@ UB_API ub_status ub_manager_get_info(const ub_manager* manager, ub_manager_info*
 UB_API ub_status ub_manager_get_usage(const ub_manager* manager, ub_usage* usage);
 /* What was chosen and why, for people. The text lasts until this thread's next such call. */
 UB_API ub_status ub_manager_describe(const ub_manager* manager, const char** text);
+
+/* Sleep and recovery */
+
+/* Collective. The _all forms do it for all ranks of a group, from one thread. */
+UB_API ub_status ub_suspend(ub_manager* manager, ub_contents contents);
+UB_API ub_status ub_suspend_all(ub_manager* const* managers, int world_size, ub_contents contents);
+UB_API ub_status ub_resume(ub_manager* manager);
+UB_API ub_status ub_resume_all(ub_manager* const* managers, int world_size);
+
+/* Collective over the survivors and the newcomers. A `timeout_ms` of 0 means the manager's own. */
+UB_API ub_status ub_recover(ub_manager* manager, const ub_bootstrap* bootstrap, int64_t timeout_ms);
+/* The blueprint's bytes last until this thread's next such call. */
+UB_API ub_status ub_manager_get_blueprint(const ub_manager* manager, const void** blueprint,
+                                          size_t* bytes);
+/* A manager that is alone until ub_recover, where it replaces the rank that gave `blueprint`. */
+UB_API ub_status ub_manager_create_newcomer(const void* blueprint, size_t bytes,
+                                            const ub_manager_options* options,
+                                            ub_manager** manager);
 
 /* Regions */
 
@@ -427,6 +448,10 @@ UB_API ub_status ub_communicator_check(const ub_communicator* communicator);
 UB_API ub_status ub_communicator_refuse(ub_communicator* communicator, const char* reason,
                                         ub_stream stream);
 UB_API ub_status ub_communicator_abort(ub_communicator* communicator, const char* reason);
+
+/* Collective. ub_suspend and ub_resume for this communicator's scratch alone. */
+UB_API ub_status ub_communicator_suspend(ub_communicator* communicator);
+UB_API ub_status ub_communicator_resume(ub_communicator* communicator);
 
 /* Send and receive. Only a message's two ranks take part. */
 

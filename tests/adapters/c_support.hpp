@@ -25,6 +25,34 @@ Struct sized() {
   return value;
 }
 
+inline ub_manager_options options_for(Backend backend) {
+  auto options = sized<ub_manager_options>();
+  options.backend = backend == Backend::cuda ? UB_BACKEND_CUDA : UB_BACKEND_HOST;
+  options.heap_size = 8 << 20;
+  options.device = "local-rank";
+  options.timeout_ms = 30'000;
+  return options;
+}
+
+/// `inner` outlives the result.
+inline ub_bootstrap over(Bootstrap& inner) {
+  return {sizeof(ub_bootstrap),
+          inner.rank(),
+          inner.world_size(),
+          [](void* context, const void* mine, void* all, size_t bytes, int64_t timeout_ms) {
+            const Bootstrap& bootstrap = *static_cast<Bootstrap*>(context);
+            const auto error = error_from([&] {
+              bootstrap.all_gather()({static_cast<const std::byte*>(mine), bytes},
+                                     {static_cast<std::byte*>(all), bytes * bootstrap.world_size()},
+                                     std::chrono::milliseconds(timeout_ms));
+            });
+            return error ? static_cast<int>(error->code()) : 0;
+          },
+          &inner,
+          nullptr,
+          nullptr};
+}
+
 /// A rank with a manager and a communicator, as C sees them.
 struct CRank {
   explicit CRank(const Rank& own) : rank(own), manager(own.manager()), object(manager) {}

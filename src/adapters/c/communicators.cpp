@@ -111,3 +111,11 @@ ub_status ub_communicator_abort(ub_communicator* communicator, const char* reaso
   return guarded(
       [&] { unwrap(communicator).abort(reason != nullptr ? reason : "no reason given"); });
 }
+
+ub_status ub_communicator_suspend(ub_communicator* communicator) {
+  return guarded([&] { unwrap(communicator).suspend(); });
+}
+
+ub_status ub_communicator_resume(ub_communicator* communicator) {
+  return guarded([&] { unwrap(communicator).resume(); });
+}

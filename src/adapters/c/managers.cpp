@@ -147,3 +147,49 @@ ub_status ub_manager_describe(const ub_manager* manager, const char** text) {
     required(text, "text") = kept.c_str();
   });
 }
+
+ub_status ub_suspend(ub_manager* manager, ub_contents contents) {
+  return guarded([&] { unwrap(manager).suspend(static_cast<Contents>(contents)); });
+}
+
+ub_status ub_suspend_all(ub_manager* const* managers, int world_size, ub_contents contents) {
+  return guarded([&] {
+    UserBuffersManager::suspend_all(ManagerViews(managers, world_size).all(),
+                                    static_cast<Contents>(contents));
+  });
+}
+
+ub_status ub_resume(ub_manager* manager) {
+  return guarded([&] { unwrap(manager).resume(); });
+}
+
+ub_status ub_resume_all(ub_manager* const* managers, int world_size) {
+  return guarded([&] { UserBuffersManager::resume_all(ManagerViews(managers, world_size).all()); });
+}
+
+ub_status ub_recover(ub_manager* manager, const ub_bootstrap* bootstrap, int64_t timeout_ms) {
+  return guarded([&] {
+    unwrap(manager).recover(convert(bootstrap), if_set<std::chrono::milliseconds>(timeout_ms));
+  });
+}
+
+ub_status ub_manager_get_blueprint(const ub_manager* manager, const void** blueprint,
+                                   size_t* bytes) {
+  return guarded([&] {
+    const void*& data = required(blueprint, "blueprint");
+    std::size_t& size = required(bytes, "bytes");
+    thread_local std::vector<std::byte> kept;
+    kept = unwrap(manager).blueprint();
+    data = kept.data();
+    size = kept.size();
+  });
+}
+
+ub_status ub_manager_create_newcomer(const void* blueprint, size_t bytes,
+                                     const ub_manager_options* options, ub_manager** manager) {
+  return guarded([&] {
+    ub_manager*& result = required(manager, "manager");
+    const std::byte& first = required(static_cast<const std::byte*>(blueprint), "blueprint");
+    result = wrap(UserBuffersManager::newcomer({&first, bytes}, convert(options)));
+  });
+}
