@@ -26,7 +26,7 @@ from userbuffers._names import finalize, get_group, is_initialized
 from userbuffers._pools import GraphPool
 from userbuffers._readers import GdsStreamReader, ReadPath, ReadReport, StreamReader
 from userbuffers._registration import Registration
-from userbuffers._registry import get_instance, initialize
+from userbuffers._registry import get_instance, initialize, initialize_newcomer
 from userbuffers._requests import Request
 
 _front.install()
@@ -58,5 +58,6 @@ __all__ = [
     "get_instance",
     "group_of",
     "initialize",
+    "initialize_newcomer",
     "is_initialized",
 ]

@@ -118,7 +118,7 @@ class Group:
     def wait(self, requests: Iterable[Request]) -> None:
         """What follows on the current stream starts once these requests of this group have ended.
 
-        Other open requests advance meanwhile. Requests that are not open are skipped.
+        Other open requests advance meanwhile. Those that have been waited for are skipped.
         """
         _requests.uncompiled(_requests.wait, self, requests)
 

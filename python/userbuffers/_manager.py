@@ -3,17 +3,25 @@ import dataclasses
 import datetime
 import os
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
-from userbuffers import _native
+from userbuffers import _names, _native
 from userbuffers._bootstrap import Bootstrap
+from userbuffers._bootstrap_choice import bootstrap_for_recovery
 from userbuffers._error import Error, ErrorCode
 from userbuffers._group import Group
 from userbuffers._pools import GraphPool, HeapMemPool
 from userbuffers._registration import Registration, check_no_capture, storages_of
 from userbuffers._sub_groups import as_int32, prepare_sub_group
+from userbuffers._waiting import spell_duration
 from userbuffers._watcher import Watcher, end_the_worker
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+    from torch._C._distributed_c10d import Store
+    from torch.distributed import ProcessGroup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +54,8 @@ class Usage:
 class UserBuffersManager(Group):
     """One rank's heap, and the group of all ranks. `userbuffers.initialize` makes it.
 
-    Of the methods that it adds to `Group`, only `sub_group`, `reserve`, `register_memory` and
-    `register_graph_inputs` wait for other ranks.
+    Of the methods that it adds to `Group`, only `sub_group`, `reserve`, `register_memory`,
+    `register_graph_inputs`, `suspend`, `resume` and `recover` wait for other ranks.
     """
 
     __module__ = "userbuffers"
@@ -55,18 +63,22 @@ class UserBuffersManager(Group):
     def __init__(
         self,
         name: str | None,
-        bootstrap: Bootstrap,
+        origin: Bootstrap | bytes,
         options: dict[str, str],
         on_error: Callable[[Error], object] | None,
     ) -> None:
-        self._bootstrap: Bootstrap | None = bootstrap
+        """`origin` is the bootstrap of a new group, or the blueprint for a newcomer."""
+        self._bootstrap = origin if isinstance(origin, Bootstrap) else None
+        self._is_open = True
+        self._is_recovering = False
+        self._recoveries = 0
         self._mem_pool: HeapMemPool | None = None
         self._graph_pool: GraphPool | None = None
         self._is_fatal = on_error is end_the_worker
         self._watcher = Watcher(on_error) if on_error else None
         alarm = self._watcher.alarm if self._watcher else -1
-        with bootstrap.in_use():
-            handle = _native.Handle(name, bootstrap, options, alarm, self._is_fatal)
+        with self._using_bootstrap():
+            handle = _native.Handle(name, origin, options, alarm, self._is_fatal)
         super().__init__(name, handle)
         if self._watcher:
             self._watcher.start(self._handle.check)
@@ -142,6 +154,65 @@ class UserBuffersManager(Group):
                 check_no_capture(self._device)
             return Registration(self._handle.register_graph_inputs(), [])
 
+    def suspend(self, keep_contents: bool = True) -> None:
+        """Waits for this process's work on the device, and gives the manager's memory back.
+
+        Collective, but a manager that is asleep returns at once. Tensors, sub-groups and graphs
+        stay valid. Until `resume`, operators raise, and nothing may touch or even print a tensor of
+        the heap. With `keep_contents`, the data of those tensors waits in host memory.
+        """
+        with self._setting_up():
+            self._handle.suspend(bool(keep_contents))
+
+    def resume(self) -> None:
+        """Takes the memory again, at the same addresses.
+
+        Collective, but a manager that is awake returns at once. If it fails, all ranks stay asleep
+        and can try again.
+        """
+        with self._setting_up():
+            self._handle.resume()
+
+    def recover(
+        self,
+        bootstrap: "Store | ProcessGroup | Intracomm | None",
+        timeout: float | datetime.timedelta | str | None = None,
+    ) -> None:
+        """Forms the group again, and clears its failure. If it fails, it can be tried again.
+
+        Collective over the survivors, and a newcomer for each lost rank. All keep their ranks,
+        tensors, sub-groups and graphs. Requests that are open end, and can no longer be waited for.
+
+        The ranks meet over `bootstrap`, which is a torch.distributed store or anything that
+        `initialize` takes as `group`. Later set-up calls use it too. A store can serve any number
+        of recoveries, but only one group. `timeout` limits the wait for the others to come, and is
+        the manager's own by default.
+        """
+        self._handle.check_usable()
+        time = None if timeout is None else str(spell_duration(timeout))
+        new = bootstrap_for_recovery(bootstrap, self._rank, self._world_size)
+        unused: Bootstrap | None = new
+        self._is_recovering = True
+        try:
+            with new.in_use():
+                self._handle.recover(new, time)
+            unused, self._bootstrap = self._bootstrap, new
+            self._recoveries += 1
+        finally:
+            self._is_recovering = False
+            if unused is not None:
+                unused.close()
+        for group in list(_names.groups.values()):
+            if group.manager is self:
+                group._handle.clear_requests()
+
+    def blueprint(self) -> bytes:
+        """What `userbuffers.initialize_newcomer` needs to replace this rank.
+
+        Take it once the rank has made its sub-groups, and store it outside this process.
+        """
+        return self._handle.blueprint()
+
     def find(self, tensor: torch.Tensor) -> Descriptor | None:
         """The region of the heap that holds the tensor, or None if it is outside the heap."""
         found = self._handle.find(tensor.data_ptr())
@@ -160,12 +231,20 @@ class UserBuffersManager(Group):
         """What was chosen and why. For people: the wording may change."""
         return self._handle.describe()
 
+    @property
+    def _is_alone(self) -> bool:
+        """Whether it is a newcomer that has not joined its group yet."""
+        return self._is_open and self._bootstrap is None
+
+    def _using_bootstrap(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._bootstrap is None else self._bootstrap.in_use()
+
     def _setting_up(self) -> contextlib.AbstractContextManager[None]:
         """Around a collective set-up call."""
-        if self._bootstrap is None:
+        if not self._is_open:
             raise Error("this manager has been finalized", ErrorCode.INVALID_STATE)
         self._handle.check_process()
-        return self._bootstrap.in_use()
+        return self._using_bootstrap()
 
     @contextlib.contextmanager
     def _refusing_on_all_ranks(self) -> Iterator[None]:
@@ -178,7 +257,7 @@ class UserBuffersManager(Group):
 
     def _swap_graph_pool(self, pool: GraphPool | None) -> GraphPool | None:
         outer, self._graph_pool = self._graph_pool, pool
-        if self._bootstrap is not None and os.getpid() == self._process:
+        if self._is_open and os.getpid() == self._process:
             self._handle.set_graph_pool(pool._native if pool else None)
             if self._mem_pool is not None:
                 self._mem_pool.graph_pool = pool
@@ -202,3 +281,4 @@ class UserBuffersManager(Group):
         if self._bootstrap is not None:
             self._bootstrap.close()
         self._bootstrap = self._watcher = None
+        self._is_open = False

@@ -4,20 +4,17 @@ import atexit
 import datetime
 import os
 import re
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 
 from userbuffers import _names, _native
 from userbuffers._bootstrap import Bootstrap
+from userbuffers._bootstrap_choice import bootstrap_over
 from userbuffers._error import Error, ErrorCode
 from userbuffers._manager import UserBuffersManager
-from userbuffers._mpi_bootstrap import MpiBootstrap
 from userbuffers._streams import extend_record_stream
-from userbuffers._torch_bootstrap import bootstrap_over_group
 from userbuffers._waiting import spell_duration
 
 if TYPE_CHECKING:
@@ -50,9 +47,82 @@ def initialize(
     host backend. `timeout` is in seconds. These and the other options come from their USERBUFFERS_
     variables when they are left out, and strings are spelt as there.
 
-    `on_error` is called once, on another thread, soon after a collective of this manager or of its
-    sub-groups has failed. It is for programs that only replay graphs.
+    `on_error` is called on another thread, soon after a collective of this manager or of its
+    sub-groups has failed, and once for each failure. It is for programs that only replay graphs.
     """
+    options = _prepare(
+        name,
+        on_error,
+        device,
+        timeout,
+        tuning_table,
+        heap_size=heap_size,
+        algorithm=algorithm,
+        max_blocks=max_blocks,
+        mapping=mapping,
+        network=network,
+        node_id=node_id,
+        log=log,
+    )
+    bootstrap = bootstrap_over(group, f"{name!r} {options.get('timeout')}")
+    return start(name, bootstrap, options, on_error)
+
+
+def initialize_newcomer(
+    blueprint: bytes,
+    *,
+    name: str | None = None,
+    device: torch.device | str | int | None = None,
+    heap_size: int | str | None = None,
+    timeout: float | datetime.timedelta | str | None = None,
+    algorithm: str | None = None,
+    max_blocks: int | None = None,
+    mapping: str | None = None,
+    network: str | None = None,
+    node_id: str | None = None,
+    log: str | None = None,
+    tuning_table: str | os.PathLike[str] | None = None,
+    on_error: Callable[[Error], object] | None = None,
+) -> UserBuffersManager:
+    """Makes a manager that is to replace the lost rank that gave `blueprint`. Local.
+
+    It is alone until it calls `recover` with the survivors. Meanwhile it reserves, registers and
+    makes sub-groups as the lost rank did, but by itself. Its operators wait for no peer, and their
+    outputs mean nothing. The graphs that it captures are right once it has joined.
+
+    Pass the options that the lost rank passed to `initialize`.
+    """
+    if not isinstance(blueprint, bytes):
+        raise Error(
+            f"blueprint has the type {type(blueprint).__name__}, but must be bytes",
+            ErrorCode.INVALID_ARGUMENT,
+        )
+    options = _prepare(
+        name,
+        on_error,
+        device,
+        timeout,
+        tuning_table,
+        heap_size=heap_size,
+        algorithm=algorithm,
+        max_blocks=max_blocks,
+        mapping=mapping,
+        network=network,
+        node_id=node_id,
+        log=log,
+    )
+    return _publish(UserBuffersManager(name, blueprint, options, on_error))
+
+
+def _prepare(
+    name: str | None,
+    on_error: object,
+    device: torch.device | str | int | None,
+    timeout: float | datetime.timedelta | str | None,
+    tuning_table: str | os.PathLike[str] | None,
+    **others: object,
+) -> dict[str, str]:
+    """Checks the arguments for a new manager, and spells its options for the native code."""
     _names.check_is_free(name)
     if on_error is not None and not callable(on_error):
         raise Error(f"on_error is {on_error!r}, but must be callable", ErrorCode.INVALID_ARGUMENT)
@@ -60,20 +130,12 @@ def initialize(
         device = torch.device(device)
     given = {
         **_placement(device),
-        "heap_size": heap_size,
         "timeout": spell_duration(timeout),
-        "algorithm": algorithm,
-        "max_blocks": max_blocks,
-        "mapping": mapping,
-        "network": network,
-        "node_id": node_id,
-        "log": log,
         "tuning_table": None if tuning_table is None else os.fspath(tuning_table),
+        **others,
     }
-    options = {option: str(value) for option, value in given.items() if value is not None}
     _native.plug_standard_descriptors()
-    bootstrap = _bootstrap_over(group, f"{name!r} {options.get('timeout')}")
-    return start(name, bootstrap, options, on_error)
+    return {option: str(value) for option, value in given.items() if value is not None}
 
 
 def start(
@@ -88,6 +150,11 @@ def start(
     except BaseException:
         bootstrap.close()
         raise
+    return _publish(manager)
+
+
+def _publish(manager: UserBuffersManager) -> UserBuffersManager:
+    """Makes PyTorch ready for a new manager, and enters the manager under its name."""
     if manager.device.type == "cuda":
         try:
             torch.cuda.init()
@@ -99,7 +166,7 @@ def start(
                 ErrorCode.UNSUPPORTED,
             ) from error
         extend_record_stream()
-    _names.groups[name] = manager
+    _names.groups[manager.name] = manager
     return manager
 
 
@@ -127,27 +194,6 @@ def _report_fatal_failures() -> None:
 def is_in_a_heap(address: int) -> bool:
     own = [manager for manager in _managers() if manager._process == os.getpid()]
     return any(manager._handle.find(address) for manager in own)
-
-
-def _bootstrap_over(group: object, request: str) -> Bootstrap:
-    if group is None:
-        if not (dist.is_available() and dist.is_initialized()):
-            raise Error(
-                "group is None, and torch.distributed has no default group; call "
-                "init_process_group first, or pass a group or an mpi4py communicator",
-                ErrorCode.INVALID_STATE,
-            )
-        group = dist.group.WORLD
-    if dist.is_available() and isinstance(group, dist.ProcessGroup):
-        return bootstrap_over_group(group, request)
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and isinstance(group, mpi.Intracomm) and group != mpi.COMM_NULL:
-        return MpiBootstrap(mpi, group)
-    raise Error(
-        f"group is {group!r}, but must be a torch.distributed group or an mpi4py "
-        "intracommunicator, of which this process is a member",
-        ErrorCode.INVALID_ARGUMENT,
-    )
 
 
 def _placement(device: torch.device | str | int | None) -> dict[str, object]:

@@ -22,7 +22,9 @@ NOT_COMPILED = (
 )
 
 
-def _abort_for_dropping(group: "Group") -> None:
+def _abort_for_dropping(group: "Group", recoveries: int) -> None:
+    if group.manager._is_recovering or group.manager._recoveries != recoveries:
+        return  # A recovery ends the request.
     with contextlib.suppress(Error):  # The group has ended, or this is a forked child.
         group.abort("it dropped a request that it had not waited for")
 
@@ -42,13 +44,18 @@ class Request:
         # The alias holds the memory even if the caller gives its own tensor another storage.
         self._buffer: Tensor | None = buffer.detach()
         self._is_receive = is_receive
-        self._abandon = weakref.finalize(self, _abort_for_dropping, group)
+        self._recoveries = group.manager._recoveries
+        self._abandon = weakref.finalize(self, _abort_for_dropping, group, self._recoveries)
         self._abandon.atexit = False
 
     @property
     def is_open(self) -> bool:
-        """False once it has been waited for."""
-        return self._buffer is not None
+        """False once it has been waited for, or a recovery has ended it."""
+        return self._buffer is not None and not self._is_lost
+
+    @property
+    def _is_lost(self) -> bool:
+        return self._buffer is not None and self._group.manager._recoveries != self._recoveries
 
     def wait(self) -> None:
         """The same as its group's `wait([request])`."""
@@ -89,6 +96,11 @@ def wait(group: "Group", requests: Iterable[Request]) -> None:
             raise Error(
                 f"requests[{index}] is {request!r}, but must be a request of this group",
                 ErrorCode.INVALID_ARGUMENT,
+            )
+        if request._is_lost:  # To skip it would pass its buffer off as received.
+            raise Error(
+                f"requests[{index}] is from before a recovery, which has ended it",
+                ErrorCode.INVALID_STATE,
             )
     by_ticket = {request._ticket: request for request in requests if request.is_open}
     if by_ticket:

@@ -48,7 +48,11 @@ def refusing_together(group: "Group") -> Iterator[None]:
     try:
         yield
     except Error as error:
+        if group.manager._is_alone:
+            raise
         note = bytes([error.code]) + str(error).encode(errors="replace")
+    if group.manager._is_alone:  # A newcomer's gather would give notes that mean nothing.
+        return
     for rank, note_of_rank in enumerate(_gather(group, note)):
         if note_of_rank:
             world_rank, text = group.world_ranks[rank], note_of_rank[1:].decode(errors="replace")

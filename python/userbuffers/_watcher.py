@@ -22,7 +22,7 @@ def end_the_worker(error: Error) -> None:
 
 
 class Watcher:
-    """Runs a callback on a thread of its own once a manager has failed.
+    """Runs a callback on a thread of its own each time a manager fails.
 
     The library's thread only signals `alarm`. It must not wait for the GIL, since a thread that
     holds the GIL may be ending the manager, and so waiting for it.
@@ -54,15 +54,23 @@ class Watcher:
             os.eventfd_write(self.alarm, 1)
 
     def _watch(self, check: Callable[[], None], callers_mask: Iterable[int]) -> None:
-        os.eventfd_read(self.alarm)
+        while not self._is_stopped:  # The manager may recover, and fail again.
+            os.eventfd_read(self.alarm)
+            try:
+                with self._lock:
+                    if not self._is_stopped:
+                        check()
+            except Error as error:
+                self._call_back(error, callers_mask)
+
+    def _call_back(self, error: Error, callers_mask: Iterable[int]) -> None:
+        # The callback is the program's, and may raise a signal or start a process.
+        own_mask = signal.pthread_sigmask(signal.SIG_SETMASK, callers_mask)
         try:
-            with self._lock:
-                if not self._is_stopped:
-                    check()
-        except Error as error:
-            # The callback is the program's, and may raise a signal or start a process.
-            signal.pthread_sigmask(signal.SIG_SETMASK, callers_mask)
             self._callback(error)
+        except Exception:
+            logging.getLogger("userbuffers").exception("on_error has raised")
+        signal.pthread_sigmask(signal.SIG_SETMASK, own_mask)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.alarm)

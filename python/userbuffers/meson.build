@@ -4,6 +4,7 @@ python_sources = [
   '__init__.py',
   '_autograd.py',
   '_bootstrap.py',
+  '_bootstrap_choice.py',
   '_dispatch.py',
   '_error.py',
   '_fake.py',

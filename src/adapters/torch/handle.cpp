@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <span>
+#include <string_view>
 #include <thread>
 #include <utility>
 
@@ -39,11 +41,8 @@ ManagerOptions parse_options(const OptionTexts& texts, const Bootstrap& bootstra
   return options;
 }
 
-}  // namespace
-
-Handle::Handle(GroupName name, const py::object& bootstrap, const OptionTexts& options, int alarm,
-               bool is_fatal)
-    : name_(std::move(name)), is_fatal_(is_fatal), bootstrap_(std::in_place, bootstrap) {
+/// The options of a manager's own communicator.
+CommunicatorOptions hooks_for(int alarm, bool is_fatal) {
   CommunicatorOptions hooks{.while_waiting = signal_check(), .trap_on_failure = is_fatal};
   if (alarm >= 0) {
     const auto own = std::make_shared<detail::FileDescriptor>(
@@ -53,9 +52,29 @@ Handle::Handle(GroupName name, const py::object& bootstrap, const OptionTexts& o
       if (is_fatal) end_process_soon(error);
     };
   }
+  return hooks;
+}
+
+}  // namespace
+
+Handle::Handle(GroupName name, const py::object& bootstrap, const OptionTexts& options, int alarm,
+               bool is_fatal)
+    : name_(std::move(name)), is_fatal_(is_fatal), bootstrap_(std::in_place, bootstrap) {
+  const CommunicatorOptions hooks = hooks_for(alarm, is_fatal);
   const py::gil_scoped_release release;
   const Bootstrap& ranks = bootstrap_->get();
   const auto heap = std::make_shared<Heap>(!name_, ranks, parse_options(options, ranks));
+  group_ = Group::open(name_, heap, Communicator(heap->manager(), hooks));
+}
+
+Handle::Handle(GroupName name, const py::bytes& blueprint, const OptionTexts& options, int alarm,
+               bool is_fatal)
+    : name_(std::move(name)), is_fatal_(is_fatal) {
+  const CommunicatorOptions hooks = hooks_for(alarm, is_fatal);
+  const std::string_view bytes = blueprint;
+  const py::gil_scoped_release release;
+  const auto heap = std::make_shared<Heap>(UserBuffersManager::newcomer(
+      std::as_bytes(std::span(bytes)), detail::parse_options(options)));
   group_ = Group::open(name_, heap, Communicator(heap->manager(), hooks));
 }
 
@@ -96,6 +115,18 @@ std::unique_ptr<Handle> Handle::of_ranks(const std::string& name, const std::vec
     return Communicator::of_ranks(group->manager(), ranks, own);
   }();
   return std::unique_ptr<Handle>(new Handle(*this, name, std::move(made)));
+}
+
+void Handle::recover(const py::object& bootstrap,
+                     std::optional<std::chrono::milliseconds> timeout) {
+  const auto group = get();
+  PythonBootstrap next(bootstrap);
+  {
+    const py::gil_scoped_release release;
+    group->manager().recover(next.get(), timeout);
+  }
+  // After a failure, the manager either has its old bootstrap or uses none until it recovers.
+  if (is_open_) bootstrap_ = std::move(next);
 }
 
 std::shared_ptr<Group> Handle::get() const {

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <optional>
@@ -25,6 +26,9 @@ class Handle {
   /// or -1. Under `is_fatal`, a kernel that fails traps, and the process ends.
   Handle(GroupName name, const pybind11::object& bootstrap, const OptionTexts& options, int alarm,
          bool is_fatal);
+  /// The same for a newcomer. C and C++ do not see it as the process-wide manager.
+  Handle(GroupName name, const pybind11::bytes& blueprint, const OptionTexts& options, int alarm,
+         bool is_fatal);
 
   /// These two make a sub-group, as the methods of Communicator with their names do. Its failure
   /// fails the manager's group too, so it needs no alarm of its own.
@@ -34,6 +38,9 @@ class Handle {
                                                  const std::vector<int>& ranks,
                                                  const OptionTexts& options,
                                                  bool buffer_sends) const;
+
+  /// UserBuffersManager::recover. If it succeeds, `bootstrap` replaces the one that this holds.
+  void recover(const pybind11::object& bootstrap, std::optional<std::chrono::milliseconds> timeout);
 
   /// Throws in a forked child.
   void check_process() const { birth_.check(); }
@@ -54,7 +61,7 @@ class Handle {
   bool is_fatal_;
   bool is_sub_group_ = false;
   bool is_open_ = true;
-  std::optional<PythonBootstrap> bootstrap_;  ///< Of a manager, until it is closed.
+  std::optional<PythonBootstrap> bootstrap_;  ///< Of a manager that has met its peers.
   std::weak_ptr<Group> group_;
 };
 

@@ -20,6 +20,9 @@ Heap::Heap(bool is_process_wide, const Bootstrap& bootstrap, const ManagerOption
   }
 }
 
+Heap::Heap(UserBuffersManager manager)
+    : ordinary_(std::make_unique<UserBuffersManager>(std::move(manager))) {}
+
 Heap::~Heap() {
   graph_pool_.reset();
   if (!ordinary_) UserBuffersManager::finalize();

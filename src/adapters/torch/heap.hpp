@@ -16,6 +16,7 @@ class Heap {
  public:
   /// Collective. The process-wide manager is the one that C++ and C see too.
   Heap(bool is_process_wide, const Bootstrap& bootstrap, const ManagerOptions& options);
+  explicit Heap(UserBuffersManager manager);
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
   ~Heap();

@@ -4,7 +4,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <chrono>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <tuple>
@@ -42,15 +44,16 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
+std::chrono::milliseconds parse_timeout(const std::string& time) {
+  if (const auto timeout = detail::parse_duration(time)) return *timeout;
+  detail::fail(ErrorCode::invalid_argument,
+               "timeout is '{}', but takes: seconds, or a time such as '500ms'", time);
+}
+
 void bind_calls(py::class_<Handle>& handle) {
   handle.def("check", [](const Handle& self) { self.get()->communicator().check(); });
   handle.def("set_timeout", [](const Handle& self, const std::string& time) {
-    const auto timeout = detail::parse_duration(time);
-    if (!timeout) {
-      detail::fail(ErrorCode::invalid_argument,
-                   "timeout is '{}', but takes: seconds, or a time such as '500ms'", time);
-    }
-    self.get()->communicator().set_timeout(*timeout);
+    self.get()->communicator().set_timeout(parse_timeout(time));
   });
   handle.def("abort", &Handle::abort);
   handle.def("routing_size", [](const Handle& self, std::int64_t experts, std::int64_t capacity,
@@ -79,6 +82,11 @@ void bind_requests(py::class_<Handle>& handle) {
     const py::gil_scoped_release release;
     return group->requests().poll(group->communicator());
   });
+  handle.def("clear_requests", [](const Handle& self) {
+    const auto group = self.get();
+    const py::gil_scoped_release release;
+    group->requests().clear();
+  });
   handle.def("probe", [](const Handle& self, int peer) -> py::object {
     const auto envelope = self.get()->communicator().probe(peer);
     return envelope ? py::make_tuple(envelope->count, envelope->options.tag)
@@ -89,7 +97,7 @@ void bind_requests(py::class_<Handle>& handle) {
   });
 }
 
-/// Runs a collective set-up call of the manager, without the GIL.
+/// Runs a set-up call of the manager, without the GIL.
 template <class Call>
 auto set_up(const Handle& handle, Call call) {
   const auto group = handle.get();
@@ -146,6 +154,23 @@ void bind_registration(py::module_& module, py::class_<Handle>& handle) {
   });
 }
 
+void bind_sleep_and_recovery(py::class_<Handle>& handle) {
+  handle.def("suspend", [](const Handle& self, bool keeps_contents) {
+    const Contents contents = keeps_contents ? Contents::keep : Contents::discard;
+    set_up(self, [&](auto& manager) { manager.suspend(contents); });
+  });
+  handle.def("resume",
+             [](const Handle& self) { set_up(self, [](auto& manager) { manager.resume(); }); });
+  handle.def("recover",
+             [](Handle& self, const py::object& bootstrap, const std::optional<std::string>& time) {
+               self.recover(bootstrap, time ? std::optional(parse_timeout(*time)) : std::nullopt);
+             });
+  handle.def("blueprint", [](const Handle& self) {
+    const auto bytes = set_up(self, [](auto& manager) { return manager.blueprint(); });
+    return py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  });
+}
+
 void bind_pools(py::class_<Handle>& handle) {
   handle.def("segment_functions", [](const Handle& self) {
     const SegmentFunctions functions = segment_functions(self.get());
@@ -186,6 +211,8 @@ void bind(py::module_& module) {
   const py::class_<GraphPool> pool(module, "GraphPool", py::module_local());
 
   py::class_<Handle> handle(module, "Handle", py::module_local());
+  // The overload for a blueprint comes first, since the other takes any object.
+  handle.def(py::init<GroupName, py::bytes, OptionTexts, int, bool>());
   handle.def(py::init<GroupName, py::object, OptionTexts, int, bool>());
   handle.def("close", &Handle::close);
   handle.def("check_process", &Handle::check_process);
@@ -197,6 +224,7 @@ void bind(py::module_& module) {
   bind_requests(handle);
   bind_memory(handle);
   bind_registration(module, handle);
+  bind_sleep_and_recovery(handle);
   bind_pools(handle);
   bind_reader(module);
   bind_front(module);

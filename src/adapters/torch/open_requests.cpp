@@ -82,4 +82,10 @@ std::pair<std::vector<OpenRequests::Ticket>, bool> OpenRequests::poll(Communicat
   return {std::move(ended), has_moved};
 }
 
+void OpenRequests::clear() {
+  std::map<Ticket, Entry> released;  // It outlives the lock.
+  const std::scoped_lock lock(mutex_);
+  released.swap(entries_);
+}
+
 }  // namespace ub::pytorch

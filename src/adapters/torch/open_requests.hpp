@@ -14,7 +14,7 @@ namespace ub::pytorch {
 
 /// A group's open sends and receives, each with what keeps its buffer alive. An operator can return
 /// no object of ours, so Python knows each by a number. A buffer that no wait has released stays
-/// for as long as the group, since a call that is under way may still use it. Thread-safe.
+/// until the group recovers or ends, since a call that is under way may still use it. Thread-safe.
 class OpenRequests {
  public:
   /// No two requests of a process have the same.
@@ -26,6 +26,8 @@ class OpenRequests {
   /// Communicator::poll for all of them, in a host group that only one thread uses. Gives the
   /// tickets of all that have ended, and whether anything moved.
   std::pair<std::vector<Ticket>, bool> poll(Communicator& communicator);
+  /// Releases every request and its buffer, once a recovery has ended them.
+  void clear();
 
  private:
   struct Entry {
