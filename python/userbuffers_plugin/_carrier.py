@@ -14,6 +14,9 @@ from userbuffers_plugin._counts import Counts
 
 _ops = torch.ops.userbuffers
 
+# In the order in which the engine made its groups, which is the same on every rank.
+_open_carriers: "list[Carrier]" = []
+
 
 class Carrier:
     """Runs an engine's collectives on a manager, and counts them. A call changes no tensor other
@@ -35,6 +38,7 @@ class Carrier:
         self._process = os.getpid()
         self._graph_inputs: userbuffers.Registration | None = None
         self.is_open = True
+        _open_carriers.append(self)
         atexit.register(self.close)
 
     def announce(self, what: str) -> None:
@@ -197,11 +201,28 @@ class Carrier:
             self._graph_inputs.close()
             self._graph_inputs = None
 
+    def suspend(self) -> None:
+        """Gives the memory back until `resume`. Both are collective, and a repeat does nothing."""
+        if not self.is_open:
+            return
+        try:
+            self.manager.suspend()
+        except userbuffers.Error as error:
+            if error.code != userbuffers.ErrorCode.UNSUPPORTED:
+                raise
+            if self.manager.rank == 0:
+                self._logger.warning("userbuffers%s keeps its memory: %s", self._scope, error)
+
+    def resume(self) -> None:
+        if self.is_open:
+            self.manager.resume()
+
     def close(self) -> None:
         """Local. Logs the counts, and gives the memory back."""
         if not self.is_open or os.getpid() != self._process:
             return
         self.is_open = False
+        _open_carriers.remove(self)
         atexit.unregister(self.close)
         if self.manager.rank == 0:
             self._logger.info("userbuffers%s %s", self._scope, self.counts)
@@ -218,6 +239,17 @@ class Carrier:
     def _count_fused(self) -> None:
         self.counts.carried += 1
         self.counts.fused += 1
+
+
+def suspend_all() -> None:
+    """Suspends every carrier of this worker. All workers must call it."""
+    for carrier in _open_carriers:
+        carrier.suspend()
+
+
+def resume_all() -> None:
+    for carrier in _open_carriers:
+        carrier.resume()
 
 
 def joined(parts: Tensor, dim: int) -> Tensor:

@@ -17,6 +17,10 @@ GEMMA_NORM = "sglang.srt.layers.layernorm:GemmaRMSNorm"
 PLAIN_NORM = "sglang.srt.layers.layernorm:RMSNorm"
 REPORT_STATE = "sglang.srt.managers.scheduler:Scheduler.get_internal_state"
 
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+RELEASE_MEMORY = f"{_UPDATER}.release_memory_occupation"
+RESUME_MEMORY = f"{_UPDATER}.resume_memory_occupation"
+
 # A layer asks a gate whether to leave an all-reduce to the norm after it. SGLang 1.0 joins its
 # layers with "boundaries", and SGLang 0.5 with a "layer communicator".
 _BOUNDARIES = "sglang.srt.layers.layer_boundary"
@@ -46,6 +50,7 @@ def needed() -> list[str]:
     return [
         *(f"{GROUP}.{method}" for method in _GROUP_METHODS),
         *(ARGUMENTS, CURRENT_GROUPS, FUSED_NORM, GEMMA_NORM, PLAIN_NORM, REPORT_STATE),
+        *(RELEASE_MEMORY, RESUME_MEMORY),
         *([BOUNDARY_GATE] if has_boundaries() else [COMMUNICATOR_GATE, PUTS_OFF_SUM]),
     ]
 

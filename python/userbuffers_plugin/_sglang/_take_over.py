@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from userbuffers_plugin._carrier import Carrier
+from userbuffers_plugin._carrier import Carrier, resume_all, suspend_all
 from userbuffers_plugin._patching import find, wrap
 from userbuffers_plugin._sglang import _hooks
 from userbuffers_plugin._sglang._fusion import take_over_fusion
@@ -25,6 +25,8 @@ def take_over(group: Any, carrier: Carrier) -> None:
 @functools.cache
 def _wrap_hooks() -> None:
     wrap(_hooks.REPORT_STATE, _report_state)
+    wrap(_hooks.RELEASE_MEMORY, _release_memory)
+    wrap(_hooks.RESUME_MEMORY, _resume_memory)
     take_over_fusion()
 
 
@@ -35,3 +37,22 @@ def _report_state(original: Any, scheduler: Any, /, *arguments: Any, **keywords:
     if carrier is not None:
         report.internal_state["userbuffers_counts"] = carrier.counts.as_dict()
     return report
+
+
+def _release_memory(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    answer = original(*arguments, **keywords)
+    # SGLang 1.0 refuses in its answer while requests are running, and goes on serving them.
+    if getattr(answer, "success", True) and _ranks_are_asked_together():
+        suspend_all()
+    return answer
+
+
+def _resume_memory(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Whatever the tags, since a worker may communicate as soon as any part of it is awake."""
+    resume_all()
+    return original(*arguments, **keywords)
+
+
+def _ranks_are_asked_together() -> bool:
+    """If not, a rank that waited for its peers to suspend would keep them from ending a step."""
+    return not find(_hooks.CURRENT_GROUPS)().enable_dp_attention_local_control_broadcast

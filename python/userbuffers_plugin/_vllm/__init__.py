@@ -79,6 +79,7 @@ def _setting(name: str, default: Any = None) -> Any:
 
 
 def _objection(hooks: list[str], communicator: object, methods: list[str]) -> str | None:
+    hooks = [*hooks, *_hooks.NEEDED_FOR_ANY_GROUP]
     if objection := why_missing("vLLM", hooks) or _hooks.why_unsuitable(communicator, methods):
         return objection
     if _setting("use_ubatching"):

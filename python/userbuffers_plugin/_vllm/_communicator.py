@@ -6,16 +6,35 @@ from torch import Tensor
 
 from userbuffers_plugin._carrier import Carrier
 from userbuffers_plugin._patching import override_methods
+from userbuffers_plugin._vllm._sleep import follow_sleep_mode
 
 
 class WithCarrier:
-    """A base class ahead of vLLM's own, for a communicator whose carrier ends with it."""
+    """A base class ahead of vLLM's own, for a communicator whose carrier sleeps and ends
+    with it."""
 
     userbuffers_carrier: Carrier
 
     @property
     def _vllm(self) -> Any:
         return super()
+
+    def suspend(self) -> None:
+        self.userbuffers_carrier.suspend()
+        self._vllm.suspend()
+
+    def resume(self) -> None:
+        self._vllm.resume()
+        self.userbuffers_carrier.resume()
+
+    def checkpoint_prepare(self) -> None:
+        """A checkpoint of the process cannot hold the mappings of its peers."""
+        self.userbuffers_carrier.suspend()
+        self._vllm.checkpoint_prepare()
+
+    def checkpoint_restore(self) -> None:
+        self._vllm.checkpoint_restore()
+        self.userbuffers_carrier.resume()
 
     def destroy(self) -> None:
         self.userbuffers_carrier.close()
@@ -85,3 +104,4 @@ def _are_even(sizes: list[int]) -> bool:
 def put_in_front(communicator: Any, carrier: Carrier, methods: type[WithCarrier]) -> None:
     communicator.userbuffers_carrier = carrier
     override_methods(communicator, methods)
+    follow_sleep_mode()

@@ -14,6 +14,10 @@ logger = logging.getLogger("vllm.userbuffers")
 GROUP = "vllm.distributed.parallel_state:GroupCoordinator"
 WORKER = "vllm.v1.worker.worker_base:WorkerBase"
 
+SLEEP = "vllm.v1.worker.gpu_worker:Worker.sleep"
+WAKE_UP = "vllm.v1.worker.gpu_worker:Worker.wake_up"
+NEEDED_FOR_ANY_GROUP = [SLEEP, WAKE_UP]
+
 ALL_REDUCE = "vllm.distributed:tensor_model_parallel_all_reduce"
 CURRENT_CONFIG = "vllm.config:get_current_vllm_config_or_none"
 CURRENT_GROUP = "vllm.distributed.parallel_state:get_tp_group"

@@ -14,7 +14,7 @@ from support import assert_same, everyones, parts, total
 
 import userbuffers
 import userbuffers_plugin
-from userbuffers_plugin import _agreement, _start
+from userbuffers_plugin import _agreement, _carrier, _start
 
 logger = logging.getLogger("engine")
 
@@ -105,6 +105,35 @@ def test_calls_can_write_into_the_engines_tensors_whatever_their_strides(carrier
     carrier.all_reduce_into(mine, mine)
     assert_same(mine, total(inputs))
     assert carrier.counts.carried == 3
+
+
+def test_all_open_carriers_sleep_and_wake_together(carrier, group, device):
+    closed, second = (_start.start(group, device, logger, None) for _ in range(2))
+    dist.barrier()
+    closed.close()
+    inputs = parts((6, 40))
+    mine = inputs[dist.get_rank()].to(device)
+    for _ in range(2):
+        _carrier.suspend_all()
+    for one in (carrier, second):
+        with pytest.raises(RuntimeError, match="asleep"):
+            one.all_reduce(mine)
+    for _ in range(2):
+        _carrier.resume_all()
+    for one in (carrier, second):
+        assert_same(one.all_reduce(mine), total(inputs))
+    dist.barrier()
+    second.close()
+
+
+def test_a_carrier_that_cannot_sleep_says_so_and_carries_on(carrier, caplog, monkeypatch):
+    def refuse():
+        raise userbuffers.Error("NCCL owns the addresses", userbuffers.ErrorCode.UNSUPPORTED)
+
+    monkeypatch.setattr(carrier.manager, "suspend", refuse)
+    carrier.suspend()
+    carrier.resume()
+    assert only_line(caplog) == "userbuffers keeps its memory: NCCL owns the addresses"
 
 
 def test_one_rank_logs_the_counts_once_at_the_end(carrier, caplog):
