@@ -47,6 +47,16 @@ def test_the_layer_of_experts_agrees_with_the_unsplit_one():
     assert done.stdout.count("8 experts over 3 ranks agree with the unsplit layer") == 1
 
 
+def test_the_server_replaces_a_killed_worker_and_answers_every_request():
+    command = [sys.executable, ROOT / "examples/server.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stderr
+    killed, recovered, checked = done.stdout.splitlines()
+    assert killed.startswith("Worker 2 was killed")
+    assert re.fullmatch("The workers have recovered, and resume from step [78]", recovered)
+    assert checked == "All 20 answers are right"
+
+
 def test_the_benchmark_checks_and_times_each_implementation():
     small = ["--device=cpu", "--layers=2", "--hidden=512", "--batches=3", "--rounds=1"]
     done = torchrun(2, "bench/pytorch/main.py", *small)
