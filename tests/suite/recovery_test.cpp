@@ -98,12 +98,16 @@ TEST_P(Pair, ARecoveryThatFailsAtAnyStepCanBeTriedAgainAlsoFromSleep) {
   });
 }
 
+/// For a newcomer that shares its process, and so its account of the GPU's blocks, with other
+/// ranks.
+CommunicatorOptions with_few_blocks() { return {.max_blocks = 4}; }
+
 /// What a rank of a server builds once.
 struct Worker {
   Worker(const Rank& rank, UserBuffersManager made)
       : manager(std::move(made)),
-        comm(manager),
-        half(comm.split(rank.index() % 2).value()),
+        comm(manager, with_few_blocks()),
+        half(comm.split(rank.index() % 2, 0, with_few_blocks()).value()),
         member(rank.within(half.world_ranks())),
         small(member, manager, {few}),
         large(rank, manager, {many}),
@@ -189,7 +193,7 @@ TEST_P(Trio, ANewcomerThatLacksACommunicatorIsNamedAndAReplacedRankReachesNothin
 TEST_P(Pair, BadBlueprintsAndBootstrapsAreRefusedAndChangeNothing) {
   run_rewiring([](const Rank& rank) {
     auto manager = rank.manager();
-    Communicator comm(manager);
+    Communicator comm(manager, with_few_blocks());
     const auto newcomer = [&](std::span<const std::byte> blueprint) {
       return UserBuffersManager::newcomer(blueprint, rank.options());
     };

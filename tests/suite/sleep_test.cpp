@@ -100,14 +100,19 @@ TEST_P(GpuPeers, AGraphOfEveryKindOfCallIsRefusedWhileAsleepAndRightAfterwards) 
     ExpertStep step{{8, 16, 2}, 64};
     step.ids_of = step.random_router(1, [](int /*rank*/) { return 5; });
     const ExpertTrial experts(rank, manager, comm, step, true);
-    NormTrial norm(rank, manager, {.form = {.rows = 4, .hidden = 4096, .type = DataType::bf16, .epsilon = 1e-5F}},
+    CombineArguments combine = experts.combine_arguments();
+    const std::size_t bytes = step.layout.capacity * rank.size() * step.hidden * 2;
+    const auto rows = rank.ordinary(bytes);  // The trial has them in the heap.
+    rank.upload(rows.get(), rank.download(std::exchange(combine.input, rows.get()), bytes));
+    NormTrial norm(rank, manager,
+                   {.form = {.rows = 4, .hidden = 4096, .type = DataType::bf16, .epsilon = 1e-5F}},
                    {.outside = ~0U});
     EXPECT_TRUE(norm.learn(comm));
     const gpu::Graph graph = gpu::capture(rank.stream(), [&] {
       enqueue_batch(rank, comm, ring);
       exchange.enqueue(comm);
       experts.dispatch(comm);
-      experts.combine(comm);
+      comm.combine(combine, rank.stream());
       norm.enqueue(comm);
     });
     manager.suspend();

@@ -7,6 +7,7 @@
 #include "base/stopwatch.hpp"
 #include "transport/ucx/process_limits.hpp"
 #include "transport/ucx/progress.hpp"
+#include "transport/ucx/striped_port.hpp"
 
 namespace ub::detail {
 namespace {
@@ -71,9 +72,36 @@ class UcxFabric final : public Fabric {
 
   std::shared_ptr<Port> open_port(Group& group, const Nodes& nodes, const PortMemory& memory,
                                   Server server) override {
+    // A caller that serves its own port has no core to spare. Nor is a further worker worth its
+    // descriptors where a rank has many links, and so few channels.
+    constexpr int least_striped_channels = 3;
+    if (server == Server::caller || memory.of(Purpose::pipeline).channels < least_striped_channels)
+      return open_stripe(group, nodes, memory, server, {});
+    const auto first = open_stripe(group, nodes, memory, server, {0, 2});
+    try {
+      return std::make_shared<StripedPort>(first,
+                                           open_stripe(group, nodes, memory, server, {1, 2}));
+    } catch (...) {
+      first->stop();
+      throw;
+    }
+  }
+
+  [[nodiscard]] std::string describe() const override {
+    return fmt::format("{}, over {}", describe_ucx(), transports_);
+  }
+
+  void send(std::optional<int> rank, const Notice& notice) override {
+    notices_->send(rank, notice);
+  }
+  News take_news() override { return notices_->take_news(); }
+
+ private:
+  std::shared_ptr<Port> open_stripe(Group& group, const Nodes& nodes, const PortMemory& memory,
+                                    Server server, Stripe stripe) {
     std::shared_ptr<UcxPort> port;
     const auto addresses = group.gather_bytes("registering its network scratch", [&] {
-      port = std::make_shared<UcxPort>(context_, nodes, memory, server);
+      port = std::make_shared<UcxPort>(context_, nodes, memory, server, stripe);
       return port->address();
     });
     group.agree("connecting to its counterparts", [&] { port->connect(addresses); });
@@ -90,16 +118,6 @@ class UcxFabric final : public Fabric {
     return handle;
   }
 
-  [[nodiscard]] std::string describe() const override {
-    return fmt::format("{}, over {}", describe_ucx(), transports_);
-  }
-
-  void send(std::optional<int> rank, const Notice& notice) override {
-    notices_->send(rank, notice);
-  }
-  News take_news() override { return notices_->take_news(); }
-
- private:
   Nodes nodes_;
   UcxContext context_;
   std::shared_ptr<UcxNotices> notices_;

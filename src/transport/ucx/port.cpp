@@ -43,30 +43,34 @@ Word UcxPort::Queue::consumed() const {
   return std::atomic_ref(doorbell().consumed[link]).load(std::memory_order_acquire);
 }
 
-UcxPort::UcxPort(UcxContext context, const Nodes& nodes, PortMemory memory, Server server)
+UcxPort::UcxPort(UcxContext context, const Nodes& nodes, PortMemory memory, Server server,
+                 Stripe stripe)
     : server_(server),
+      stripe_(stripe),
       rank_(static_cast<std::uint16_t>(nodes.rank())),
       context_(std::move(context)),
       memory_(std::move(memory)),
       registration_(register_memory(context_, *memory_.memory)),
       closed_(nodes.world_size()),
       worker_(context_, nodes) {
-  for (const int rank : nodes.far())
+  for (const int rank : stripe.index == 0 ? nodes.far() : nodes.counterparts(rank_))
     peers_.push_back({rank, nodes.world_size() <= most_connected_early});
   for (const int rank : nodes.counterparts(rank_)) find_peer(rank)->is_contact = true;
   add_queues(Purpose::pipeline, nodes.counterparts(rank_));
-  add_queues(Purpose::fifos, nodes.far());
+  if (stripe.index == 0) add_queues(Purpose::fifos, nodes.far());
   worker_.listen([this](std::span<const std::byte> message) { receive(message); });
   transfers_.reserve(2 * std::size_t{ring_slots} * queues_.size() + peers_.size());
+  if (stripe.index != 0) helper_.emplace([this] { return serve(); });
 }
 
 void UcxPort::add_queues(Purpose purpose, const std::vector<int>& ranks) {
   const Rings& own = memory_.of(purpose);
-  for (int channel = 0; channel < own.channels; ++channel) own.doorbell(channel) = {};
+  const auto [first, step] = stripe_of(purpose);
+  for (int channel = first; channel < own.channels; channel += step) own.doorbell(channel) = {};
   for (int link = 0; link < own.links; ++link) {
     Peer* peer = find_peer(ranks[link]);
     peer->first_queues[static_cast<std::size_t>(purpose)] = queues_.size();
-    for (int channel = 0; channel < own.channels; ++channel) {
+    for (int channel = first; channel < own.channels; channel += step) {
       const Label label{Kind::credit, rank_, static_cast<std::uint16_t>(purpose),
                         static_cast<std::uint16_t>(channel)};
       queues_.push_back({&own, link, static_cast<std::size_t>(peer - peers_.data()), {label, 0}});
@@ -165,10 +169,11 @@ void UcxPort::receive(std::span<const std::byte> message) {
 
   const Rings& own = memory_.rings[label.purpose];
   const auto first = peer->first_queues[label.purpose];
+  const Stripe stripe = stripe_of(static_cast<Purpose>(label.purpose));
   if (!first || std::cmp_greater_equal(label.channel, own.channels) ||
-      message.size() > own.slot_bytes)
+      label.channel % stripe.count != stripe.index || message.size() > own.slot_bytes)
     return;
-  const Queue& queue = queues_[*first + label.channel];
+  const Queue& queue = queues_[*first + label.channel / stripe.count];
   ++peer->arrived;
   if (label.kind == Kind::data) {
     return deliver(queue, last - 1,
@@ -251,8 +256,11 @@ void UcxPort::stop() noexcept {
 
 bool UcxPort::tend() {
   if (was_served_.exchange(false, std::memory_order_relaxed)) return false;
+  if (helper_ && helper_->is_serving()) return false;
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  return lock && work();
+  const bool is_busy = lock && work();
+  if (is_busy && helper_) helper_->rouse();
+  return is_busy;
 }
 
 void UcxPort::catch_up() {
@@ -263,6 +271,7 @@ void UcxPort::catch_up() {
 // The peers hear next that this rank has left, through another worker. Only a receipt keeps that
 // news from overtaking the last messages, since a flush does not wait for their arrival.
 bool UcxPort::finish() {
+  helper_.reset();  // The process may be exiting.
   const std::scoped_lock lock(mutex_);
   work();
   // A closing counts all that this port sends, so it waits for what has yet to leave.

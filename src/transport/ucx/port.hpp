@@ -7,9 +7,17 @@
 #include <vector>
 
 #include "transport/fabric.hpp"
+#include "transport/ucx/helper_thread.hpp"
 #include "transport/ucx/worker.hpp"
 
 namespace ub::detail {
+
+/// Which of the pipeline's channels a port carries: every `count`th, from `index` on. Only the
+/// first carries the FIFOs, and any other has a HelperThread.
+struct Stripe {
+  int index = 0;
+  int count = 1;
+};
 
 /// Sends each message as one active message, which the receiving port copies into its slot and then
 /// counts. A put followed by a flag would not do: UCX may send the two on different lanes, and on
@@ -21,10 +29,13 @@ namespace ub::detail {
 /// It has a worker of its own, so that nothing can reach its memory once it is gone. Thread-safe.
 class UcxPort final : public Port {
  public:
-  UcxPort(UcxContext context, const Nodes& nodes, PortMemory memory, Server server);
+  UcxPort(UcxContext context, const Nodes& nodes, PortMemory memory, Server server, Stripe stripe);
   UcxPort(const UcxPort&) = delete;
   UcxPort& operator=(const UcxPort&) = delete;
-  ~UcxPort() override { worker_.disconnect(); }
+  ~UcxPort() override {
+    helper_.reset();
+    worker_.disconnect();
+  }
 
   /// What the peers need of this port, and the same of every rank's.
   [[nodiscard]] std::string address() const { return worker_.address(); }
@@ -107,6 +118,9 @@ class UcxPort final : public Port {
     [[nodiscard]] bool has_news() const { return posted() != sent || consumed() != credit.number; }
   };
 
+  [[nodiscard]] Stripe stripe_of(Purpose purpose) const {
+    return purpose == Purpose::pipeline ? stripe_ : Stripe{};
+  }
   void add_queues(Purpose purpose, const std::vector<int>& ranks);
 
   // These need the lock.
@@ -123,6 +137,7 @@ class UcxPort final : public Port {
                       std::span<const std::byte> contents);
 
   Server server_;
+  Stripe stripe_;
   std::uint16_t rank_;
   UcxContext context_;
   PortMemory memory_;
@@ -135,6 +150,7 @@ class UcxPort final : public Port {
   std::vector<Peer> peers_;
   std::vector<Queue> queues_;
   std::vector<UcxRequest> transfers_;
+  std::optional<HelperThread> helper_;  ///< Only the progress thread touches it.
 };
 
 }  // namespace ub::detail
