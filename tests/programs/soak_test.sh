@@ -50,6 +50,40 @@ test_survivors_on_other_nodes_name_it_too() {
   struck_amid_every_kind
 }
 
+recovered_from_every_kind() {
+  local kind
+  printed "^$1 recoveries.*: none wrong"
+  for kind in kill stop mismatch abort; do
+    printed "^$kind .*[1-9]"
+  done
+}
+
+test_one_job_recovers_from_strikes_of_every_kind_and_leaks_nothing() {
+  exits_with 0 "$soak" --ranks 3 --recoveries 50
+  recovered_from_every_kind 50
+  printed '^  descriptors '
+}
+
+test_it_recovers_across_nodes() {
+  need_ucx
+  exits_with 0 "$soak" --nodes aab --recoveries 20
+  recovered_from_every_kind 20
+}
+
+test_it_recovers_in_pinned_memory() {
+  exits_with 0 "$soak" --mapping pinned --recoveries 20
+  recovered_from_every_kind 20
+}
+
+test_recoveries_fail_with_a_rank_and_are_refused_under_mps_or_nccl() {
+  USERBUFFERS_MAX_BLOCKS=many exits_with 1 "$soak" --recoveries 1
+  printed '^round 1 .* went wrong: rank . .* ended with status 1'
+  CUDA_MPS_PIPE_DIRECTORY=. exits_with 1 "$soak" --backend cuda --recoveries 1
+  printed 'MPS'
+  exits_with 2 "$soak" --mapping nccl --recoveries 1
+  printed '^--recoveries needs'
+}
+
 test_a_rank_that_fails_or_a_bad_flag_fails_the_run() {
   USERBUFFERS_MAX_BLOCKS=many exits_with 1 "$soak" --calls 10
   printed 'rank 1 failed after 0 calls: .*USERBUFFERS_MAX_BLOCKS'

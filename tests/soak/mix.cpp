@@ -51,6 +51,11 @@ Mix::Mix(const test::Rank& rank, UserBuffersManager manager, Weight weight,
   for (Party& party : parties_) party.is_light = weight == Weight::light;
 }
 
+// On a GPU, graphs hold their regions until CUDA reports their end, which can be late.
+std::size_t Mix::light_heap_bytes(const test::Rank& rank) {
+  return rank.on_gpu() ? 32 << 20 : (1 << 20) + rank.size() * (std::size_t{64} << 10);
+}
+
 void Mix::reseed(std::uint64_t seed) {
   common_.seed(seed);
   own_.seed(seed * 31 + rank_.index() + 1);
@@ -63,7 +68,8 @@ void Mix::add_variants() {
   parties_.push_back({rank_, test::sized_communicator(manager_, smallest_sizing(rank_))});
 }
 
-/// Two divisions of the world: even and odd ranks, and rank 0 beside all others in reverse order.
+/// Divisions of the world: even and odd ranks, and in a full mix also rank 0 beside all others in
+/// reverse order.
 void Mix::add_sub_groups() {
   const auto add = [this](Communicator group) {
     parties_.push_back({rank_.within(group.world_ranks()), std::move(group), true});

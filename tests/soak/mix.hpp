@@ -13,7 +13,7 @@ class Mix {
  public:
   /// A light mix has few communicators and no large call, for a job that often moves its memory.
   enum class Weight { full, light };
-  static constexpr std::size_t light_heap_bytes(std::size_t ranks) { return (16 + ranks) << 16; }
+  [[nodiscard]] static std::size_t light_heap_bytes(const test::Rank& rank);
 
   /// These keep the families of the calls that are running in `activity`. The first is a full mix.
   Mix(const test::Rank& rank, std::uint64_t seed, std::chrono::milliseconds timeout,

@@ -58,7 +58,7 @@ class Worker {
 
  private:
   [[nodiscard]] ManagerOptions options() const {
-    ManagerOptions options = rank_.options(Mix::light_heap_bytes(rank_.size()));
+    ManagerOptions options = rank_.options(Mix::light_heap_bytes(rank_));
     options.timeout = patience;
     return options;
   }
