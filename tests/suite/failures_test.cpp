@@ -179,7 +179,8 @@ TEST_P(Peers, AnAbsentRankIsNamedInATimeOutThatEverybodySees) {
       rank.barrier();
       if (rank.is_last()) {
         rank.barrier();
-        if (rank.world().spans_nodes()) std::this_thread::sleep_for(300ms);  // For the news.
+        // No peer can write the word that its kernel reads on entry, so the news takes a moment.
+        if (!rank.world().maps_all_heaps()) std::this_thread::sleep_for(300ms);
       }
       EXPECT_TRUE(fails(calling(rank, comm, trial), ErrorCode::timeout,
                         {last_rank(rank) + " timed out", "rank 0 waited 1 s", "call 1"}));

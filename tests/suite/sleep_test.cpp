@@ -26,6 +26,7 @@ TEST_P(AnyWorld, RegionsCommunicatorsAndGraphsOutliveASleep) {
     Trial large(rank, manager, {many});
     const Replay replay_small(rank, comm, small, few);
     const Replay replay_large(rank, comm, large, many);
+    rank.barrier();  // Making a graph can wait for a peer's kernel.
     // Calls go by the parity of their number, so sleep must follow both an odd and an even one.
     for (std::uint64_t seed = 0;
          const Contents contents : {Contents::keep, Contents::keep, Contents::discard}) {

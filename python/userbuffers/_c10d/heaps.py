@@ -40,8 +40,8 @@ class Heap:
     """A manager that the backend has started. It lasts while a `Place` is on it."""
 
     def __init__(self, bootstrap: Bootstrap, device: torch.device, timeout: float) -> None:
-        self._has_aborted = False
         on_gpu = device.type == "cuda"
+        self._owes_log_line = on_gpu
         self.manager = _registry.start(
             _new_name(),
             bootstrap,
@@ -64,17 +64,20 @@ class Heap:
         return None
 
     def abort(self, reason: object) -> None:
-        self._has_aborted = True
+        self._owes_log_line = False
         self.manager.abort(reason)
 
     def close(self) -> None:
+        if error := self.failure():  # The watcher may not have seen it yet, and now never will.
+            self._log_failure(error)
         if self.mailbox:
             self.mailbox.close(GRACE_SECONDS)
         _names.finalize(self.manager.name)
 
     def _log_failure(self, error: Error) -> None:
         """Only the next call can raise it, and a program may make none."""
-        if not self._has_aborted:
+        if self._owes_log_line:
+            self._owes_log_line = False
             logging.getLogger("userbuffers").error("A collective on the GPU has failed: %s", error)
 
 

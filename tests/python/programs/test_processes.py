@@ -310,9 +310,12 @@ def test_the_backend_names_a_rank_that_was_killed(launch, device):
     )
     signal_once_waiting(victim, signal.SIGKILL)
     status, output = finish(survivor)
-    assert status == 1, output
     assert "receive: PEER_LOST 1" in output
-    assert re.search("(BackendError|this process ends): rank 1 has died", output), output
+    if status == 0:  # The call only enqueued, and no other came after it.
+        assert device == "cuda" and "sum: [nan, " in output, output
+        assert "A collective on the GPU has failed: rank 1 has died" in output
+    else:
+        assert re.search("BackendError: rank 1 has died", output), output
 
 
 @pytest.mark.parametrize("call", ["dist.all_reduce(x)", "dist.recv(x, 1)"])
