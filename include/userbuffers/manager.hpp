@@ -164,6 +164,7 @@ class USERBUFFERS_API UserBuffersManager {
   /// Collective, but a manager that is awake returns at once. If it fails, all ranks stay asleep
   /// and can try again.
   void resume();
+  [[nodiscard]] bool is_asleep() const;
   /// These two for all ranks of a group, from one thread.
   static void suspend_all(std::span<UserBuffersManager> managers,
                           Contents contents = Contents::keep);

@@ -124,6 +124,8 @@ void UserBuffersManager::reserve_all(std::span<UserBuffersManager> managers, std
 void UserBuffersManager::suspend(Contents contents) { Access::core(*this)->suspend(contents); }
 void UserBuffersManager::resume() { Access::core(*this)->resume(); }
 
+bool UserBuffersManager::is_asleep() const { return Access::core(*this)->is_asleep(); }
+
 void UserBuffersManager::suspend_all(std::span<UserBuffersManager> managers, Contents contents) {
   detail::check_whole_group(managers);
   detail::run_together(managers.size(),

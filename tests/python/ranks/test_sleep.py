@@ -42,6 +42,18 @@ def test_calls_are_refused_during_a_sleep_and_leave_no_trace(manager):
     assert ops.all_reduce(ones).tolist() == [manager.world_size] * 4
 
 
+def test_a_strided_tensor_in_a_sleeping_heap_is_refused_before_it_is_read(manager):
+    strided = in_heap(torch.ones(8))[::2]
+    result = torch.zeros(4, device=manager.device)
+    manager.suspend()
+    with pytest.raises(RuntimeError, match="asleep"):
+        ops.all_reduce_out(strided, result)
+    with pytest.raises(RuntimeError, match="asleep"):
+        ops.all_reduce(strided)
+    manager.resume()
+    assert ops.all_reduce(strided).tolist() == [manager.world_size] * 4
+
+
 def test_an_open_request_keeps_every_rank_awake(manager, peers):
     ones = torch.ones(4, device=manager.device)
     request = manager.isend(ones, 1) if manager.rank == 0 else None
