@@ -110,8 +110,7 @@ class Exchange {
         store_packet(&board.headers[parity()][team().rank][word], pack(value, stamp_));
       };
       store_on(*team().controls[peer]);
-      const unsigned last =
-          least<unsigned>(team().last_board, sends_all ? ~0U : call_.plan.grid - 1);
+      const auto last = least<unsigned>(team().last_board, sends_all ? ~0U : call_.plan.grid - 1);
       UB_NO_UNROLL
       for (unsigned board = 1; board <= last; ++board)
         store_on(team().controls[peer]->board(board));

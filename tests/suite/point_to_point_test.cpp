@@ -323,6 +323,23 @@ TEST_P(Pair, ACallThatBothRefuseLeavesOpenRequestsAlone) {
   });
 }
 
+TEST_P(Pair, ACallThatBothRefuseDoesNotHideThatOneRefusedASend) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager);
+    const Post post{rank, manager};
+    const Parcel parcel = rank.is_last() ? post.from(0, few) : post.to(1, few);
+    if (!rank.is_last()) comm.refuse("the send before", rank.stream());
+    Request request = parcel.open(comm);
+    comm.refuse("a bad request", rank.stream());
+    const auto wait = [&] {
+      comm.wait(request, rank.stream());
+      comm.synchronize(rank.stream());
+    };
+    EXPECT_TRUE(fails(wait, ErrorCode::mismatch, {"rank 0 refused"}));
+  });
+}
+
 TEST_P(Pair, BadSendsAndReceivesAreRefusedAndChangeNothing) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

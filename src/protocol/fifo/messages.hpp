@@ -86,15 +86,12 @@ class MessageFlow {
     signature[field::digest] = message.digest | block_.scratch().entry[entry::refusals];
   }
 
-  /// Two ranks may refuse a call at different points of a request's life. They agree if they have
-  /// had the same count of refusals while their ends were open.
+  /// Two ranks may refuse a call at different points of a request's life. So they also agree if
+  /// they had refused equally many calls when they opened it.
   UB_DEVICE static void reconcile(Word (&ours)[field::signature],
                                   Word (&theirs)[field::signature]) {
-    const Word our_count = ours[field::digest] >> refusals_shift;
-    const Word their_count = theirs[field::digest] >> refusals_shift;
-    if (our_count <= their_count + ours[field::extra] &&
-        their_count <= our_count + theirs[field::extra])
-      theirs[field::digest] += (our_count - their_count) << refusals_shift;
+    const Word lead = (ours[field::extra] - theirs[field::extra]) << refusals_shift;
+    if (theirs[field::digest] + lead == ours[field::digest]) theirs[field::digest] += lead;
     ours[field::extra] = theirs[field::extra] = 0;
   }
 
