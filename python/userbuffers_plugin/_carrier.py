@@ -243,13 +243,23 @@ class Carrier:
 
 def suspend_all() -> None:
     """Suspends every carrier of this worker. All workers must call it."""
-    for carrier in _open_carriers:
-        carrier.suspend()
+    _on_every_carrier(Carrier.suspend)
 
 
 def resume_all() -> None:
+    _on_every_carrier(Carrier.resume)
+
+
+def _on_every_carrier(call: Callable[[Carrier], None]) -> None:
+    """An error waits until the end, since the next group has workers that did not get it."""
+    errors = []
     for carrier in _open_carriers:
-        carrier.resume()
+        try:
+            call(carrier)
+        except userbuffers.Error as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def joined(parts: Tensor, dim: int) -> Tensor:

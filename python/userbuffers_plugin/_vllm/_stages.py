@@ -1,7 +1,7 @@
 """Sends the tensors between vLLM's pipeline stages.
 
 vLLM still passes each step's dictionary, in which a `_Layout` stands for every tensor of ours. So a
-stage waits for an idle neighbour in vLLM, and not in a call of ours, whose time-out would end the
+stage waits for the one before it in vLLM, and not in a call of ours, whose time-out would end the
 worker.
 """
 

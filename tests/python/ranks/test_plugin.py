@@ -126,6 +126,24 @@ def test_all_open_carriers_sleep_and_wake_together(carrier, group, device):
     second.close()
 
 
+def test_a_group_that_cannot_wake_leaves_no_other_group_waiting(
+    carrier, group, device, monkeypatch
+):
+    def lack_memory():
+        raise userbuffers.Error("the GPU is full", userbuffers.ErrorCode.OUT_OF_MEMORY)
+
+    second = _start.start(group, device, logger, None)
+    _carrier.suspend_all()
+    with monkeypatch.context() as patch, pytest.raises(userbuffers.Error, match="is full"):
+        patch.setattr(carrier.manager, "resume", lack_memory)
+        _carrier.resume_all()
+    inputs = parts((6, 40))
+    assert_same(second.all_reduce(inputs[dist.get_rank()].to(device)), total(inputs))
+    _carrier.resume_all()
+    dist.barrier()
+    second.close()
+
+
 def test_a_carrier_that_cannot_sleep_says_so_and_carries_on(carrier, caplog, monkeypatch):
     def refuse():
         raise userbuffers.Error("NCCL owns the addresses", userbuffers.ErrorCode.UNSUPPORTED)
