@@ -21,9 +21,10 @@ inline constexpr int trips_to_move_twice = 6;
 
 /// NVLink, at 450 GB/s, carries a third of a MiB in the 0.8 microseconds of a trip.
 inline constexpr std::size_t nvlink_trip_bytes = divide_up<std::size_t>(1 << 20, 3);
-/// Through host memory, a trip is a store and then a load across PCIe, or some 2 microseconds. Each
-/// byte crosses its sender's link and its receiver's, as between GPUs, at PCIe 4's 25 GB/s.
-inline constexpr std::size_t pinned_trip_bytes = 48 << 10;
+/// Through host memory, a trip is a store and then a load across PCIe, or some 2 microseconds. In
+/// that time PCIe 4 carries 48 KiB. Packets get only half of a link's rate, since their polls share
+/// it.
+inline constexpr std::size_t pinned_trip_bytes = 24 << 10;
 
 struct Estimate {
   Algorithm kind;
