@@ -7,7 +7,7 @@
 #include <fstream>
 #include <iostream>
 #include <iterator>
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include <userbuffers/mpi.hpp>
@@ -101,8 +101,8 @@ class Step {
 };
 
 void run() {
-  std::optional<Server> server;
-  const double first_start_up = milliseconds_of([&] { server.emplace(); });
+  std::unique_ptr<Server> server;
+  const double first_start_up = milliseconds_of([&] { server = std::make_unique<Server>(); });
   const std::unique_ptr<Platform> platform = make_platform(server->manager);
   {
     Step warm_up(*server, *platform);  // What CUDA takes for a first graph is not the library's.
@@ -114,7 +114,7 @@ void run() {
   while (starts.size() < start_ups) {
     server.reset();
     without = Holdings::now(*platform);
-    starts.push_back(milliseconds_of([&] { server.emplace(); }));
+    starts.push_back(milliseconds_of([&] { server = std::make_unique<Server>(); }));
   }
 
   Step step(*server, *platform);

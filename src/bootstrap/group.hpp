@@ -130,8 +130,7 @@ template <class Record>
 std::vector<Record> decode_records(std::string_view bytes) {
   static_assert(std::is_trivially_copyable_v<Record>);
   std::vector<Record> records(bytes.size() / sizeof(Record));
-  if (!records.empty())
-    std::memcpy(static_cast<void*>(records.data()), bytes.data(), records.size() * sizeof(Record));
+  bytes.copy(reinterpret_cast<char*>(records.data()), records.size() * sizeof(Record));
   return records;
 }
 

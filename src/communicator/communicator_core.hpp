@@ -148,7 +148,7 @@ class CommunicatorCore final : public ScratchOwner,
   SharedMemory workspaces_;
   MemoryPointer own_control_;  ///< On the device, where the workspaces are not.
   Team team_{};
-  std::optional<FifoLayout> fifo_layout_;
+  std::unique_ptr<FifoLayout> fifo_layout_;
   FifoMemory fifos_{};
   std::optional<InternodeLinks> links_;  ///< Where there are several nodes.
   std::shared_ptr<Health> health_;

@@ -47,7 +47,8 @@ CommunicatorCore::CommunicatorCore(std::shared_ptr<ManagerCore> manager, Roster 
   if (!manager_->tuning_table().sections.empty() && !is_alone) consult_tuning_table(group);
   if (manager_->placement().backend == Backend::host) while_waiting_ = options.while_waiting;
 
-  const FifoLayout& fifos = fifo_layout_.emplace(planner_, nodes());
+  fifo_layout_ = std::make_unique<FifoLayout>(planner_, nodes());
+  const FifoLayout& fifos = *fifo_layout_;
   map_workspaces(group, fifos.bytes());
   group.agree("making room for its tables", [&] {
     MemoryDriver& memory = *manager_->driver().memory;

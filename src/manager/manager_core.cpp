@@ -37,11 +37,11 @@ ManagerCore::ManagerCore(const Bootstrap& bootstrap, const ManagerOptions& optio
   Wiring::Preferences preferences = agree_on_settings(options, Access::is_nccl(bootstrap));
   preferences.nccl = machine.nccl;
   placement_ = place_rank(group_, settings_, log(), machine.survey);
-  const auto proposed_ids = group_.gather("opening its device", [&] {
+  manager_ids_ = group_.gather("opening its device", [&] {
     open_device(machine);
     return random_word();
   });
-  group_id_ = proposed_ids.front();
+  group_id_ = manager_ids_.front();
   wiring_ = std::make_unique<Wiring>(group_, placement_, driver_, preferences, log());
   reserve(settings_.heap_size);
   std::shared_ptr<Attendance> roll_call;

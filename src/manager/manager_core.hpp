@@ -154,12 +154,16 @@ class ManagerCore {
   void commit_heap();
 
   void leave_group(Pause& pause, const Error& why);
-  /// Gives the newcomers.
-  RankSet meet_again(Pause& pause);
+  /// Gives the newcomers, and in `arrived` the id of every rank's manager.
+  RankSet meet_again(Pause& pause, std::vector<std::uint64_t>& arrived);
+  /// Collective. Throws if a rank has come back after it was replaced.
+  void refuse_replaced_ranks(const std::vector<std::uint64_t>& arrived);
 
   Birth birth_;
   Group group_;
   std::uint64_t group_id_ = 0;
+  std::vector<std::uint64_t> manager_ids_;  ///< By rank. A newcomer has another one.
+  std::set<std::uint64_t> replaced_ids_;
   Settings settings_;
   TuningTable tuning_table_;
   Placement placement_;

@@ -15,6 +15,7 @@ namespace {
 /// What each rank says of itself first.
 struct Arrival {
   std::uint64_t group_id;
+  std::uint64_t manager_id;
   std::uint64_t process;
   std::uint64_t tuning_table;
   std::uint64_t segments;
@@ -58,9 +59,11 @@ ManagerCore::ManagerCore(Blueprint blueprint, const ManagerOptions& options, con
                                 [](auto... /*unused*/) {}),
              setup_timeout(options)),
       group_id_(blueprint.manager.group_id),
+      manager_ids_(blueprint.manager.world_size),
       is_alone_(true),
       blueprint_(std::move(blueprint)) {
   const Blueprint::Manager& old = blueprint_.manager;
+  manager_ids_[rank()] = random_word();
   group_.go_alone();
   read_settings(options);
   settings_.backend = old.backend;
@@ -128,9 +131,10 @@ void ManagerCore::recover(const Bootstrap& bootstrap,
   const auto usual_timeout = group_.timeout();
   group_.set_timeout(override_settings(settings_, {.timeout = timeout}).timeout);
   Pause pause(*this, scratch_owners());
+  std::vector<std::uint64_t> arrived;
   try {
     group_.restart(bootstrap);
-    const RankSet newcomers = meet_again(pause);
+    const RankSet newcomers = meet_again(pause, arrived);
     group_.set_timeout(usual_timeout);
     wiring_->link_again();
     std::shared_ptr<Attendance> roll_call;
@@ -163,14 +167,32 @@ void ManagerCore::recover(const Bootstrap& bootstrap,
     }
     throw;
   }
+  for (int one = 0; one < world_size(); ++one) {
+    if (arrived[one] != manager_ids_[one]) replaced_ids_.insert(manager_ids_[one]);
+  }
+  manager_ids_ = std::move(arrived);
   log().info("recovered");
 }
 
-RankSet ManagerCore::meet_again(Pause& pause) {
+void ManagerCore::refuse_replaced_ranks(const std::vector<std::uint64_t>& arrived) {
+  const auto found = group_.gather("looking for ranks that were replaced", [&] {
+    const auto is_replaced = [&](std::uint64_t id) { return replaced_ids_.contains(id); };
+    return static_cast<int>(std::ranges::find_if(arrived, is_replaced) - arrived.begin());
+  });
+  const int stale = std::ranges::min(found);
+  if (stale == world_size()) return;
+  // The others can try again, and that process must not.
+  throw Error(stale == rank() ? ErrorCode::invalid_state : ErrorCode::peer_lost,
+              fmt::format("rank {} is a process that an earlier recovery has replaced", stale),
+              stale);
+}
+
+RankSet ManagerCore::meet_again(Pause& pause, std::vector<std::uint64_t>& arrived) {
   const auto all = group_.gather("leaving its old group", [&] {
     leave_group(pause,
                 {ErrorCode::aborted, fmt::format("rank {} has begun to recover", rank()), rank()});
     return Arrival{group_id_,
+                   manager_ids_[rank()],
                    process_identity(),
                    tuning_table_.checksum(),
                    segments_.size(),
@@ -182,7 +204,9 @@ RankSet ManagerCore::meet_again(Pause& pause) {
   RankSet newcomers;
   for (int one = 0; one < world_size(); ++one) {
     if (all[one].is_newcomer) newcomers.add(one);
+    arrived.push_back(all[one].manager_id);
   }
+  refuse_replaced_ranks(arrived);
   group_.agree("checking where the newcomers are", [&] {
     for (int one = 0; one < world_size(); ++one) {
       if (one != rank() && newcomers.has(one)) check_place_of(one, all, *this);

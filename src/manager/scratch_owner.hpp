@@ -38,11 +38,11 @@ class ScratchOwner {
 
   [[nodiscard]] virtual const Roster& roster() const = 0;
   /// None where a newcomer does not make it.
-  [[nodiscard]] virtual std::optional<Blueprint::Communicator> blueprint() const { return {}; }
+  [[nodiscard]] virtual std::optional<Blueprint::Communicator> blueprint() const = 0;
   /// Has its kernels give up, on all ranks. The manager has failed too.
-  virtual void interrupt(std::string_view /*reason*/) {}
+  virtual void interrupt(std::string_view reason) = 0;
   /// Waits for a call that is running on the host. No other starts while the result is held.
-  [[nodiscard]] virtual std::unique_lock<std::mutex> hold_calls() { return {}; }
+  [[nodiscard]] virtual std::unique_lock<std::mutex> hold_calls() = 0;
 
   // These need the device to be idle.
   [[nodiscard]] virtual Outline outline() = 0;
@@ -51,7 +51,7 @@ class ScratchOwner {
   virtual void commit() = 0;
   /// Collective over its members, once all have committed.
   virtual void connect(Group& group, const Restart& restart) = 0;
-  virtual void admit_calls() {}
+  virtual void admit_calls() = 0;
   /// It stays without scratch for good, since a member no longer has it.
   virtual void retire(int world_rank) = 0;
 };

@@ -47,6 +47,11 @@ class Share final : public PeerLinks::Listener,
   void on_tick(std::chrono::nanoseconds passed) override;
 
   [[nodiscard]] const Roster& roster() const override { return roster_; }
+  // Its kernels are the user's own. They give up once the manager has failed.
+  [[nodiscard]] std::optional<Blueprint::Communicator> blueprint() const override { return {}; }
+  void interrupt(std::string_view /*reason*/) override {}
+  [[nodiscard]] std::unique_lock<std::mutex> hold_calls() override { return {}; }
+  void admit_calls() override {}
   [[nodiscard]] Outline outline() override;
   void vacate(Whose whose) override;
   void commit() override;

@@ -120,7 +120,7 @@ struct Board {
   /// it.
   alignas(128) Word error;
   static constexpr Word see_request = ~Word{0};
-  /// The communicator has no scratch memory, so a call ends at once, and touches no peer.
+  /// The communicator has no scratch memory, so a call ends at once, and waits for no peer.
   static constexpr Word asleep = see_request - 1;
   static constexpr Word alone = see_request - 2;  ///< The same, and that is no error.
   /// As they end, the blocks of a call's last kernel together add one step of `counter` to it. Only

@@ -152,7 +152,9 @@ TEST_P(Peers, ANewcomerWarmsUpAloneAndItsGraphsFitThoseOfTheSurvivors) {
     EXPECT_TRUE(worker->replay_large.run());
     EXPECT_TRUE(worker->replay_small.run());
     EXPECT_TRUE(AllToAll(rank, worker->manager, {few}).run(worker->comm));
-    if (rank.is_last()) EXPECT_EQ(worker->manager.blueprint(), blueprint);
+    if (rank.is_last()) {
+EXPECT_EQ(worker->manager.blueprint(), blueprint);
+}
   });
 }
 
@@ -184,6 +186,10 @@ TEST_P(Trio, ANewcomerThatLacksACommunicatorIsNamedAndAReplacedRankReachesNothin
     joining.recover(rank.bootstrap());
     if (rank.is_last() && stale != nullptr) rank.upload(stale, Bytes(few, std::byte{2}));
     EXPECT_TRUE(trial->run(*comm));
+    rank.barrier();
+    EXPECT_TRUE(fails([&] { manager.recover(rank.bootstrap()); },
+                      rank.is_last() ? ErrorCode::invalid_state : ErrorCode::peer_lost,
+                      {"rank 2 is a process that an earlier recovery has replaced"}));
     if (rank.is_last()) return;
     EXPECT_TRUE(same_bytes(rank.download(region.data(), few), Bytes(few, std::byte{1})));
     EXPECT_TRUE(fails([&] { (void)shared.peers(); }, ErrorCode::invalid_state, {"unshared"}));

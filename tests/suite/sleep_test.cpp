@@ -207,7 +207,9 @@ TEST_P(Trio, ACommunicatorSleepsAloneAndOneThatARankDestroysAsleepEnds) {
     const Trial trial(rank, manager, {many});
     const std::size_t awake = manager.usage().overhead;
     other->suspend();
-    if (rank.world().mapping != Mapping::pinned) EXPECT_LT(manager.usage().overhead, awake);
+    if (rank.world().mapping != Mapping::pinned) {
+EXPECT_LT(manager.usage().overhead, awake);
+}
     EXPECT_TRUE(fails([&] { trial.enqueue(*other); }, ErrorCode::invalid_state, {"asleep"}));
     EXPECT_TRUE(trial.run(comm));
     other->resume();
@@ -218,7 +220,9 @@ TEST_P(Trio, ACommunicatorSleepsAloneAndOneThatARankDestroysAsleepEnds) {
     if (rank.is_last()) other.reset();
     finish_freeing();
     manager.resume();
-    if (other) EXPECT_TRUE(fails([&] { trial.enqueue(*other); }, ErrorCode::peer_lost, {"rank 2"}));
+    if (other) {
+EXPECT_TRUE(fails([&] { trial.enqueue(*other); }, ErrorCode::peer_lost, {"rank 2"}));
+}
     EXPECT_TRUE(trial.run(comm));
   });
 }
@@ -264,7 +268,9 @@ TEST_P(Pair, SleepGivesTheSharedMemoryBackAndManySleepsLeakNothing) {
     const std::size_t mappings = counted(shared_mappings);
     for (int round = 0; round < 10; ++round) {
       manager.suspend();
-      if (rank.world().mapping != Mapping::pinned) EXPECT_LE(counted(shared_mappings), before);
+      if (rank.world().mapping != Mapping::pinned) {
+EXPECT_LE(counted(shared_mappings), before);
+}
       manager.resume();
       EXPECT_TRUE(replay.run());
     }

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -17,7 +18,7 @@ void select(int device);
 int selected();
 
 /// A green context gives a thread only some of its GPU's multiprocessors. It is never destroyed.
-using Context = void*;
+enum class Context : std::uintptr_t {};
 bool has_green_contexts();
 Context make_green_context(unsigned multiprocessors);
 /// Until the thread next selects a device.

@@ -1,5 +1,7 @@
 // The part of gpu.hpp that needs the driver's API.
 
+#include <bit>
+
 #include "device/cuda/api.hpp"
 #include "support/gpu.hpp"
 
@@ -24,15 +26,15 @@ Context make_green_context([[maybe_unused]] unsigned multiprocessors) {
   DRIVER(cuGreenCtxCreate, &green, description, selected(), CU_GREEN_CTX_DEFAULT_STREAM);
   DRIVER(cuCtxFromGreenCtx, &context, green);
 #endif
-  return context;
+  return std::bit_cast<Context>(context);
 }
 
-void make_current(Context context) { DRIVER(cuCtxSetCurrent, static_cast<CUcontext>(context)); }
+void make_current(Context context) { DRIVER(cuCtxSetCurrent, std::bit_cast<CUcontext>(context)); }
 
 Context current_context() {
   CUcontext context = nullptr;
   DRIVER(cuCtxGetCurrent, &context);
-  return context;
+  return std::bit_cast<Context>(context);
 }
 
 }  // namespace ub::test::gpu

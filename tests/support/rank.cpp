@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 
 /// Kept from test to test: making or freeing these on a GPU can wait for a peer's kernel.
 struct Rank::Resources {
-  gpu::Context green_context = nullptr;
+  gpu::Context green_context{};
   std::map<int, Stream> streams;
   detail::FreeSpace arena;
 };
@@ -37,7 +37,7 @@ void Rank::take_resources() {
   const std::scoped_lock lock(mutex);
   resources_ = &kept[{index_, world_.green_multiprocessors}];
   if (world_.green_multiprocessors != 0) {
-    if (resources_->green_context == nullptr)
+    if (resources_->green_context == gpu::Context{})
       resources_->green_context = gpu::make_green_context(world_.green_multiprocessors);
     gpu::make_current(resources_->green_context);
   }

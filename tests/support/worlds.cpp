@@ -60,7 +60,7 @@ void run_rank(const Rank& rank, const Scenario& scenario) {
   SCOPED_TRACE("rank " + std::to_string(rank.index()));
   try {
     const bool is_green = rank.world().green_multiprocessors != 0;
-    const gpu::Context context = is_green ? gpu::current_context() : nullptr;
+    const gpu::Context context = is_green ? gpu::current_context() : gpu::Context{};
     rank.barrier();
     scenario(rank);
     if (!is_green) return;
