@@ -153,8 +153,8 @@ TEST_P(Peers, ANewcomerWarmsUpAloneAndItsGraphsFitThoseOfTheSurvivors) {
     EXPECT_TRUE(worker->replay_small.run());
     EXPECT_TRUE(AllToAll(rank, worker->manager, {few}).run(worker->comm));
     if (rank.is_last()) {
-EXPECT_EQ(worker->manager.blueprint(), blueprint);
-}
+      EXPECT_EQ(worker->manager.blueprint(), blueprint);
+    }
   });
 }
 

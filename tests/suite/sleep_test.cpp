@@ -208,8 +208,8 @@ TEST_P(Trio, ACommunicatorSleepsAloneAndOneThatARankDestroysAsleepEnds) {
     const std::size_t awake = manager.usage().overhead;
     other->suspend();
     if (rank.world().mapping != Mapping::pinned) {
-EXPECT_LT(manager.usage().overhead, awake);
-}
+      EXPECT_LT(manager.usage().overhead, awake);
+    }
     EXPECT_TRUE(fails([&] { trial.enqueue(*other); }, ErrorCode::invalid_state, {"asleep"}));
     EXPECT_TRUE(trial.run(comm));
     other->resume();
@@ -221,8 +221,8 @@ EXPECT_LT(manager.usage().overhead, awake);
     finish_freeing();
     manager.resume();
     if (other) {
-EXPECT_TRUE(fails([&] { trial.enqueue(*other); }, ErrorCode::peer_lost, {"rank 2"}));
-}
+      EXPECT_TRUE(fails([&] { trial.enqueue(*other); }, ErrorCode::peer_lost, {"rank 2"}));
+    }
     EXPECT_TRUE(trial.run(comm));
   });
 }
@@ -269,8 +269,8 @@ TEST_P(Pair, SleepGivesTheSharedMemoryBackAndManySleepsLeakNothing) {
     for (int round = 0; round < 10; ++round) {
       manager.suspend();
       if (rank.world().mapping != Mapping::pinned) {
-EXPECT_LE(counted(shared_mappings), before);
-}
+        EXPECT_LE(counted(shared_mappings), before);
+      }
       manager.resume();
       EXPECT_TRUE(replay.run());
     }
