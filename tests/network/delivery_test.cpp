@@ -158,6 +158,30 @@ TEST(UcxDelivery, AMessageWithoutTheWorkersSecretIsDropped) {
   EXPECT_EQ(connection.received, Bytes{Connection::marker});
 }
 
+// A stalled rank may wake and connect after its peer has given up. If the peer answered from a new
+// endpoint, UCX would abort the late rank's process for seeing two of them.
+TEST(UcxDelivery, AWorkerThatHasDisconnectedIgnoresALateConnection) {
+  const ScopedVariable transport("UCX_TLS", "sm");
+  const UcxContext context = detail::make_ucx_context();
+  UcxWorker early(context, three_nodes(0));
+  UcxWorker late(context, three_nodes(1));
+  early.listen([](auto) {});
+  late.listen([](auto) {});
+  const Bytes message(32768);  // In several fragments, so the endpoints introduce themselves.
+  early.connect(1, late.address());
+  const UcxRequest first = early.send(1, message);
+  early.progress();
+  early.disconnect();
+
+  late.connect(0, early.address());
+  const UcxRequest second = late.send(0, message);
+  for (int round = 0; round < 100; ++round) {
+    EXPECT_FALSE(early.progress());
+    late.progress();
+  }
+  late.disconnect();
+}
+
 UcxContext context_with_puts() {
   ucp_params_t parameters{};
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES;

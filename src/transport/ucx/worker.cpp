@@ -158,6 +158,7 @@ void UcxWorker::disconnect() noexcept {  // NOLINT(bugprone-exception-escape): U
     const UcxRequest closing(ucx().close_endpoint(std::exchange(peer.endpoint, nullptr), &at_once));
     while (!closing.has_ended() && stopwatch.elapsed() < std::chrono::seconds(1)) progress();
   }
+  has_disconnected_ = true;
 }
 
 }  // namespace ub::detail

@@ -46,7 +46,7 @@ class UcxWorker {
 
   [[nodiscard]] std::string address() const;
   /// Whether anything happened.
-  bool progress() { return ucx().progress(worker_) != 0; }
+  bool progress() { return !has_disconnected_ && ucx().progress(worker_) != 0; }
 
   /// `receiver` gets each active message, within `progress`.
   using Receiver = std::function<void(std::span<const std::byte>)>;
@@ -73,7 +73,8 @@ class UcxWorker {
   [[nodiscard]] UcxRequest flush(int rank) const;
   /// The first call flushes every endpoint. They all say whether that has ended.
   bool flush_for_good();
-  /// Ends every request at once.
+  /// Ends every request at once, and all progress. UCX would answer a late peer from a new
+  /// endpoint, and that aborts the peer's process if it has already heard from the old one.
   void disconnect() noexcept;
 
  private:
@@ -92,6 +93,7 @@ class UcxWorker {
   Receiver receiver_;
   std::vector<Peer> peers_;  ///< By rank.
   std::vector<UcxRequest> last_flushes_;
+  bool has_disconnected_ = false;
 };
 
 }  // namespace ub::detail
