@@ -134,9 +134,10 @@ def test_a_group_that_cannot_wake_leaves_no_other_group_waiting(
 
     second = _start.start(group, device, logger, None)
     _carrier.suspend_all()
-    with monkeypatch.context() as patch, pytest.raises(userbuffers.Error, match="is full"):
+    with monkeypatch.context() as patch:
         patch.setattr(carrier.manager, "resume", lack_memory)
-        _carrier.resume_all()
+        with pytest.raises(userbuffers.Error, match="is full"):
+            _carrier.resume_all()
     inputs = parts((6, 40))
     assert_same(second.all_reduce(inputs[dist.get_rank()].to(device)), total(inputs))
     _carrier.resume_all()
