@@ -34,7 +34,7 @@ std::vector<Pause::JointOwner> Pause::gather_owners(Group& group, std::string_vi
       auto owner =
           std::ranges::find(all, one.id, [](const JointOwner& old) { return old.outline.id; });
       if (owner == all.end())
-        owner = all.insert(owner, {{one.id, one.shape, one.members}, {}, nullptr});
+        owner = all.insert(owner, {{one.id, one.shape, one.members}, {}, {}, nullptr});
       Outline& joint = owner->outline;
       if (one.shape != joint.shape) {
         throw Error(ErrorCode::mismatch,
@@ -44,7 +44,7 @@ std::vector<Pause::JointOwner> Pause::gather_owners(Group& group, std::string_vi
       }
       joint.needs_every_member |= one.needs_every_member;
       joint.next_call = std::max(joint.next_call, one.next_call);
-      joint.open_requests += one.open_requests;
+      if (one.open_requests != 0) owner->with_open_requests.add(group.world_rank(rank));
       joint.chunks_sent += one.chunks_sent;
       joint.chunks_received += one.chunks_received;
       owner->holders.add(group.world_rank(rank));
@@ -65,13 +65,15 @@ void Pause::drain(Group& group) {
     manager_.failure()->check();
   });
   for (const JointOwner& owner : all) {
-    const Outline& joint = owner.outline;
-    if (joint.open_requests == 0 &&
-        (joint.chunks_sent == joint.chunks_received || !owner.lacking().is_empty()))
-      continue;
-    fail(ErrorCode::invalid_state, "nothing was suspended, since {}",
-         joint.open_requests != 0 ? "a rank has a request that it has not waited for"
-                                  : "a message has been sent and not yet received");
+    if (!owner.with_open_requests.is_empty()) {
+      fail(ErrorCode::invalid_state,
+           "nothing was suspended, since rank {} has a request that it has not waited for",
+           owner.with_open_requests.lowest());
+    }
+    if (owner.outline.chunks_sent != owner.outline.chunks_received && owner.lacking().is_empty()) {
+      fail(ErrorCode::invalid_state,
+           "nothing was suspended, since a message has been sent and not yet received");
+    }
   }
 }
 

@@ -36,9 +36,10 @@ class Pause {
  private:
   /// An owner of any rank.
   struct JointOwner {
-    ScratchOwner::Outline
-        outline;  ///< Over all members: the latest call, and the sums of the counts.
+    /// Over all members: the latest call, and the sums of the chunks.
+    ScratchOwner::Outline outline;
     RankSet holders;
+    RankSet with_open_requests;
     ScratchOwner* own;  ///< Null on other ranks.
 
     [[nodiscard]] RankSet lacking() const { return outline.members.without(holders); }

@@ -57,7 +57,9 @@ def test_a_strided_tensor_in_a_sleeping_heap_is_refused_before_it_is_read(manage
 def test_an_open_request_keeps_every_rank_awake(manager, peers):
     ones = torch.ones(4, device=manager.device)
     request = manager.isend(ones, 1) if manager.rank == 0 else None
-    assert error_of(manager.suspend).code == ErrorCode.INVALID_STATE
+    error = error_of(manager.suspend)
+    assert error.code == ErrorCode.INVALID_STATE
+    assert "rank 0 has a request" in str(error)
     if manager.rank == 1:
         request = manager.irecv(ones.zero_(), 0)
     if request:
