@@ -6,7 +6,7 @@
 namespace ub::test {
 namespace {
 
-constexpr std::size_t count = 4 << 20;
+constexpr std::size_t element_count = 4 << 20;
 
 TEST_P(GreenPair, RanksAgreeOnAGridThatFitsTheSmallerContext) {
   run([](const Rank& given) {
@@ -15,7 +15,7 @@ TEST_P(GreenPair, RanksAgreeOnAGridThatFitsTheSmallerContext) {
     {
       auto manager = rank.manager(64 << 20);
       Communicator comm(manager);
-      Trial trial(rank, manager, {count});
+      Trial trial(rank, manager, {element_count});
       EXPECT_TRUE(trial.run(comm));
       trial.load(1);
       gpu::capture(rank.stream(), [&] { trial.enqueue(comm); })(rank.stream());
@@ -32,9 +32,9 @@ TEST_P(GreenPair, ACallWhoseBlocksDoNotFitItsStreamIsRefusedEagerOrCaptured) {
     const Rank whole = green.in_green_context(0);
     auto manager = whole.manager(64 << 20);
     Communicator comm(manager);
-    const Trial trial(whole, manager, {count});
+    const Trial trial(whole, manager, {element_count});
     const auto reduce = [&] {
-      comm.all_reduce(trial.input(), trial.output(), count, DataType::f32, green.stream());
+      comm.all_reduce(trial.input(), trial.output(), element_count, DataType::f32, green.stream());
     };
     EXPECT_TRUE(fails(reduce, ErrorCode::invalid_argument, {"green context of 8"}));
     EXPECT_TRUE(fails([&] { gpu::capture(green.stream(), reduce); }, ErrorCode::invalid_argument,
