@@ -312,7 +312,8 @@ def test_the_backend_names_a_rank_that_was_killed(launch, device):
     status, output = finish(survivor)
     assert "receive: PEER_LOST 1" in output
     if status == 0:  # The call only enqueued, and no other came after it.
-        assert device == "cuda" and "sum: [nan, " in output, output
+        assert device == "cuda", output
+        assert "sum: [nan, " in output, output
         assert "A collective on the GPU has failed: rank 1 has died" in output
     else:
         assert re.search("BackendError: rank 1 has died", output), output
