@@ -24,8 +24,11 @@ class Replay {
       graph_(rank_.stream());
     } else {
       const auto& links = detail::Access::core(comm_)->links();
-      detail::host_launcher(1)->launch(call_, call_.launch,
-                                       links ? links->port_to_serve() : nullptr, {});
+      const auto launcher = detail::host_launcher(1);
+      // A graph has copies of its own. Here, other calls have used their place meanwhile.
+      if (const detail::LongLists& lists = call_.launch.lists; !lists.bytes().empty())
+        launcher->store(lists.place(), lists.bytes(), {});
+      launcher->launch(call_, call_.launch, links ? links->port_to_serve() : nullptr, {});
     }
     comm_.synchronize(rank_.stream());
     return trial_.verify();
