@@ -1,5 +1,7 @@
 // ncclCommSuspend and ncclCommResume.
 
+#include <sys/resource.h>
+
 #include <array>
 #include <fstream>
 #include <sstream>
@@ -106,6 +108,24 @@ TEST(Sleep, NcclsRulesForRepeatsFlagsAndGroupsHold) {
     EXPECT_EQ(sum_of(1, comm), 2);
     EXPECT_OK(ncclCommSuspend(comm, suspend_memory));
     EXPECT_OK(process.rank == 0 ? ncclCommDestroy(comm) : ncclCommAbort(comm));
+  });
+}
+
+TEST(Sleep, AResumeThatFindsNoMemoryLeavesItSuspendedUntilTheNext) {
+  run_job(2, [](const Process& process) {
+    ncclComm* comm = process.join();
+    EXPECT_OK(ncclCommSuspend(comm, suspend_memory));
+    rlimit usual{};
+    ASSERT_EQ(::getrlimit(RLIMIT_FSIZE, &usual), 0);
+    const rlimit tight{64 << 10, usual.rlim_max};  // The host's scratch is a file in memory.
+    ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, process.rank == 1 ? &tight : &usual), 0);
+    EXPECT_EQ(ncclCommResume(comm), Result::system_error);
+    ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &usual), 0);
+    EXPECT_EQ(ncclCommSuspend(comm, suspend_memory), Result::invalid_usage);
+    EXPECT_OK(ncclCommResume(comm));
+    EXPECT_EQ(calls_of("CommSuspend"), 1);
+    EXPECT_EQ(calls_of("CommResume"), 1);
+    EXPECT_EQ(sum_of(1, comm), 2);
   });
 }
 

@@ -77,7 +77,13 @@ void fail_suspended() {
 Result ub_ncclCommSuspend(ncclComm* comm, int flags) {
   const auto call = [&] { return nccl().CommSuspend(comm, flags); };
   if ((flags & suspend_memory) == 0) return guarded([&] { return keeping_context(call); });
-  return change_sleep(comm, call, &Batch::add_suspend);
+  const auto call_unless_repeated = [&] {
+    // To the program it is still suspended, which NCCL cannot know.
+    const EntryPointer entry = find_entry(comm);
+    if (entry && entry->sleep() == Sleep::only_nccl_resumed) fail_suspended();
+    return call();
+  };
+  return change_sleep(comm, call_unless_repeated, &Batch::add_suspend);
 }
 
 Result ub_ncclCommResume(ncclComm* comm) {
