@@ -18,6 +18,14 @@ class LateError(TimeoutError):
         self.late_rank = late[0] if late else None
 
 
+class LostError(Exception):
+    """The set-up call's error becomes a `peer_lost` of `lost_rank`."""
+
+    def __init__(self, text: str, lost_rank: int) -> None:
+        super().__init__(text)
+        self.lost_rank = lost_rank
+
+
 def finish(is_done: Callable[[], bool], seconds: float, buffers: object) -> bool:
     """Waits for a transfer that cannot be cancelled, and gives whether it ended in time."""
     has_ended = False

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from userbuffers._bootstrap import Bootstrap, LateError, finish
-from userbuffers._error import Error, ErrorCode
+from userbuffers._bootstrap import Bootstrap, LateError, LostError, finish
+from userbuffers._error import Error
 from userbuffers._waiting import wait_until
 
 if dist.is_available():
@@ -116,7 +116,7 @@ class StoreBootstrap(Bootstrap):
             handshakes = self._read_handshakes()
             if handshakes[self.rank].token != mine.token:  # As a replaced rank that wakes may do.
                 text = f"another process has come to the store as rank {self.rank}"
-                raise Error(text, ErrorCode.PEER_LOST, self.rank)
+                raise LostError(text, self.rank)
             tokens_seen = _digest([handshake.token for handshake in handshakes])
             if tokens_seen != mine.tokens_seen:
                 mine = mine._replace(tokens_seen=tokens_seen)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from userbuffers import _names, _registry
-from userbuffers._bootstrap import Bootstrap, LateError
+from userbuffers._bootstrap import Bootstrap, LateError, LostError
 from userbuffers._c10d.errors import BackendError, as_backend_error
 from userbuffers._c10d.mailbox import Mailbox
 from userbuffers._error import Error, ErrorCode
@@ -131,6 +131,8 @@ def exchange(bootstrap: Bootstrap, mine: Any, timeout: float) -> list[Any]:
         lines = bootstrap.all_gather(json.dumps(mine).encode() + b"\n", timeout)
     except LateError as error:
         raise BackendError(str(error), ErrorCode.TIMEOUT, None, error.late_rank) from None
+    except LostError as error:
+        raise BackendError(str(error), ErrorCode.PEER_LOST, None, error.lost_rank) from None
     return [json.loads(line) for line in lines.splitlines()]
 
 

@@ -33,6 +33,10 @@ void with_bootstrap(const std::weak_ptr<py::object>& weak, Work work) {
     work(*bootstrap);
   } catch (const py::error_already_set& error) {
     bootstrap->attr("raised") = error.value();
+    if (py::hasattr(error.value(), "lost_rank")) {
+      throw Error(ErrorCode::peer_lost, summary_of(error),
+                  error.value().attr("lost_rank").cast<int>());
+    }
     const py::object rank = py::getattr(error.value(), "late_rank", py::none());
     throw Error(error.matches(PyExc_TimeoutError) ? ErrorCode::timeout : ErrorCode::system,
                 summary_of(error), rank.is_none() ? std::nullopt : std::optional(rank.cast<int>()));

@@ -73,6 +73,19 @@ def test_a_recovery_that_times_out_names_the_late_rank_and_can_be_tried_again(ma
     assert ops.all_reduce(torch.ones(1, device=manager.device)).item() == manager.world_size
 
 
+def test_a_recovery_names_its_own_rank_if_another_process_takes_that_number(manager):
+    class Contested(dist.HashStore):
+        def set(self, key, _value):
+            super().set(key, "the token of another process")
+
+    disagree(manager)
+    error = error_of(manager.recover, Contested())
+    assert (error.code, error.rank) == (ErrorCode.PEER_LOST, manager.rank)
+    assert f"another process has come to the store as rank {manager.rank}" in str(error)
+    manager.recover(dist.group.WORLD)
+    assert ops.all_reduce(torch.ones(1, device=manager.device)).item() == manager.world_size
+
+
 def test_a_recovery_with_a_bad_argument_changes_nothing(manager, store):
     assert error_of(manager.recover, "store").code == ErrorCode.INVALID_ARGUMENT
     assert error_of(manager.recover, store, timeout="soon").code == ErrorCode.INVALID_ARGUMENT
