@@ -5,7 +5,7 @@ import datetime
 import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -72,17 +72,8 @@ def initialize_newcomer(
     blueprint: bytes,
     *,
     name: str | None = None,
-    device: torch.device | str | int | None = None,
-    heap_size: int | str | None = None,
-    timeout: float | datetime.timedelta | str | None = None,
-    algorithm: str | None = None,
-    max_blocks: int | None = None,
-    mapping: str | None = None,
-    network: str | None = None,
-    node_id: str | None = None,
-    log: str | None = None,
-    tuning_table: str | os.PathLike[str] | None = None,
     on_error: Callable[[Error], object] | None = None,
+    **options: Any,
 ) -> UserBuffersManager:
     """Makes a manager that is to replace the lost rank that gave `blueprint`. Local.
 
@@ -97,29 +88,16 @@ def initialize_newcomer(
             f"blueprint has the type {type(blueprint).__name__}, but must be bytes",
             ErrorCode.INVALID_ARGUMENT,
         )
-    options = _prepare(
-        name,
-        on_error,
-        device,
-        timeout,
-        tuning_table,
-        heap_size=heap_size,
-        algorithm=algorithm,
-        max_blocks=max_blocks,
-        mapping=mapping,
-        network=network,
-        node_id=node_id,
-        log=log,
-    )
-    return _publish(UserBuffersManager(name, blueprint, options, on_error))
+    spelt = _prepare(name, on_error, **options)
+    return _publish(UserBuffersManager(name, blueprint, spelt, on_error))
 
 
 def _prepare(
     name: str | None,
     on_error: object,
-    device: torch.device | str | int | None,
-    timeout: float | datetime.timedelta | str | None,
-    tuning_table: str | os.PathLike[str] | None,
+    device: torch.device | str | int | None = None,
+    timeout: float | datetime.timedelta | str | None = None,
+    tuning_table: str | os.PathLike[str] | None = None,
     **others: object,
 ) -> dict[str, str]:
     """Checks the arguments for a new manager, and spells its options for the native code."""
