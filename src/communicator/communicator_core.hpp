@@ -62,6 +62,8 @@ class CommunicatorCore final : public ScratchOwner,
   void set_timeout(std::chrono::milliseconds timeout);
   [[nodiscard]] bool buffers_sends() const { return buffers_sends_; }
   void check() const {
+    // A recovery has not cleared its failure, which is no longer the cause.
+    if (lacking_rank_ >= 0) fail_as_ended();
     health_->check();
     if (!has_scratch_ && health_->has_run_asleep()) fail_asleep("a graph has replayed a call");
   }
@@ -117,7 +119,8 @@ class CommunicatorCore final : public ScratchOwner,
   void save_progress();
   /// Has kernels end at once, and wait for no peer.
   void mark_scratch_as_gone();
-  [[noreturn]] void fail_asleep(std::string_view what) const;
+  [[noreturn]] static void fail_asleep(std::string_view what);
+  [[noreturn]] void fail_as_ended() const;
 
   /// Eager calls share one place for their long lists, since they are in order. Replays may not be,
   /// so a graph gets copies of its own. Null where `stream` is not being captured.

@@ -115,7 +115,7 @@ class Health final : public PeerLinks::Listener,
   /// An abort or an overlap is a failure at once. Any other fault of a peer is one when a kernel
   /// here has met it.
   std::atomic<bool> fails_at_once_ = false;
-  // Only the watching thread uses these three.
+  // Only the watching thread uses these three, except in `rejoin`.
   bool has_raised_ = false;  ///< The error word, for a notice.
   bool has_called_back_ = false;
   bool wants_callback_;

@@ -5,6 +5,7 @@
 
 #include "base/hash.hpp"
 #include "communicator/communicator_core.hpp"
+#include "communicator/sub_group.hpp"
 #include "protocol/wait_hook.hpp"
 
 namespace ub::detail {
@@ -13,32 +14,36 @@ void CommunicatorCore::suspend() {
   const auto setup = manager_->begin_setup();
   if (!has_scratch_ && !manager_->is_alone()) return;
   Pause pause(*manager_, {shared_from_this()});
-  Group group = manager_->group_of(roster_);
-  pause.drain(group);
-  group.agree("giving its scratch back", [&] { vacate(Whose::all); });
+  among_members(*manager_, roster_, [&](Group& group) {
+    pause.drain(group);
+    group.agree("giving its scratch back", [&] { vacate(Whose::all); });
+  });
 }
 
 void CommunicatorCore::resume() {
   const auto setup = manager_->begin_setup();
   if (has_scratch_ || manager_->is_alone()) return;
   manager_->check_usable();
-  if (lacking_rank_ >= 0) fail_asleep("it was resumed");
+  if (lacking_rank_ >= 0) fail_as_ended();
   Pause pause(*manager_, {shared_from_this()});
-  Group group = manager_->group_of(roster_);
-  pause.agree_on_owners(group);
-  try {
-    group.agree("taking its scratch back", [&] { pause.commit(); });
-    pause.connect(group, false);
-  } catch (...) {
-    vacate(Whose::all);
-    throw;
-  }
+  among_members(*manager_, roster_, [&](Group& group) {
+    pause.agree_on_owners(group);
+    try {
+      group.agree("taking its scratch back", [&] { pause.commit(); });
+      pause.connect(group, false);
+    } catch (...) {
+      vacate(Whose::all);
+      throw;
+    }
+  });
   pause.admit_calls();
 }
 
-void CommunicatorCore::fail_asleep(std::string_view what) const {
-  if (lacking_rank_ < 0)
-    fail(ErrorCode::invalid_state, "{} while the communicator is asleep; call resume first", what);
+void CommunicatorCore::fail_asleep(std::string_view what) {
+  fail(ErrorCode::invalid_state, "{} while the communicator is asleep; call resume first", what);
+}
+
+void CommunicatorCore::fail_as_ended() const {
   throw Error(ErrorCode::peer_lost,
               fmt::format("this communicator has ended, since {} no longer had it when the manager "
                           "resumed or recovered",
