@@ -109,13 +109,22 @@ Blueprint ManagerCore::blueprint() const {
 Blueprint::Communicator ManagerCore::next_in_blueprint(
     const std::function<bool(const Blueprint::Communicator&)>& wanted) const {
   const auto made = blueprint().communicators;
+  std::optional<Blueprint::Communicator> next;
   for (const Blueprint::Communicator& one : blueprint_.communicators) {
-    if (wanted(one) && std::ranges::count(made, one.id, &Blueprint::Communicator::id) == 0)
-      return one;
+    if (!wanted(one)) continue;
+    const bool is_made = std::ranges::count(made, one.id, &Blueprint::Communicator::id) != 0;
+    if (!is_made && !next) next = one;
+    // Only their order tells such communicators apart, so these two would swap their peers.
+    if (is_made && next) {
+      fail(ErrorCode::invalid_state,
+           "a communicator that is now gone has moved later ones out of their places in the "
+           "blueprint; a newcomer must drop a temporary one before it makes the next");
+    }
   }
+  if (next) return *next;
   fail(ErrorCode::invalid_argument,
        "the blueprint has no further such communicator; take a rank's blueprint after it has made "
-       "them all");
+       "them all, and let a newcomer make no others");
 }
 
 void ManagerCore::recover(const Bootstrap& bootstrap,
