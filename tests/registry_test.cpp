@@ -28,6 +28,11 @@ class Owner {
     return manager.register_memory(sum.input, sum.message.bytes());
   }
 
+  [[nodiscard]] Registration register_alone(bool is_virtual) {
+    return is_virtual ? manager.register_virtual_memory(sum.input, 8)
+                      : manager.register_memory_locally(sum.input, 8);
+  }
+
   /// Whether a peer pushes anything to this rank during `call`, as it does with a staged input.
   bool is_pushed_to(const std::function<void()>& call) {
     const detail::Team& team = detail::Access::core(comm)->team();
@@ -137,23 +142,42 @@ class Registered : public testing::Test {
   std::shared_ptr<FakeIpc> ipc = std::make_shared<FakeIpc>();
 };
 
-TEST_F(Registered, EachRankRegistersVirtualMemoryAloneAndPeersUnmapItAfterItsLastCall) {
-  ipc->is_virtual = true;
-  run([&](const Rank& rank, Owner& owner) {
-    EXPECT_EQ(owner.register_input().mapped_bytes(), 0U);
-    Registration registration;
-    for (int turn = 0; turn < ranks; ++turn) {
-      if (turn == rank.index()) {
-        registration = owner.manager.register_virtual_memory(owner.sum.input, 8);
-        EXPECT_EQ(registration.mapped_bytes(), room);
+TEST_F(Registered, EachRankRegistersAloneAndPeersUnmapAfterTheLastCall) {
+  for (const bool is_virtual : {false, true}) {
+    ipc->is_virtual = is_virtual;
+    run([&](const Rank& rank, Owner& owner) {
+      const Registration of_the_other_kind = owner.register_alone(!is_virtual);
+      EXPECT_EQ(of_the_other_kind.mapped_bytes(), 0U);
+      if (is_virtual) {
+        EXPECT_EQ(owner.register_input().mapped_bytes(), 0U);
       }
-      EXPECT_EQ(open_mappings(rank), (turn + 1) * (ranks - 1));
-      EXPECT_TRUE(owner.sum.run(owner.comm));
-    }
-    EXPECT_FALSE(owner.sum_is_pushed());
+      Registration registration;
+      for (int turn = 0; turn < ranks; ++turn) {
+        if (turn == rank.index()) {
+          registration = owner.register_alone(is_virtual);
+          EXPECT_EQ(registration.mapped_bytes(), room);
+        }
+        EXPECT_EQ(open_mappings(rank), (turn + 1) * (ranks - 1));
+        EXPECT_TRUE(owner.sum.run(owner.comm));
+      }
+      EXPECT_FALSE(owner.sum_is_pushed());
 
-    registration.reset();
-    EXPECT_TRUE(owner.sum_is_pushed());
+      registration.reset();
+      EXPECT_TRUE(owner.sum_is_pushed());
+      owner.finish_calls();
+      EXPECT_TRUE(eventually([&] { return ipc->mappings == 0; }));
+    });
+  }
+}
+
+TEST_F(Registered, ALocalAndACollectiveRegistrationShareOneMapping) {
+  run([&](const Rank& rank, Owner& owner) {
+    Registration local = owner.register_alone(false);
+    Registration collective = owner.register_input();
+    EXPECT_EQ(open_mappings(rank), all_mappings);
+    local.reset();
+    EXPECT_FALSE(owner.sum_is_pushed());
+    collective.reset();
     owner.finish_calls();
     EXPECT_TRUE(eventually([&] { return ipc->mappings == 0; }));
   });
@@ -164,8 +188,7 @@ TEST_F(Registered, SleepAndRecoveryCloseEveryMappingAndRenewThoseOfMemoryThatIsS
     ipc->is_virtual = is_virtual;
     run([&](const Rank& rank, Owner& owner) {
       const Registration registration =
-          is_virtual ? owner.manager.register_virtual_memory(owner.sum.input, 8)
-                     : owner.register_input();
+          is_virtual ? owner.register_alone(true) : owner.register_input();
       rank.barrier();
       owner.capture();
       rank.barrier();

@@ -148,6 +148,10 @@ class USERBUFFERS_API UserBuffersManager {
   /// after its last use. End the registration before you unmap the memory or put other memory at
   /// its address. Any other memory is accepted and left as it is.
   [[nodiscard]] Registration register_virtual_memory(const void* data, std::size_t bytes);
+  /// The same, and as local, for memory from cudaMalloc. Prefer `register_memory`: when a peer's
+  /// thread unmaps this memory, it waits for that peer's GPU and holds up its launches. A kernel
+  /// there that waits for a later launch then runs into its time-out.
+  [[nodiscard]] Registration register_memory_locally(const void* data, std::size_t bytes);
   /// Takes the place of `reserve` or of a registration, on a rank whose own checks have failed. The
   /// call then throws on every rank, with `code` and `reason`, and the manager stays usable.
   /// Collective.
@@ -164,11 +168,12 @@ class USERBUFFERS_API UserBuffersManager {
   /// Collective, but a manager that is awake returns at once. If it fails, all ranks stay asleep
   /// and can try again.
   void resume();
-  [[nodiscard]] bool is_asleep() const;
   /// These two for all ranks of a group, from one thread.
   static void suspend_all(std::span<UserBuffersManager> managers,
                           Contents contents = Contents::keep);
   static void resume_all(std::span<UserBuffersManager> managers);
+  /// Whether the heap has no memory, as after `suspend`. Local.
+  [[nodiscard]] bool is_asleep() const;
 
   /// Forms the group again, and clears its failure. Collective over the survivors, and a newcomer
   /// for each lost rank. All keep their ranks, regions, communicators and graphs. `bootstrap`

@@ -66,7 +66,7 @@ namespace detail {
 
 /// In each rank's memory. Peers only store to it.
 struct BarrierFlags {
-  std::uint64_t error;  ///< 0, or a `barrier_fault`. Never cleared.
+  std::uint64_t error;  ///< 0, or a `barrier_fault`. It stays until a recovery.
   std::uint64_t passed[Peers::max_blocks];
   std::uint64_t arrivals[Peers::max_blocks][Peers::max_ranks];
 };

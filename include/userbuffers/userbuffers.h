@@ -220,6 +220,8 @@ UB_API ub_status ub_suspend(ub_manager* manager, ub_contents contents);
 UB_API ub_status ub_suspend_all(ub_manager* const* managers, int world_size, ub_contents contents);
 UB_API ub_status ub_resume(ub_manager* manager);
 UB_API ub_status ub_resume_all(ub_manager* const* managers, int world_size);
+/* Gives 1 or 0. Local. */
+UB_API ub_status ub_manager_is_asleep(const ub_manager* manager, int* is_asleep);
 
 /* Collective over the survivors and the newcomers. A `timeout_ms` of 0 means the manager's own. */
 UB_API ub_status ub_recover(ub_manager* manager, const ub_bootstrap* bootstrap, int64_t timeout_ms);
@@ -290,9 +292,12 @@ UB_API void ub_shared_region_destroy(ub_shared_region* shared);
  * manager stays usable. Memory that peers cannot map gives a handle too. */
 UB_API ub_status ub_register_memory(ub_manager* manager, const void* data, size_t bytes,
                                     ub_registration** registration);
+UB_API ub_status ub_register_graph_inputs(ub_manager* manager, ub_registration** registration);
+/* Local. */
 UB_API ub_status ub_register_virtual_memory(ub_manager* manager, const void* data, size_t bytes,
                                             ub_registration** registration);
-UB_API ub_status ub_register_graph_inputs(ub_manager* manager, ub_registration** registration);
+UB_API ub_status ub_register_memory_locally(ub_manager* manager, const void* data, size_t bytes,
+                                            ub_registration** registration);
 /* 0 for NULL. */
 UB_API size_t ub_registration_mapped_bytes(const ub_registration* registration);
 /* Call it before you free the memory. The manager may have ended already. */

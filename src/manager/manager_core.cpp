@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/arithmetic.hpp"
+#include "base/asleep.hpp"
 #include "base/fail.hpp"
 #include "base/fixed_text.hpp"
 #include "base/identity.hpp"
@@ -79,8 +80,20 @@ void ManagerCore::make_registry() {
 
 void ManagerCore::open_offers() {
   if (!registry_) return;
+  const std::scoped_lock lock(offers_mutex_);
   offers_ = std::make_unique<Offers>(links(), nodes(), driver_, segment_table(), log());
   registry_->set_withdrawer(offers_->withdrawer());
+}
+
+void ManagerCore::close_offers() {
+  const std::scoped_lock lock(offers_mutex_);
+  offers_.reset();
+}
+
+bool ManagerCore::offer(const KnownAllocationPointer& known, Offers::By by) {
+  const std::scoped_lock lock(offers_mutex_);
+  if (!offers_) fail(ErrorCode::invalid_state, "the manager is asleep or recovering");
+  return offers_->offer(known, by);
 }
 
 void ManagerCore::read_settings(const ManagerOptions& options) {
@@ -162,7 +175,7 @@ void ManagerCore::record_segment(std::size_t number, const Segment& segment) {
 
 void ManagerCore::check_usable() const {
   failure_->check();
-  if (is_asleep_) fail(ErrorCode::invalid_state, "the manager is asleep; call resume first");
+  if (is_asleep_) fail_since_asleep();
 }
 
 void ManagerCore::add_scratch_owner(std::weak_ptr<ScratchOwner> owner) {

@@ -56,13 +56,13 @@ class ManagerCore {
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] std::string describe() const;
 
-  // manager/sleep.cpp has these two, and manager/recovery.cpp the next four.
+  // manager/sleep.cpp has these two, and manager/recovery.cpp the next three.
   void suspend(Contents contents);
   void resume();
   void recover(const Bootstrap& bootstrap, std::optional<std::chrono::milliseconds> timeout);
   [[nodiscard]] Blueprint blueprint() const;
   /// For a newcomer: the first communicator of its blueprint that it has not made yet, and that is
-  /// `wanted`. Throws if there is none.
+  /// `wanted`. Throws if there is none, or if it has made a later one.
   [[nodiscard]] Blueprint::Communicator next_in_blueprint(
       const std::function<bool(const Blueprint::Communicator&)>& wanted) const;
   [[nodiscard]] bool is_alone() const { return is_alone_; }
@@ -122,11 +122,9 @@ class ManagerCore {
   [[nodiscard]] const std::shared_ptr<Registry>& registry() const { return registry_; }
   /// Only within set-up, and only where there is a registry.
   [[nodiscard]] PeerAllocations& peer_allocations() const { return *peer_allocations_; }
-  /// Only where there is a registry. Throws while no peer is mapped.
-  [[nodiscard]] Offers& offers() const {
-    if (!offers_) fail(ErrorCode::invalid_state, "the manager is asleep or recovering");
-    return *offers_;
-  }
+  /// See Offers. Only where there is a registry. Throws while no peer is mapped. It may run beside
+  /// a set-up call.
+  bool offer(const KnownAllocationPointer& known, Offers::By by);
   [[nodiscard]] SegmentTable* segment_table() const {
     return reinterpret_cast<SegmentTable*>(table_->data());
   }
@@ -144,6 +142,7 @@ class ManagerCore {
   /// Local. It gives the roll call, which the group may use once all ranks are listening.
   std::shared_ptr<Attendance> listen();
   void open_offers();
+  void close_offers();
   void record_segment(std::size_t number, const Segment& segment);
   [[nodiscard]] std::vector<std::shared_ptr<ScratchOwner>> scratch_owners() const;
 
@@ -175,6 +174,7 @@ class ManagerCore {
   std::shared_ptr<MemberGather> member_gather_;
   std::shared_ptr<Registry> registry_;
   std::unique_ptr<PeerAllocations> peer_allocations_;
+  std::mutex offers_mutex_;
   std::unique_ptr<Offers> offers_;
 
   std::mutex setup_mutex_;

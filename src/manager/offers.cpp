@@ -1,6 +1,7 @@
 #include "manager/offers.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -12,8 +13,15 @@ namespace {
 using namespace std::chrono_literals;
 
 /// A notice's topic is the allocation's token, and its first word one of these. An offer goes on
-/// with the row and the size, and follows the allocation's descriptor.
-enum class Kind : std::uint64_t { offer, mapped, refused, withdrawn };
+/// with the row and the size. It follows the allocation's descriptor, or else ends in its handle.
+enum class Kind : std::uint64_t {
+  offer_by_descriptor,
+  offer_by_handle,
+  mapped,
+  refused,
+  withdrawn
+};
+constexpr int handle_word = 3;
 
 Notice notice_of(std::uint64_t token, Kind kind, std::uint64_t row = 0, std::uint64_t bytes = 0) {
   return {.topic = token,
@@ -37,7 +45,7 @@ class Offers::Inbox final : public PeerLinks::Listener {
     if (notice.subject != Notice::Subject::offer) return;
     const std::scoped_lock lock(mutex);
     const auto kind = static_cast<Kind>(notice.words[0]);
-    if (kind == Kind::offer || kind == Kind::withdrawn) {
+    if (kind != Kind::mapped && kind != Kind::refused) {
       requests.emplace_back(rank, notice);
     } else if (notice.topic == awaited_token) {
       answered |= 1U << rank;
@@ -77,13 +85,21 @@ Offers::~Offers() {
   thread_.join();
 }
 
-bool Offers::offer(const KnownAllocationPointer& known) {
-  const std::scoped_lock turn(offering_);
+bool Offers::offer(const KnownAllocationPointer& known, By by) {
   if (known->is_mapped || known->is_offered) return known->is_mapped;
-  const FileDescriptor descriptor = driver_.ipc->export_virtual(known->allocation);
+  Notice offer =
+      notice_of(known->token, by == By::handle ? Kind::offer_by_handle : Kind::offer_by_descriptor,
+                known->row, known->allocation.size);
+  std::optional<FileDescriptor> descriptor;
+  if (by == By::handle) {
+    const IpcDriver::Handle handle = driver_.ipc->export_allocation(known->allocation);
+    std::memcpy(&offer.words[handle_word], handle.data(), handle.size());
+  } else {
+    descriptor = driver_.ipc->export_virtual(known->allocation);
+  }
   known->is_offered = true;
   try {
-    return known->is_mapped = ask_peers(*known, descriptor);
+    return known->is_mapped = ask_peers(offer, descriptor);
   } catch (const Error&) {
     withdrawer()(known->token);
     unanswered_.push_back(known);
@@ -91,10 +107,10 @@ bool Offers::offer(const KnownAllocationPointer& known) {
   }
 }
 
-bool Offers::ask_peers(const KnownAllocation& known, const FileDescriptor& descriptor) {
+bool Offers::ask_peers(const Notice& offer, const std::optional<FileDescriptor>& descriptor) {
   Inbox& inbox = *inbox_;
   std::unique_lock lock(inbox.mutex);
-  inbox.awaited_token = known.token;
+  inbox.awaited_token = offer.topic;
   inbox.answered = 1U << nodes_.rank();
   inbox.is_refused = false;
   const std::uint32_t absent = inbox.answered | inbox.gone;
@@ -102,8 +118,8 @@ bool Offers::ask_peers(const KnownAllocation& known, const FileDescriptor& descr
 
   for (const int peer : nodes_.near()) {
     if ((absent >> peer & 1) != 0) continue;
-    links_.send_descriptor(peer, known.token, descriptor);
-    links_.sender()(peer, notice_of(known.token, Kind::offer, known.row, known.allocation.size));
+    if (descriptor) links_.send_descriptor(peer, offer.topic, *descriptor);
+    links_.sender()(peer, offer);
   }
   lock.lock();
   const auto have_all_answered = [&] {
@@ -139,16 +155,24 @@ void Offers::serve() {
 
 bool Offers::map(int peer, const Notice& offer) {
   try {
-    const std::uint64_t bytes = offer.words[2];
-    MemoryPointer mapping =
-        driver_.ipc->import_virtual(links_.receive_descriptor(peer, offer.topic, 0ms), bytes);
-    enter_mapping(driver_, table_, offer.words[1], nodes_.local_index_of(peer), *mapping, bytes);
+    MemoryPointer mapping = open(peer, offer);
+    enter_mapping(driver_, table_, offer.words[1], nodes_.local_index_of(peer), *mapping,
+                  offer.words[2]);
     mappings_[offer.topic] = std::move(mapping);
     return true;
   } catch (const Error& error) {
     log_.info(fmt::format("an allocation of rank {} stays unregistered: {}", peer, error.what()));
     return false;
   }
+}
+
+MemoryPointer Offers::open(int peer, const Notice& offer) {
+  const std::uint64_t bytes = offer.words[2];
+  if (static_cast<Kind>(offer.words[0]) == Kind::offer_by_descriptor)
+    return driver_.ipc->import_virtual(links_.receive_descriptor(peer, offer.topic, 0ms), bytes);
+  IpcDriver::Handle handle{};
+  std::memcpy(handle.data(), &offer.words[handle_word], handle.size());
+  return driver_.ipc->import_allocation(handle, bytes);
 }
 
 void enter_mapping(const Driver& driver, SegmentTable* table, std::uint64_t row, int local_index,

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "base/log.hpp"
@@ -14,10 +15,13 @@
 namespace ub::detail {
 
 /// Registration by one rank alone. The rank *offers* an allocation, and a thread in each peer maps
-/// it, whatever that peer's own threads are doing. It is only for virtual memory, which can be
-/// mapped and unmapped with no wait for the GPU.
+/// it, whatever that peer's own threads are doing.
 class Offers {
  public:
+  /// Virtual memory travels as a descriptor, and is unmapped with no wait for the GPU. That of
+  /// cudaMalloc travels as a handle, and closing it waits.
+  enum class By { descriptor, handle };
+
   /// The arguments outlive it.
   Offers(PeerLinks& links, const Nodes& nodes, Driver driver, SegmentTable* table, Log log);
   Offers(const Offers&) = delete;
@@ -25,8 +29,8 @@ class Offers {
   ~Offers();
 
   /// Gives whether every peer that is still there has mapped the allocation. Throws if it cannot be
-  /// exported, or a peer does not answer.
-  bool offer(const KnownAllocationPointer& known);
+  /// exported, or a peer does not answer. For one thread at a time.
+  bool offer(const KnownAllocationPointer& known, By by);
 
   /// Has the peers close their mappings of a token. It never waits, and may outlive this object.
   [[nodiscard]] std::function<void(std::uint64_t token)> withdrawer() const;
@@ -34,10 +38,11 @@ class Offers {
  private:
   class Inbox;
 
-  bool ask_peers(const KnownAllocation& known, const FileDescriptor& descriptor);
+  bool ask_peers(const Notice& offer, const std::optional<FileDescriptor>& descriptor);
   /// On the thread.
   void serve();
   bool map(int peer, const Notice& offer);
+  MemoryPointer open(int peer, const Notice& offer);
 
   PeerLinks& links_;
   const Nodes& nodes_;
@@ -46,7 +51,6 @@ class Offers {
   Log log_;
   std::shared_ptr<Inbox> inbox_;
 
-  std::mutex offering_;
   /// Those that a peer was too late for. It may still write their rows, so they keep them.
   std::vector<KnownAllocationPointer> unanswered_;
   std::map<std::uint64_t, MemoryPointer> mappings_;  ///< By token. Only the thread touches them.

@@ -167,6 +167,21 @@ Registration register_allocations(ManagerCore& manager,
   return Access::wrap<Registration>(std::move(core));
 }
 
+/// Local.
+Registration offer_range(ManagerCore& manager, const void* data, std::size_t bytes, Offers::By by) {
+  manager.check_usable();
+  Allocations all;
+  add_range(manager, data, bytes, all,
+            by == Offers::By::handle ? &IpcDriver::find_exportable : &IpcDriver::find_virtual);
+  auto core = make_fork_safe<RegistrationCore>();
+  succeeds(manager, [&] {
+    for (const KnownAllocationPointer& known : all) {
+      if (manager.is_alone() || manager.offer(known, by)) core->add(known);
+    }
+  });
+  return Access::wrap<Registration>(std::move(core));
+}
+
 }  // namespace
 
 void renew_registrations(ManagerCore& manager) {
@@ -177,7 +192,7 @@ void renew_registrations(ManagerCore& manager) {
   manager.group().agree("offering its virtual memory", [&] {
     succeeds(manager, [&] {
       for (const KnownAllocationPointer& known : registry.registered(&IpcDriver::find_virtual)) {
-        if (manager.offers().offer(known)) known->tell_kernels();
+        if (manager.offer(known, Offers::By::descriptor)) known->tell_kernels();
       }
     });
   });
@@ -206,17 +221,12 @@ Registration UserBuffersManager::register_memory(
 }
 
 Registration UserBuffersManager::register_virtual_memory(const void* data, std::size_t bytes) {
-  detail::ManagerCore& core = *detail::Access::core(*this);
-  core.check_usable();
-  detail::Allocations all;
-  detail::add_range(core, data, bytes, all, &detail::IpcDriver::find_virtual);
-  auto registration = detail::make_fork_safe<detail::RegistrationCore>();
-  detail::succeeds(core, [&] {
-    for (const detail::KnownAllocationPointer& known : all) {
-      if (core.is_alone() || core.offers().offer(known)) registration->add(known);
-    }
-  });
-  return detail::Access::wrap<Registration>(std::move(registration));
+  return detail::offer_range(*detail::Access::core(*this), data, bytes,
+                             detail::Offers::By::descriptor);
+}
+
+Registration UserBuffersManager::register_memory_locally(const void* data, std::size_t bytes) {
+  return detail::offer_range(*detail::Access::core(*this), data, bytes, detail::Offers::By::handle);
 }
 
 Registration UserBuffersManager::register_graph_inputs() {

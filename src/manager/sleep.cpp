@@ -29,6 +29,8 @@ void ManagerCore::suspend(Contents contents) {
 void ManagerCore::resume() {
   const auto setup = begin_setup();
   if (!is_asleep_) return;
+  if (!wiring_->is_linked())
+    fail(ErrorCode::invalid_state, "a recovery has failed, so only recover can wake this manager");
   Pause pause(*this, scratch_owners());
   pause.agree_on_owners(group_);
   try {
@@ -46,8 +48,8 @@ void ManagerCore::vacate(Pause& pause, Whose whose) {
     heap_->set_asleep(true);
   }
   if (registry_) {
+    close_offers();  // First, since an offer that is under way would mark its memory as mapped.
     registry_->forget_peers();
-    offers_.reset();
     peer_allocations_->close_all();
   }
   for (const Segment& segment : segments_) wiring_->vacate_segment(segment.memory, whose);
@@ -61,7 +63,7 @@ void ManagerCore::commit_heap() {
 }
 
 void ManagerCore::wake(Pause& pause, bool is_recovery) {
-  const auto capacities = group_.gather_bytes("taking its memory back", [&] {
+  const auto encoded = group_.gather_bytes("taking its memory back", [&] {
     if (is_asleep_) commit_heap();
     pause.commit();
     open_offers();
@@ -70,13 +72,16 @@ void ManagerCore::wake(Pause& pause, bool is_recovery) {
     for (const Segment& segment : segments_) own.push_back(segment.capacities[rank()]);
     return encode_records(own);
   });
-  for (std::size_t number = 0; Segment& segment : segments_) {
-    for (const int peer : nodes().near()) {
-      // A newcomer's may differ. Kernels find a peer's heap through the table, so it can move.
-      const std::size_t capacity = decode_records<std::size_t>(capacities[peer]).at(number);
+  // A newcomer's may differ. Kernels find a peer's heap through the table, so it can move.
+  for (const int peer : nodes().near()) {
+    const auto capacities = decode_records<std::size_t>(encoded[peer]);
+    for (std::size_t number = 0; Segment& segment : segments_) {
+      const std::size_t capacity = capacities.at(number++);
       if (std::exchange(segment.capacities[peer], capacity) != capacity)
         segment.memory[nodes().local_index_of(peer)].reset();
     }
+  }
+  for (std::size_t number = 0; Segment& segment : segments_) {
     wiring_->remap_segment(segment.memory);
     group_.agree("recording the segment", [&] { record_segment(number, segment); });
     ++number;

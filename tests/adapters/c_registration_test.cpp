@@ -67,6 +67,26 @@ TEST(CRegistration, PeersHaveTheAllocationMappedUntilTheRegistrationAfterItsEnd)
   });
 }
 
+TEST(CRegistration, ALocalOneWaitsForNoCallOfAPeerEvenWhenItIsRefused) {
+  for (const bool is_virtual : {false, true}) {
+    const auto ipc = std::make_shared<FakeIpc>();
+    ipc->is_virtual = is_virtual;
+    const auto call = is_virtual ? ub_register_virtual_memory : ub_register_memory_locally;
+    with_two_managers(ipc, [&](UserBuffersManager& manager, const std::function<void()>& barrier) {
+      if (manager.rank() == 0) {
+        const std::byte* data = ipc->allocate(OwnSum::room);
+        EXPECT_EQ(call(in_c(manager), data, 8, nullptr), UB_ERROR_INVALID_ARGUMENT);
+        EXPECT_TRUE(contains(ub_last_error(), {"registration is NULL"}));
+        ub_registration* registration = nullptr;
+        EXPECT_EQ(call(in_c(manager), data, 8, &registration), UB_SUCCESS);
+        EXPECT_EQ(ub_registration_mapped_bytes(registration), OwnSum::room);
+        ub_registration_destroy(registration);
+      }
+      barrier();
+    });
+  }
+}
+
 TEST(CRegistration, ANullManagerIsRefusedAndANullHandleIsEmpty) {
   ub_registration* registration = nullptr;
   EXPECT_EQ(ub_register_memory(nullptr, nullptr, 0, &registration), UB_ERROR_INVALID_ARGUMENT);

@@ -148,6 +148,32 @@ TEST_P(GpuPeers, VirtualMemoryIsRegisteredWhileThePeersKernelsWaitAndItsReusedAd
   });
 }
 
+TEST_P(GpuPeers, OneRankRegistersMemoryFromCudaMallocWhileThePeersKernelsWait) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager();
+    Communicator comm(manager, {.timeout = 10s});
+    const std::size_t mapped = peers_can_map(rank, manager) ? room : 0;
+    const Region output = manager.allocate(room, rank.stream());
+    OwnSum sum{rank, static_cast<std::byte*>(gpu::allocate(room)),
+               static_cast<std::byte*>(output.data())};
+
+    if (!rank.is_last()) comm.barrier(rank.stream());
+    rank.barrier();
+    Registration registration;
+    if (rank.is_last()) {
+      registration = manager.register_memory_locally(sum.input, room);
+      EXPECT_EQ(registration.mapped_bytes(), mapped);
+      comm.barrier(rank.stream());
+    }
+    EXPECT_TRUE(sum.run(comm));
+    if (rank.is_last() && mapped != 0) {
+      EXPECT_EQ(manager.usage().staged_calls, 0U);
+    }
+    registration.reset();
+    EXPECT_TRUE(sum.run(comm));
+  });
+}
+
 TEST_P(GpuPeers, EndingARegistrationHoldsUpNoCallWhileAKernelWaits) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

@@ -167,6 +167,10 @@ ub_status ub_resume_all(ub_manager* const* managers, int world_size) {
   return guarded([&] { UserBuffersManager::resume_all(ManagerViews(managers, world_size).all()); });
 }
 
+ub_status ub_manager_is_asleep(const ub_manager* manager, int* is_asleep) {
+  return guarded([&] { required(is_asleep, "is_asleep") = unwrap(manager).is_asleep() ? 1 : 0; });
+}
+
 ub_status ub_recover(ub_manager* manager, const ub_bootstrap* bootstrap, int64_t timeout_ms) {
   return guarded([&] {
     unwrap(manager).recover(convert(bootstrap), if_set<std::chrono::milliseconds>(timeout_ms));

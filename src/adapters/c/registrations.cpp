@@ -27,8 +27,18 @@ ub_status ub_register_memory(ub_manager* manager, const void* data, size_t bytes
 
 ub_status ub_register_virtual_memory(ub_manager* manager, const void* data, size_t bytes,
                                      ub_registration** registration) {
-  return register_with(manager, registration,
-                       [&](auto& object) { return object.register_virtual_memory(data, bytes); });
+  return guarded([&] {
+    ub_registration*& result = required(registration, "registration");
+    result = wrap(unwrap(manager).register_virtual_memory(data, bytes));
+  });
+}
+
+ub_status ub_register_memory_locally(ub_manager* manager, const void* data, size_t bytes,
+                                     ub_registration** registration) {
+  return guarded([&] {
+    ub_registration*& result = required(registration, "registration");
+    result = wrap(unwrap(manager).register_memory_locally(data, bytes));
+  });
 }
 
 ub_status ub_register_graph_inputs(ub_manager* manager, ub_registration** registration) {

@@ -5,6 +5,7 @@
 #include "adapters/nccl/arena.hpp"
 #include "adapters/nccl/group.hpp"
 #include "adapters/nccl/nccl.hpp"
+#include "adapters/nccl/settings.hpp"
 #include "base/fail.hpp"
 
 namespace ub::detail::stand_in {
@@ -33,13 +34,17 @@ void check_same_place(const Entry& entry, Carrier& carrier, std::size_t offset) 
                             stray - offsets.begin()));
 }
 
-/// Memory from cudaMalloc is left out, as NCCL leaves it out by default: closing a mapping of it
-/// would wait for the peer's GPU, at a moment that the peer's program has not chosen.
+/// Memory from cudaMalloc is left out unless NCCL takes it too: closing a mapping of it waits for
+/// the peer's GPU, at a moment that the peer's program has not chosen.
 void register_too(Entry& entry, Carrier& carrier, const void* data, std::size_t bytes,
                   const void* handle) {
   if (handle == nullptr || offset_in_heap(data)) return;
   try {
-    entry.registrations().add(handle, carrier.family->manager.register_virtual_memory(data, bytes));
+    UserBuffersManager& manager = carrier.family->manager;
+    Registration registration = manager.register_virtual_memory(data, bytes);
+    if (registration.mapped_bytes() == 0 && nccl_registers_legacy_memory())
+      registration = manager.register_memory_locally(data, bytes);
+    entry.registrations().add(handle, std::move(registration));
   } catch (const Error& error) {  // Calls are right without it.
     warn(carrier.communicator.rank(),
          fmt::format("registered memory stays staged: {}", error.what()));

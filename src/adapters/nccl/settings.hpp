@@ -1,8 +1,9 @@
 #pragma once
 
-// The two settings that only `ub-run` has. Both functions throw for a bad value.
+// The settings that only `ub-run` reads. A bad value of one of our own throws.
 
 #include <cstddef>
+#include <cstdlib>
 
 #include "base/fail.hpp"
 #include "base/quantities.hpp"
@@ -24,6 +25,13 @@ inline bool wants_report() {
   const std::string word = normalized(text);
   if (word == "on" || word == "off") return word == "on";
   fail(ErrorCode::invalid_argument, "USERBUFFERS_RUN_REPORT is \"{}\", but takes: on, off", text);
+}
+
+/// Whether NCCL registers memory from cudaMalloc. It puts its configuration files' settings into
+/// the environment when it makes its first communicator.
+inline bool nccl_registers_legacy_memory() {
+  const char* text = std::getenv("NCCL_LEGACY_CUDA_REGISTER");
+  return text != nullptr && std::strtoll(text, nullptr, 0) != 0;
 }
 
 }  // namespace ub::detail::stand_in

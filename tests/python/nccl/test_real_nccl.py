@@ -72,10 +72,16 @@ class Nccl:
     def ones(self, count=1024):
         return torch.ones(count, device=self.device)
 
-    def add(self, comm, x, stream=None):
+    def allocate(self, count=1024):
+        data = Handle()
+        self.MemAlloc(ctypes.byref(data), ctypes.c_size_t(4 * count))
+        layout = {"shape": (count,), "typestr": "<f4", "data": (data.value, False), "version": 2}
+        return data, torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout))
+
+    def add(self, comm, x, stream=None, output=None):
         data, count = Handle(x.data_ptr()), ctypes.c_size_t(x.numel())
         stream = stream or torch.cuda.current_stream(x.device)
-        self.AllReduce(data, data, count, F32, SUM, comm, Handle(stream.cuda_stream))
+        self.AllReduce(data, output or data, count, F32, SUM, comm, Handle(stream.cuda_stream))
 
 
 @pytest.fixture(scope="session")
@@ -156,10 +162,9 @@ def test_a_program_keeps_its_green_context_and_its_sums(nccl, blocking):
 def test_a_graph_and_allocated_memory_outlast_a_suspend(nccl, blocking):
     if not hasattr(nccl.library, "ncclCommSuspend"):
         pytest.skip("this NCCL cannot suspend")
-    comm, graph, data = nccl.join(blocking), torch.cuda.CUDAGraph(), Handle()
-    nccl.MemAlloc(ctypes.byref(data), ctypes.c_size_t(4096))
-    layout = {"shape": (1024,), "typestr": "<f4", "data": (data.value, False), "version": 2}
-    x = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout)).fill_(1)
+    comm, graph = nccl.join(blocking), torch.cuda.CUDAGraph()
+    data, x = nccl.allocate()
+    x.fill_(1)
     with torch.cuda.graph(graph):
         nccl.add(comm, x)
     for _ in range(2):
@@ -176,6 +181,32 @@ def test_a_graph_and_allocated_memory_outlast_a_suspend(nccl, blocking):
     nccl.add(comm, x)
     assert x.eq(28).all(), nccl.last_error(comm)
     del graph
+    nccl.MemFree(data)
+    nccl.CommDestroy(comm)
+
+
+@pytest.mark.parametrize("legacy", ["0", "1"])
+def test_memory_from_cuda_malloc_is_read_in_place_if_nccl_is_told_to_register_it(
+    nccl, legacy, monkeypatch, capfd
+):
+    monkeypatch.setenv("NCCL_LEGACY_CUDA_REGISTER", legacy)
+    monkeypatch.setenv("USERBUFFERS_ALGORITHM", "two-shot")
+    monkeypatch.setenv("USERBUFFERS_LOG", "calls")
+    comm, x, handle = nccl.join(), nccl.ones(1 << 16), Handle()
+    data, total = nccl.allocate(x.numel())
+
+    def is_staged():
+        total.zero_()
+        capfd.readouterr()
+        nccl.add(comm, x, output=data)
+        assert total.eq(2).all()
+        (line,) = (one for one in capfd.readouterr().err.splitlines() if "all_reduce" in one)
+        return "staged" in line
+
+    nccl.CommRegister(comm, Handle(x.data_ptr()), ctypes.c_size_t(x.nbytes), ctypes.byref(handle))
+    assert is_staged() == (legacy == "0")
+    nccl.CommDeregister(comm, handle)
+    assert is_staged()
     nccl.MemFree(data)
     nccl.CommDestroy(comm)
 
