@@ -6,6 +6,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from userbuffers import _names
 from userbuffers._operators import OUT_FORMS, REQUESTS, library, tensors_of
 
 
@@ -20,6 +21,9 @@ def _autocast_linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, group_name: str | None = None
 ) -> object:
     kind = input.device.type
+    group = _names.groups.get(group_name)
+    if group is not None and group.manager.is_asleep:  # A cast would read its heap.
+        raise RuntimeError("the manager is asleep; call resume first")
 
     def cast(tensor: Tensor | None) -> Tensor | None:
         if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:

@@ -173,6 +173,11 @@ class UserBuffersManager(Group):
         with self._setting_up():
             self._handle.resume()
 
+    @property
+    def is_asleep(self) -> bool:
+        """Whether its heap has no memory, as after `suspend`. Local."""
+        return self._handle.is_asleep()
+
     def recover(
         self,
         bootstrap: "Store | ProcessGroup | Intracomm | None",

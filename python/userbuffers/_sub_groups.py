@@ -70,8 +70,10 @@ def _gather(group: "Group", note: bytes) -> list[bytes]:
         with counting_refusals(group.name):
             mine = torch.tensor([padded], dtype=torch.uint8, device=group.device)
             notes = torch.ops.userbuffers.all_gather(mine, group.world_size, group_name=group.name)
-    except RuntimeError:
+    except RuntimeError as error:
         group.check()  # Its error has the code and the rank.
+        if group.manager.is_asleep:
+            raise Error(str(error), ErrorCode.INVALID_STATE) from None
         raise
     group.synchronize()
     return [bytes(row).rstrip(b"\0") for row in notes.tolist()]

@@ -6,10 +6,12 @@
 #include <userbuffers/allocator.hpp>
 
 #include "base/arithmetic.hpp"
+#include "base/asleep.hpp"
 #include "base/fork.hpp"
 #include "base/limits.hpp"
 #include "manager/access.hpp"
 #include "manager/manager_core.hpp"
+#include "memory/directory.hpp"
 
 namespace ub {
 
@@ -42,10 +44,12 @@ struct Allocator::State {
     std::function<void(Stream)> release;
   };
 
-  /// Throws for null, and for a range that starts in a block and runs past it.
+  /// Throws for null, for a sleeping heap, and for a range that starts in a block and runs past it.
   void check_range(const void* pointer, std::size_t bytes, std::string_view what) const {
     birth.check();
     if (pointer == nullptr) fail(ErrorCode::invalid_argument, "{} is null", what);
+    if (const auto heap = detail::heap_holding(pointer); heap && heap->is_asleep())
+      detail::fail_in_sleeping_heap(what);
     const std::scoped_lock lock(mutex);
     auto found = blocks.upper_bound(pointer);
     if (found == blocks.begin()) return;

@@ -2,6 +2,7 @@
 
 #include <userbuffers/shared_region.hpp>
 
+#include "base/asleep.hpp"
 #include "bootstrap/threads.hpp"
 #include "manager/access.hpp"
 #include "manager/manager_core.hpp"
@@ -31,7 +32,11 @@ void check_one_each(std::span<const UserBuffersManager> managers, std::size_t co
 
 }  // namespace
 
-const Peers& SharedRegion::peers() const { return live(share_)->peers(); }
+const Peers& SharedRegion::peers() const {
+  const auto share = live(share_);
+  if (manager_->is_asleep()) detail::fail_since_asleep();
+  return share->peers();
+}
 
 void SharedRegion::synchronize(Stream stream) const {
   const auto share = live(share_);

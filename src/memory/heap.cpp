@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/arithmetic.hpp"
+#include "base/asleep.hpp"
 #include "base/fail.hpp"
 #include "base/limits.hpp"
 #include "memory/directory.hpp"
@@ -92,7 +93,7 @@ Descriptor Heap::allocate(std::size_t bytes, Stream stream, const AllocateOption
   Lock lock(mutex_);
   mark_postponed(timeline);
   if (bytes == 0) return {};
-  if (is_asleep_) fail(ErrorCode::invalid_state, "the manager is asleep; call resume first");
+  if (is_asleep_) fail_since_asleep();
   if (timeline.is_captured() && !graph_of(timeline).pool) set_pool(timeline, make_pool());
   const auto extent =
       bytes <= usage_.capacity
@@ -216,6 +217,7 @@ std::optional<Location> Heap::locate(const void* pointer, std::size_t bytes,
            skipped, region.size);
     }
     if (found->ordinary) return std::nullopt;
+    if (is_asleep_) fail_in_sleeping_heap(argument);
     return Location{region.segment, region.offset + skipped};
   }
   for (const MemoryPointer& segment : segments_) {
@@ -232,6 +234,11 @@ std::optional<Location> Heap::locate(const void* pointer, std::size_t bytes,
 void Heap::set_asleep(bool is_asleep) {
   const std::scoped_lock lock(mutex_);
   is_asleep_ = is_asleep;
+}
+
+bool Heap::is_asleep() const {
+  const std::scoped_lock lock(mutex_);
+  return is_asleep_;
 }
 
 std::vector<std::span<std::byte>> Heap::ranges_in_use() const {

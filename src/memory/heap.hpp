@@ -76,8 +76,9 @@ class Heap : public std::enable_shared_from_this<Heap> {
   Descriptor pin(const void* pointer);
   void unpin(const Descriptor& region) noexcept;
 
-  /// While its segments have no memory, it hands out no region.
+  /// While its segments have no memory, it hands out no region, and `locate` throws for one.
   void set_asleep(bool is_asleep);
+  [[nodiscard]] bool is_asleep() const;
   /// What may hold data that is still wanted, in ascending order. Neighbours are joined.
   [[nodiscard]] std::vector<std::span<std::byte>> ranges_in_use() const;
 

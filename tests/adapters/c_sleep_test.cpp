@@ -21,7 +21,12 @@ TEST_P(Pair, AManagerFromCSleepsAndWakesWithItsContents) {
                         UB_ERROR_INVALID_ARGUMENT, {"rank 1", "7"}));
     ok(ub_suspend(manager_of(c), UB_CONTENTS_KEEP));
     EXPECT_TRUE(refused(c.meet(), UB_ERROR_INVALID_STATE, {"asleep"}));
+    int is_asleep = -1;
+    ok(ub_manager_is_asleep(manager_of(c), &is_asleep));
+    EXPECT_EQ(is_asleep, 1);
     ok(ub_resume(manager_of(c)));
+    ok(ub_manager_is_asleep(manager_of(c), &is_asleep));
+    EXPECT_EQ(is_asleep, 0);
     ok(ub_all_reduce(c.comm, data.data(), data.data(), 1, UB_F32, c.stream, nullptr));
     EXPECT_TRUE(data.holds(floats({3})));
   });

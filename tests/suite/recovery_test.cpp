@@ -45,8 +45,7 @@ TEST_P(Pair, RecoveryEndsAWaitingCallAndRefusesOldRequestsAndRoutings) {
   run_rewiring([](const Rank& rank) {
     auto manager = rank.manager();
     Communicator comm(manager);
-    ExpertStep step{{8, 16, 2}, 64};
-    step.ids_of = step.random_router(1, [](int /*rank*/) { return 5; });
+    const ExpertStep step = ExpertStep::small();
     const ExpertTrial experts(rank, manager, comm, step);
     const Parcel parcel(rank, manager, 0, 1, !rank.is_last(), {many});
     const Trial trial(rank, manager, {few});
@@ -93,8 +92,26 @@ TEST_P(Pair, ARecoveryThatFailsAtAnyStepCanBeTriedAgainAlsoFromSleep) {
       if (!error) break;
       EXPECT_TRUE(contains(error->what(), {"the store is down"}));
       EXPECT_TRUE(error_from([&] { comm.check(); }));
+      if (manager.is_asleep()) {
+        EXPECT_TRUE(fails([&] { manager.resume(); }, ErrorCode::invalid_state, {"only recover"}));
+      }
     }
     EXPECT_TRUE(kept.run(comm));
+  });
+}
+
+TEST_P(Pair, ACommunicatorThatARankDroppedAfterAFailureSaysThatItHasEnded) {
+  run_rewiring([](const Rank& rank) {
+    auto manager = rank.manager();
+    std::optional<Communicator> comm(manager);
+    const Trial odd(rank, manager, {rank.is_last() ? few + 1 : few});
+    rank.barrier();
+    EXPECT_TRUE(fails([&] { (void)odd.run(*comm); }, ErrorCode::mismatch));
+    if (rank.is_last()) comm.reset();
+    finish_freeing();
+    manager.recover(rank.bootstrap());
+    if (!comm) return;
+    EXPECT_TRUE(fails([&] { odd.enqueue(*comm); }, ErrorCode::peer_lost, {"has ended", "rank 1"}));
   });
 }
 
@@ -193,6 +210,25 @@ TEST_P(Trio, ANewcomerThatLacksACommunicatorIsNamedAndAReplacedRankReachesNothin
     if (rank.is_last()) return;
     EXPECT_TRUE(same_bytes(rank.download(region.data(), few), Bytes(few, std::byte{1})));
     EXPECT_TRUE(fails([&] { (void)shared.peers(); }, ErrorCode::invalid_state, {"unshared"}));
+  });
+}
+
+TEST_P(Pair, ANewcomersTemporaryCommunicatorCannotMakeTwoOthersSwapTheirPeers) {
+  run_rewiring([](const Rank& rank) {
+    auto manager = rank.manager();
+    const Communicator first(manager, with_few_blocks());
+    const Communicator second(manager, with_few_blocks());
+    auto alone = UserBuffersManager::newcomer(manager.blueprint(), rank.options());
+    std::optional<Communicator> temporary(alone);
+    std::optional<Communicator> new_first(alone);
+    temporary.reset();
+    EXPECT_TRUE(fails([&] { const Communicator new_second(alone); }, ErrorCode::invalid_state,
+                      {"must drop a temporary one"}));
+    new_first.reset();
+    finish_freeing();
+    new_first.emplace(alone);
+    const Communicator new_second(alone);
+    EXPECT_EQ(alone.blueprint(), manager.blueprint());
   });
 }
 

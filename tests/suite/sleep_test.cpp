@@ -2,6 +2,9 @@
 
 #include <fstream>
 
+#include <userbuffers/allocator.hpp>
+#include <userbuffers/stream_reader.hpp>
+
 #include "support/expert_trial.hpp"
 #include "support/flawed_driver.hpp"
 #include "support/norm_trial.hpp"
@@ -89,6 +92,36 @@ TEST_P(Pair, CallsAndReplaysAreRefusedWhileAsleepAndChangeNothing) {
   });
 }
 
+TEST_P(Pair, NoPartOfTheLibraryTouchesASleepingHeap) {
+  run_rewiring([](const Rank& rank) {
+    auto manager = rank.manager();
+    auto awake = rank.manager();
+    Communicator comm(awake);
+    HeapAllocator allocator(manager);
+    void* data = allocator.malloc(256);
+    const auto outside = rank.ordinary(256);
+    const SharedRegion shared =
+        rank.world().maps_all_heaps() ? manager.share(data) : SharedRegion();
+    StreamReader reader;
+    reader.open("/proc/self/exe");
+    manager.suspend();
+    const auto is_refused = [](const std::function<void()>& work) {
+      return fails(work, ErrorCode::invalid_state, {"asleep"});
+    };
+    EXPECT_TRUE(is_refused([&] { comm.all_reduce(data, data, 1, DataType::f32, rank.stream()); }));
+    EXPECT_TRUE(is_refused([&] { (void)awake.register_memory(data, 256); }));
+    EXPECT_TRUE(is_refused([&] { allocator.memset(data, 0, 256); }));
+    EXPECT_TRUE(is_refused([&] { allocator.copy(outside.get(), data, 256, rank.stream()); }));
+    EXPECT_TRUE(is_refused([&] { allocator.copy(data, outside.get(), 256, rank.stream()); }));
+    EXPECT_TRUE(is_refused([&] { (void)reader.read(data, 256, rank.stream()); }));
+    if (rank.world().maps_all_heaps()) {
+      EXPECT_TRUE(is_refused([&] { (void)shared.peers(); }));
+    }
+    manager.resume();
+    EXPECT_TRUE(Trial(rank, manager, {few}).run(comm));
+  });
+}
+
 TEST_P(GpuPeers, AGraphOfEveryKindOfCallIsRefusedWhileAsleepAndRightAfterwards) {
   run_rewiring([](const Rank& rank) {
     auto manager = rank.manager();
@@ -98,8 +131,7 @@ TEST_P(GpuPeers, AGraphOfEveryKindOfCallIsRefusedWhileAsleepAndRightAfterwards) 
     const std::vector<Parcel> ring{{rank, manager, rank.index(), next, true, {many}, true},
                                    {rank, manager, previous, rank.index(), false, {many}, true}};
     const AllToAll exchange(rank, manager, {few}, ordinary);
-    ExpertStep step{{8, 16, 2}, 64};
-    step.ids_of = step.random_router(1, [](int /*rank*/) { return 5; });
+    const ExpertStep step = ExpertStep::small();
     const ExpertTrial experts(rank, manager, comm, step, true);
     CombineArguments combine = experts.combine_arguments();
     const std::size_t bytes = step.layout.capacity * rank.size() * step.hidden * 2;
@@ -153,8 +185,7 @@ TEST_P(Pair, ARefusalOfOneRankAndARoutingOutliveASleep) {
   run_rewiring([](const Rank& rank) {
     auto manager = rank.manager();
     Communicator comm(manager);
-    ExpertStep step{{8, 16, 2}, 64};
-    step.ids_of = step.random_router(1, [](int /*rank*/) { return 5; });
+    const ExpertStep step = ExpertStep::small();
     const ExpertTrial experts(rank, manager, comm, step);
     const Trial trial(rank, manager, {few});
     Communicator other(manager);
@@ -196,6 +227,25 @@ TEST_P(Trio, ARankThatCannotWakeKeepsAllAsleepUntilItCan) {
     EXPECT_TRUE(kept.run(comm));
     EXPECT_TRUE(replay.run());
     manager.suspend();  // It ends asleep.
+  });
+}
+
+TEST_P(Trio, ASubGroupThatCannotWakeNamesTheWorldRank) {
+  run_rewiring([](const Rank& rank) {
+    if (rank.world().mapping == Mapping::pinned) GTEST_SKIP() << "its scratch stays";
+    Flaw flaw = Flaw::none;
+    auto manager = flawed_manager(rank, flaw);
+    if (auto pair = Communicator(manager).split(rank.index() == 0 ? -1 : 0)) {
+      pair->suspend();
+      flaw = Flaw::backing;
+      if (rank.is_last()) backings_left = 0;
+      const std::optional<Error> error = error_from([&] { pair->resume(); });
+      ASSERT_TRUE(error);
+      EXPECT_EQ(error->code(), ErrorCode::out_of_memory) << error->what();
+      EXPECT_EQ(error->rank(), 2) << error->what();
+      EXPECT_EQ(error->group_rank(), 1) << error->what();
+    }
+    rank.barrier();
   });
 }
 

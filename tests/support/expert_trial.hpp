@@ -20,6 +20,13 @@ struct ExpertStep {
   Router ids_of{};
   std::uint64_t seed = 0;  ///< Of the values.
 
+  /// Five tokens for each rank, for a test that is about something else.
+  [[nodiscard]] static ExpertStep small() {
+    ExpertStep step{{8, 16, 2}, 64};
+    step.ids_of = step.random_router(1, [](int /*rank*/) { return 5; });
+    return step;
+  }
+
   /// Ids from -1 on, with repeats, for `tokens(rank)` tokens.
   [[nodiscard]] Router random_router(std::uint64_t routing_seed,
                                      const std::function<std::size_t(int)>& tokens) const;

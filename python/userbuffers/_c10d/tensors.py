@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from userbuffers import _native
 from userbuffers._c10d.errors import refuse
+from userbuffers._error import ErrorCode
 
 
 def alias(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -18,6 +20,8 @@ def alias(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device != device:
         refuse(f"{name} is on {tensor.device}, but this group's calls are on {device}")
     data = tensor.data
+    if _native.is_asleep_at(data.data_ptr()):  # It may be copied before an operator sees it.
+        refuse(f"{name} is in the heap of a manager that is asleep", ErrorCode.INVALID_STATE)
     return torch.view_as_real(data) if data.is_complex() else data
 
 

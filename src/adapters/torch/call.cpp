@@ -39,10 +39,6 @@ void Call::check_world_size(std::int64_t world_size) const {
 
 const void* Call::read(const Operand& operand) {
   if (operand.is_contiguous()) return operand.data();
-  // The copy comes before the call's own refusal, and would fault on a tensor in the heap.
-  if (group_->manager().is_asleep()) {
-    detail::fail(ErrorCode::invalid_state, "the manager is asleep; call resume first");
-  }
   return copies_.emplace_back(torch::stable::contiguous(operand.tensor())).data_ptr();
 }
 

@@ -161,6 +161,7 @@ void bind_sleep_and_recovery(py::class_<Handle>& handle) {
   });
   handle.def("resume",
              [](const Handle& self) { set_up(self, [](auto& manager) { manager.resume(); }); });
+  handle.def("is_asleep", [](const Handle& self) { return self.get()->manager().is_asleep(); });
   handle.def("recover",
              [](Handle& self, const py::object& bootstrap, const std::optional<std::string>& time) {
                self.recover(bootstrap, time ? std::optional(parse_timeout(*time)) : std::nullopt);
@@ -206,6 +207,8 @@ void bind(py::module_& module) {
   module.def("mark_used", [](std::uintptr_t address, std::uintptr_t stream) {
     mark_used(pointer_at(address), reinterpret_cast<CUstream_st*>(stream));
   });
+  module.def("is_asleep_at",
+             [](std::uintptr_t address) { return Group::is_asleep_at(pointer_at(address)); });
   module.def("plug_standard_descriptors", detail::plug_standard_descriptors);
   module.def("keep_forever", [](const py::object& object) { object.inc_ref(); });
   const py::class_<GraphPool> pool(module, "GraphPool", py::module_local());

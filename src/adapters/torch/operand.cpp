@@ -4,6 +4,7 @@
 #include <functional>
 #include <numeric>
 
+#include "base/asleep.hpp"
 #include "base/fail.hpp"
 
 namespace ub::pytorch {
@@ -46,6 +47,8 @@ Operand::Operand(const Group& group, std::string_view name, const Tensor& tensor
   for (const std::int64_t size : shape_) count_ *= static_cast<std::size_t>(size);
   data_ = tensor.data_ptr();
   expect_storage();
+  // An operator may copy it before the communicator sees the call.
+  if (Group::is_asleep_at(data_)) detail::fail_in_sleeping_heap(name_);
 }
 
 /// Offloading frees a tensor by resizing its storage, which leaves the shape as it was.

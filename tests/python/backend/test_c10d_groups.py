@@ -69,6 +69,18 @@ def test_a_manager_of_ones_own_starts_from_such_a_group(device, size):
     userbuffers.finalize("own")
 
 
+def test_a_tensor_in_a_sleeping_heap_is_refused_before_it_is_copied(device, size):
+    manager = userbuffers.initialize(name="own", device=device, heap_size="2M", log="off")
+    strided = ops.create_userbuffers_tensor((8,), torch.float32, "own").fill_(1)[::2]
+    manager.suspend()
+    with pytest.raises(dist.DistBackendError, match="asleep"):
+        dist.all_reduce(strided)
+    manager.resume()
+    dist.all_reduce(strided)
+    assert strided.tolist() == [size] * 4
+    userbuffers.finalize("own")
+
+
 def test_group_of_refuses_a_group_of_another_backend(gloo):
     with pytest.raises(userbuffers.Error, match="must have the backend 'userbuffers'"):
         userbuffers.group_of(gloo)

@@ -38,20 +38,37 @@ def test_calls_are_refused_during_a_sleep_and_leave_no_trace(manager):
     with pytest.raises(RuntimeError, match="asleep"):
         ops.all_reduce(ones)
     assert error_of(manager.reserve, "2M").code == ErrorCode.INVALID_STATE
+    assert error_of(manager.split, 0, name="late").code == ErrorCode.INVALID_STATE
+    assert manager.is_asleep
     manager.resume()
+    assert not manager.is_asleep
     assert ops.all_reduce(ones).tolist() == [manager.world_size] * 4
 
 
 def test_a_strided_tensor_in_a_sleeping_heap_is_refused_before_it_is_read(manager):
     strided = in_heap(torch.ones(8))[::2]
     result = torch.zeros(4, device=manager.device)
+    weight = torch.ones(2, 4, device=manager.device)
     manager.suspend()
     with pytest.raises(RuntimeError, match="asleep"):
         ops.all_reduce_out(strided, result)
     with pytest.raises(RuntimeError, match="asleep"):
         ops.all_reduce(strided)
+    with torch.autocast(manager.device.type), pytest.raises(RuntimeError, match="asleep"):
+        ops.linear(strided, weight)
     manager.resume()
     assert ops.all_reduce(strided).tolist() == [manager.world_size] * 4
+
+
+def test_another_manager_refuses_a_tensor_in_a_sleeping_heap(start, device):
+    sleeper, awake = start(device), start(device, name="awake")
+    ones = in_heap(torch.ones(8))
+    sleeper.suspend()
+    for tensor in (ones, ones[::2]):
+        with pytest.raises(RuntimeError, match="input is in the heap of a manager that is asleep"):
+            ops.all_reduce(tensor, group_name="awake")
+    sleeper.resume()
+    assert ops.all_reduce(ones, group_name="awake").tolist() == [awake.world_size] * 8
 
 
 def test_an_open_request_keeps_every_rank_awake(manager, peers):
