@@ -7,10 +7,17 @@ mpi_tests = executable(
   kwargs: test_options,
 )
 
-foreach ranks : ['2', '3', '4', '8']
-  test(ranks + ' mpirun ranks', find_program('../scripts/lib/mpirun'),
-       args: ['-n', ranks, mpi_tests, '--gtest_color=no'], timeout: 1800,
-       suite: ranks.to_int() > 3 ? 'slow' : [])
+# `scripts/test` runs the first of these. It has the others' worlds as threads.
+further_paths = '*host_pinned_2:*host_ab_sm'
+foreach name, run : {
+  '2 mpirun ranks': {'ranks': '2', 'filter': '-' + further_paths, 'suite': []},
+  '2 mpirun ranks on further paths': {'ranks': '2', 'filter': further_paths, 'suite': 'processes'},
+  '3 mpirun ranks': {'ranks': '3', 'filter': '*', 'suite': 'processes'},
+  '4 mpirun ranks': {'ranks': '4', 'filter': '*', 'suite': 'slow'},
+  '8 mpirun ranks': {'ranks': '8', 'filter': '*', 'suite': 'slow'},
+}
+  test(name, find_program('../scripts/lib/mpirun'), suite: run['suite'], timeout: 1800,
+       args: ['-n', run['ranks'], mpi_tests, '--gtest_color=no', '--gtest_filter=' + run['filter']])
 endforeach
 test('quick, MPI', find_program('../scripts/lib/mpirun'), suite: 'quick', timeout: 600,
      args: ['-n', '2', mpi_tests, '--gtest_color=no', '--gtest_filter=*Mpi*host_2:*StartUp*host_2:Any*host_2'])

@@ -20,14 +20,13 @@ torchrun = [
 ]
 under_torchrun = [torchrun, '--nproc-per-node=2', on_each_rank]
 test('Python under torchrun', python, kwargs: python_test, args: under_torchrun)
-test('Python sub-groups and experts on 4 ranks', python, kwargs: python_test, args: [
-  torchrun, '--nproc-per-node=4', pytest, '--exitfirst', ranks / 'test_groups.py',
-  ranks / 'test_mixtral.py',
-])
+test('Python sub-groups and experts on 4 ranks', python, kwargs: python_test, suite: 'processes',
+     args: [torchrun, '--nproc-per-node=4', pytest, '--exitfirst', ranks / 'test_groups.py',
+            ranks / 'test_mixtral.py'])
 c10d_tests = [pytest, '--exitfirst', meson.current_source_dir() / 'backend']
 test('The torch.distributed backend', python, kwargs: python_test,
      args: [torchrun, '--nproc-per-node=2', c10d_tests])
-test('The torch.distributed backend on 3 ranks', python, kwargs: python_test,
+test('The torch.distributed backend on 3 ranks', python, kwargs: python_test, suite: 'processes',
      args: [torchrun, '--nproc-per-node=3', c10d_tests, '-k', 'not compile and not collectives'])
 test('The real NCCL under ub-run', ub_run, kwargs: python_test, args: [
   python.full_path(), torchrun, '--nproc-per-node=2', pytest, '--exitfirst',
