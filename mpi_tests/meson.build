@@ -7,7 +7,7 @@ mpi_tests = executable(
   kwargs: test_options,
 )
 
-# `scripts/test` runs the first of these. It has the others' worlds as threads.
+# `scripts/test` runs the first of these, and `scripts/test all` the others too.
 further_paths = '*host_pinned_2:*host_ab_sm'
 foreach name, run : {
   '2 mpirun ranks': {'ranks': '2', 'filter': '-' + further_paths, 'suite': []},
