@@ -70,6 +70,10 @@ class USERBUFFERS_API Region {
 /// nothing for other memory, so a framework may call it for every tensor.
 USERBUFFERS_API void mark_used(const void* pointer, Stream stream);
 
+/// Whether `pointer` lies in any of this process's heaps that is asleep, where reading it would
+/// fault. While none sleeps this takes no lock, so a framework may call it for every tensor.
+USERBUFFERS_API bool is_asleep_at(const void* pointer);
+
 /// Destructors never wait, so a thread of the library gives GPU memory back to CUDA a moment after
 /// its owner has ended. This waits for that, for at most a second. Call it before cudaDeviceReset.
 USERBUFFERS_API void finish_freeing();

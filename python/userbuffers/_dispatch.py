@@ -5,8 +5,9 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
-from userbuffers import _names
+from userbuffers import _native
 from userbuffers._operators import OUT_FORMS, REQUESTS, library, tensors_of
 
 
@@ -17,16 +18,21 @@ def _refuse_lazy_view(operator: str, /, *arguments: object, **keywords: object) 
     raise RuntimeError(f"{name} is a conjugated or negated view, which must be resolved first")
 
 
+def _is_readable(tensor: Tensor) -> bool:
+    if is_fake(tensor):
+        return True
+    return tensor.layout is torch.strided and not _native.is_asleep_at(tensor.data_ptr())
+
+
 def _autocast_linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, group_name: str | None = None
 ) -> object:
     kind = input.device.type
-    group = _names.groups.get(group_name)
-    if group is not None and group.manager.is_asleep:  # A cast would read its heap.
-        raise RuntimeError("the manager is asleep; call resume first")
 
     def cast(tensor: Tensor | None) -> Tensor | None:
         if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+            return tensor
+        if not _is_readable(tensor):  # The operator refuses it, and says why.
             return tensor
         return tensor.to(torch.get_autocast_dtype(kind))
 

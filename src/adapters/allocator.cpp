@@ -11,7 +11,6 @@
 #include "base/limits.hpp"
 #include "manager/access.hpp"
 #include "manager/manager_core.hpp"
-#include "memory/directory.hpp"
 
 namespace ub {
 
@@ -48,8 +47,7 @@ struct Allocator::State {
   void check_range(const void* pointer, std::size_t bytes, std::string_view what) const {
     birth.check();
     if (pointer == nullptr) fail(ErrorCode::invalid_argument, "{} is null", what);
-    if (const auto heap = detail::heap_holding(pointer); heap && heap->is_asleep())
-      detail::fail_in_sleeping_heap(what);
+    if (is_asleep_at(pointer)) detail::fail_in_sleeping_heap(what);
     const std::scoped_lock lock(mutex);
     auto found = blocks.upper_bound(pointer);
     if (found == blocks.begin()) return;

@@ -1,6 +1,7 @@
 #include "memory/heap.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <chrono>
 #include <thread>
@@ -16,6 +17,8 @@ namespace ub::detail {
 namespace {
 
 using namespace std::chrono_literals;
+
+constinit std::atomic<int> sleeping_heaps = 0;
 
 /// How long a full heap waits for space that may be on its way back. A destroyed graph lets go of
 /// its memory about 0.1 ms later. A caller that has a way out should not pay much for that chance.
@@ -65,6 +68,7 @@ ForkHooks::Hooks Heap::snapshot_hooks() {
 
 Heap::~Heap() {
   fork_hooks_.reset();
+  if (is_asleep_) --sleeping_heaps;
   std::vector<EventPointer> events = space_.pending_events();
   for (const auto& [address, allocation] : allocations_) append_events(allocation.marks, events);
   driver_.streams->keep_until(std::move(events),
@@ -233,13 +237,17 @@ std::optional<Location> Heap::locate(const void* pointer, std::size_t bytes,
 
 void Heap::set_asleep(bool is_asleep) {
   const std::scoped_lock lock(mutex_);
-  is_asleep_ = is_asleep;
+  if (std::exchange(is_asleep_, is_asleep) != is_asleep) sleeping_heaps += is_asleep ? 1 : -1;
 }
 
-bool Heap::is_asleep() const {
+bool Heap::is_asleep_at(const void* pointer) const {
   const std::scoped_lock lock(mutex_);
-  return is_asleep_;
+  return is_asleep_ && std::ranges::any_of(segments_, [&](const MemoryPointer& segment) {
+           return address_of(pointer) - address_of(segment->data()) < segment->size();
+         });
 }
+
+bool Heap::is_any_asleep() { return sleeping_heaps != 0; }
 
 std::vector<std::span<std::byte>> Heap::ranges_in_use() const {
   const std::scoped_lock lock(mutex_);

@@ -78,7 +78,9 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   /// While its segments have no memory, it hands out no region, and `locate` throws for one.
   void set_asleep(bool is_asleep);
-  [[nodiscard]] bool is_asleep() const;
+  /// Ordinary memory that it has handed out never sleeps.
+  [[nodiscard]] bool is_asleep_at(const void* pointer) const;
+  [[nodiscard]] static bool is_any_asleep();
   /// What may hold data that is still wanted, in ascending order. Neighbours are joined.
   [[nodiscard]] std::vector<std::span<std::byte>> ranges_in_use() const;
 

@@ -44,6 +44,12 @@ void mark_used(const void* pointer, Stream stream) {
   if (const auto heap = detail::heap_holding(pointer)) heap->add_user(pointer, stream);
 }
 
+bool is_asleep_at(const void* pointer) {
+  if (!detail::Heap::is_any_asleep()) return false;
+  const auto heap = detail::heap_holding(pointer);
+  return heap && heap->is_asleep_at(pointer);
+}
+
 void finish_freeing() { detail::finish_freeing_on_gpus(); }
 
 }  // namespace ub

@@ -18,6 +18,10 @@ namespace {
 
 constexpr Placing ordinary{.input_outside = true, .output_outside = true};
 
+testing::AssertionResult is_refused_in_sleep(const std::function<void()>& work) {
+  return fails(work, ErrorCode::invalid_state, {"asleep"});
+}
+
 TEST_P(AnyWorld, RegionsCommunicatorsAndGraphsOutliveASleep) {
   run_rewiring([](const Rank& rank) {
     auto manager = rank.manager();
@@ -72,20 +76,19 @@ TEST_P(Pair, CallsAndReplaysAreRefusedWhileAsleepAndChangeNothing) {
     const Replay replay_large(rank, other, large, many);
     manager.suspend();
     comm.check();
-    const auto is_refused = [](const std::function<void()>& work) {
-      return fails(work, ErrorCode::invalid_state, {"asleep"});
-    };
     if (rank.is_last()) {
-      EXPECT_TRUE(is_refused([&] { small.enqueue(comm); }));
-      EXPECT_TRUE(is_refused([&] { (void)comm.isend({small.input(), 1, DataType::f32, 0}); }));
-      EXPECT_TRUE(is_refused([&] { (void)manager.allocate(1, rank.stream()); }));
+      EXPECT_TRUE(is_refused_in_sleep([&] { small.enqueue(comm); }));
+      EXPECT_TRUE(is_refused_in_sleep([&] {
+        (void)comm.isend({small.input(), 1, DataType::f32, 0});
+      }));
+      EXPECT_TRUE(is_refused_in_sleep([&] { (void)manager.allocate(1, rank.stream()); }));
       for (const Replay* replay : {&replay_small, &replay_large, &replay_small})
-        EXPECT_TRUE(is_refused([&] { (void)replay->run(); }));
+        EXPECT_TRUE(is_refused_in_sleep([&] { (void)replay->run(); }));
       EXPECT_TRUE(small.output_is_nan());
       EXPECT_TRUE(large.output_is_nan());
     }
-    EXPECT_TRUE(is_refused([&] { manager.reserve(1); }));
-    EXPECT_TRUE(is_refused([&] { const Communicator late(manager); }));
+    EXPECT_TRUE(is_refused_in_sleep([&] { manager.reserve(1); }));
+    EXPECT_TRUE(is_refused_in_sleep([&] { const Communicator late(manager); }));
     manager.resume();
     EXPECT_TRUE(replay_small.run());
     EXPECT_TRUE(replay_large.run());
@@ -105,20 +108,38 @@ TEST_P(Pair, NoPartOfTheLibraryTouchesASleepingHeap) {
     StreamReader reader;
     reader.open("/proc/self/exe");
     manager.suspend();
-    const auto is_refused = [](const std::function<void()>& work) {
-      return fails(work, ErrorCode::invalid_state, {"asleep"});
-    };
-    EXPECT_TRUE(is_refused([&] { comm.all_reduce(data, data, 1, DataType::f32, rank.stream()); }));
-    EXPECT_TRUE(is_refused([&] { (void)awake.register_memory(data, 256); }));
-    EXPECT_TRUE(is_refused([&] { allocator.memset(data, 0, 256); }));
-    EXPECT_TRUE(is_refused([&] { allocator.copy(outside.get(), data, 256, rank.stream()); }));
-    EXPECT_TRUE(is_refused([&] { allocator.copy(data, outside.get(), 256, rank.stream()); }));
-    EXPECT_TRUE(is_refused([&] { (void)reader.read(data, 256, rank.stream()); }));
+    EXPECT_TRUE(
+        is_refused_in_sleep([&] { comm.all_reduce(data, data, 1, DataType::f32, rank.stream()); }));
+    EXPECT_TRUE(is_refused_in_sleep([&] { (void)awake.register_memory(data, 256); }));
+    EXPECT_TRUE(is_refused_in_sleep([&] { allocator.memset(data, 0, 256); }));
+    EXPECT_TRUE(
+        is_refused_in_sleep([&] { allocator.copy(outside.get(), data, 256, rank.stream()); }));
+    EXPECT_TRUE(
+        is_refused_in_sleep([&] { allocator.copy(data, outside.get(), 256, rank.stream()); }));
+    EXPECT_TRUE(is_refused_in_sleep([&] { (void)reader.read(data, 256, rank.stream()); }));
     if (rank.world().maps_all_heaps()) {
-      EXPECT_TRUE(is_refused([&] { (void)shared.peers(); }));
+      EXPECT_TRUE(is_refused_in_sleep([&] { (void)shared.peers(); }));
     }
     manager.resume();
     EXPECT_TRUE(Trial(rank, manager, {few}).run(comm));
+  });
+}
+
+TEST_P(Pair, OnlyTheHeapItselfSleeps) {
+  run_rewiring([](const Rank& rank) {
+    auto manager = rank.manager();
+    auto awake = rank.manager();
+    const Region inside = manager.allocate(256, rank.stream());
+    const Region elsewhere = awake.allocate(256, rank.stream());
+    const Region beyond = manager.allocate(manager.usage().capacity + 1, rank.stream(),
+                                           {.when_full = WhenFull::ordinary});
+    manager.suspend();
+    EXPECT_TRUE(is_asleep_at(inside.data()));
+    EXPECT_FALSE(is_asleep_at(elsewhere.data()));
+    EXPECT_FALSE(is_asleep_at(beyond.data()));
+    EXPECT_FALSE(is_asleep_at(nullptr));
+    manager.resume();
+    EXPECT_FALSE(is_asleep_at(inside.data()));
   });
 }
 

@@ -17,6 +17,15 @@ ub_status register_with(ub_manager* manager, ub_registration** registration, Cal
   });
 }
 
+/// Makes a `call` that involves no other rank, so a refusal waits for none.
+template <class Call>
+ub_status register_alone(ub_manager* manager, ub_registration** registration, Call call) {
+  return guarded([&] {
+    ub_registration*& result = required(registration, "registration");
+    result = wrap(call(unwrap(manager)));
+  });
+}
+
 }  // namespace
 
 ub_status ub_register_memory(ub_manager* manager, const void* data, size_t bytes,
@@ -27,18 +36,14 @@ ub_status ub_register_memory(ub_manager* manager, const void* data, size_t bytes
 
 ub_status ub_register_virtual_memory(ub_manager* manager, const void* data, size_t bytes,
                                      ub_registration** registration) {
-  return guarded([&] {
-    ub_registration*& result = required(registration, "registration");
-    result = wrap(unwrap(manager).register_virtual_memory(data, bytes));
-  });
+  return register_alone(manager, registration,
+                        [&](auto& object) { return object.register_virtual_memory(data, bytes); });
 }
 
 ub_status ub_register_memory_locally(ub_manager* manager, const void* data, size_t bytes,
                                      ub_registration** registration) {
-  return guarded([&] {
-    ub_registration*& result = required(registration, "registration");
-    result = wrap(unwrap(manager).register_memory_locally(data, bytes));
-  });
+  return register_alone(manager, registration,
+                        [&](auto& object) { return object.register_memory_locally(data, bytes); });
 }
 
 ub_status ub_register_graph_inputs(ub_manager* manager, ub_registration** registration) {

@@ -1,6 +1,5 @@
 #include "adapters/torch/group.hpp"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -73,15 +72,6 @@ void Group::close(const GroupName& name) {
   std::unique_lock lock(registry().mutex);
   const auto taken = registry().groups.extract(name);
   lock.unlock();
-}
-
-bool Group::is_asleep_at(const void* data) {
-  const std::scoped_lock lock(registry().mutex);
-  return std::ranges::any_of(registry().groups, [&](const auto& entry) {
-    const Group& group = *entry.second;
-    return !group.birth_.is_inherited() && group.manager().is_asleep() &&
-           group.manager().find(data);
-  });
 }
 
 Stream Group::stream() const { return device_ < 0 ? Stream() : current_stream(device_); }

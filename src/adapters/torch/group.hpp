@@ -35,8 +35,6 @@ class Group {
   /// The group of that name, or every group if none has it. A parent's groups are left out.
   static std::vector<std::shared_ptr<Group>> named_or_all(const GroupName& name);
   static void close(const GroupName& name);
-  /// Whether `data` lies in the heap of any manager that is asleep, where reading it would fault.
-  static bool is_asleep_at(const void* data);
 
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
   [[nodiscard]] UserBuffersManager& manager() const { return heap_->manager(); }

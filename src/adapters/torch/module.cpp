@@ -208,7 +208,7 @@ void bind(py::module_& module) {
     mark_used(pointer_at(address), reinterpret_cast<CUstream_st*>(stream));
   });
   module.def("is_asleep_at",
-             [](std::uintptr_t address) { return Group::is_asleep_at(pointer_at(address)); });
+             [](std::uintptr_t address) { return is_asleep_at(pointer_at(address)); });
   module.def("plug_standard_descriptors", detail::plug_standard_descriptors);
   module.def("keep_forever", [](const py::object& object) { object.inc_ref(); });
   const py::class_<GraphPool> pool(module, "GraphPool", py::module_local());

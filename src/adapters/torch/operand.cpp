@@ -48,7 +48,7 @@ Operand::Operand(const Group& group, std::string_view name, const Tensor& tensor
   data_ = tensor.data_ptr();
   expect_storage();
   // An operator may copy it before the communicator sees the call.
-  if (Group::is_asleep_at(data_)) detail::fail_in_sleeping_heap(name_);
+  if (is_asleep_at(data_)) detail::fail_in_sleeping_heap(name_);
 }
 
 /// Offloading frees a tensor by resizing its storage, which leaves the shape as it was.

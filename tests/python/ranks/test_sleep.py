@@ -67,8 +67,21 @@ def test_another_manager_refuses_a_tensor_in_a_sleeping_heap(start, device):
     for tensor in (ones, ones[::2]):
         with pytest.raises(RuntimeError, match="input is in the heap of a manager that is asleep"):
             ops.all_reduce(tensor, group_name="awake")
+    weight = torch.ones(2, 8, device=awake.device)
+    with torch.autocast(awake.device.type), pytest.raises(RuntimeError, match="input is in the"):
+        ops.linear(ones, weight, group_name="awake")
     sleeper.resume()
     assert ops.all_reduce(ones, group_name="awake").tolist() == [awake.world_size] * 8
+
+
+def test_a_tensor_is_still_refused_once_its_manager_has_ended_asleep(start, device):
+    sleeper, _ = start(device), start(device, name="awake")
+    strided = in_heap(torch.ones(8))[::2]
+    sleeper.suspend()
+    dist.barrier()
+    userbuffers.finalize()
+    with pytest.raises(RuntimeError, match="input is in the heap of a manager that is asleep"):
+        ops.all_reduce(strided, group_name="awake")
 
 
 def test_an_open_request_keeps_every_rank_awake(manager, peers):

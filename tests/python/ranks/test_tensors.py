@@ -69,6 +69,13 @@ def test_linear_follows_autocast(manager):
         assert_same(ops.linear(x, x, x[0]), torch.nn.functional.linear(x, x, x[0]))
 
 
+def test_compiled_linear_follows_autocast(manager):
+    x = torch.ones(4, 4, device=manager.device)
+    linear = torch.compile(lambda x: ops.linear(x, x), backend="aot_eager", fullgraph=True)
+    with torch.autocast(manager.device.type, torch.bfloat16):
+        assert_same(linear(x), torch.nn.functional.linear(x, x))
+
+
 def read_late(tensor):
     """Copies the tensor on a stream of its own, a tenth of a second from now."""
     copy, stream = torch.empty(tensor.shape, device=tensor.device), torch.cuda.Stream()
