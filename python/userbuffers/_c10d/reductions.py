@@ -64,22 +64,23 @@ class _Bitwise(Reduction):
         store(part, self._total(group, whole).split(sizes)[group.rank])
 
 
+# By value, since hashing and comparing an op would cost each call a microsecond.
 _REDUCTIONS = {
-    ReduceOp.SUM: Reduction("sum"),
-    ReduceOp.AVG: Reduction("avg"),
-    ReduceOp.PRODUCT: Reduction("prod"),
-    ReduceOp.MIN: Reduction("min"),
-    ReduceOp.MAX: Reduction("max"),
-    ReduceOp.BAND: _Bitwise("and", torch.bitwise_and),
-    ReduceOp.BOR: _Bitwise("or", torch.bitwise_or),
-    ReduceOp.BXOR: _Bitwise("xor", torch.bitwise_xor),
+    ReduceOp.SUM.value: Reduction("sum"),
+    ReduceOp.AVG.value: Reduction("avg"),
+    ReduceOp.PRODUCT.value: Reduction("prod"),
+    ReduceOp.MIN.value: Reduction("min"),
+    ReduceOp.MAX.value: Reduction("max"),
+    ReduceOp.BAND.value: _Bitwise("and", torch.bitwise_and),
+    ReduceOp.BOR.value: _Bitwise("or", torch.bitwise_or),
+    ReduceOp.BXOR.value: _Bitwise("xor", torch.bitwise_xor),
 }
 
 
 def reduction_of(op: Any, tensor: Tensor) -> Reduction:
     """`op` is a ReduceOp, and `tensor` the caller's own, which may be complex."""
     kind = op.op
-    reduction = _REDUCTIONS.get(kind)
+    reduction = _REDUCTIONS.get(kind.value)
     if reduction is None:
         if kind.name != "PREMUL_SUM":
             refuse(f"the op {kind.name} is unknown")

@@ -45,7 +45,7 @@ def aliases_by_rank(
 
 def flat(tensor: Tensor) -> Tensor:
     """A view if the tensor is contiguous, and otherwise a copy."""
-    return tensor.contiguous().view(-1)
+    return tensor.contiguous().flatten()
 
 
 def room_for(output: Tensor) -> Tensor:
