@@ -126,6 +126,7 @@ sources = host_kernel_sources + other_kernels + files(
   'io/stream_reader.cpp',
   'manager/blueprint.cpp',
   'manager/graph_pool.cpp',
+  'manager/joint_exit.cpp',
   'manager/manager.cpp',
   'manager/manager_core.cpp',
   'manager/member_gather.cpp',

@@ -21,6 +21,9 @@ void Pause::hold_calls() {
 
 std::vector<Pause::JointOwner> Pause::gather_owners(Group& group, std::string_view step,
                                                     const std::function<void()>& first) {
+  RankSet members;
+  for (int rank = 0; rank < group.size(); ++rank) members.add(group.world_rank(rank));
+  exit_.emplace(manager_.group_id(), members, group.timeout());
   const auto lists = group.gather_bytes(step, [&] {
     first();
     std::vector<Outline> outlines;

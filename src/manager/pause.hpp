@@ -2,8 +2,10 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
+#include "manager/joint_exit.hpp"
 #include "manager/scratch_owner.hpp"
 
 namespace ub::detail {
@@ -54,6 +56,10 @@ class Pause {
   std::vector<std::unique_lock<std::mutex>> holds_;
   MemoryPointer stub_;
   std::vector<JointOwner> joint_owners_;
+  /// Ranks of one process share their mappings, and CUDA leaves a range unmapped while it gets
+  /// other memory. A replay signals its peers even when asleep, so no rank may go on before that is
+  /// over.
+  std::optional<JointExit> exit_;
 };
 
 }  // namespace ub::detail

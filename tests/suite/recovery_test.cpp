@@ -1,6 +1,5 @@
 // Forming a group again. ub-soak does it with ranks that are killed and stopped.
 
-#include "base/identity.hpp"
 #include "support/expert_trial.hpp"
 #include "support/pairwise.hpp"
 #include "support/replay.hpp"
@@ -8,14 +7,6 @@
 
 namespace ub::test {
 namespace {
-
-bool are_processes(const Rank& rank) {
-  const std::uint64_t own = detail::process_identity();
-  std::vector<std::uint64_t> all(rank.size());
-  rank.bootstrap().all_gather()(std::as_bytes(std::span(&own, 1)),
-                                std::as_writable_bytes(std::span(all)), 30s);
-  return all[0] != all[1];
-}
 
 TEST_P(Peers, RecoveryClearsAMismatchAndKeepsRegionsGroupsAndGraphs) {
   run_rewiring([](const Rank& rank) {
@@ -161,7 +152,7 @@ TEST_P(Peers, ANewcomerWarmsUpAloneAndItsGraphsFitThoseOfTheSurvivors) {
       EXPECT_TRUE(fails([&] { (void)worker->replay_large.run(); }, ErrorCode::peer_lost));
     }
     const auto recover = [&] { worker->manager.recover(rank.bootstrap()); };
-    if (!are_processes(rank)) {
+    if (!rank.are_processes()) {
       EXPECT_TRUE(fails(recover, ErrorCode::unsupported, {"shared a process"}));
       return;
     }
@@ -178,7 +169,7 @@ TEST_P(Peers, ANewcomerWarmsUpAloneAndItsGraphsFitThoseOfTheSurvivors) {
 // The old rank lives on, and stands for one that has stalled.
 TEST_P(Trio, ANewcomerThatLacksACommunicatorIsNamedAndAReplacedRankReachesNothing) {
   run_rewiring([](const Rank& rank) {
-    if (!are_processes(rank)) GTEST_SKIP() << "only a process can be replaced";
+    if (!rank.are_processes()) GTEST_SKIP() << "only a process can be replaced";
     auto manager = rank.manager();
     std::optional<Communicator> comm(manager);
     std::optional<Trial> trial(std::in_place, rank, manager, Message{many});

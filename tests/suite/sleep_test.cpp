@@ -251,6 +251,27 @@ TEST_P(Trio, ARankThatCannotWakeKeepsAllAsleepUntilItCan) {
   });
 }
 
+TEST_P(Trio, RanksOfOneProcessLeaveAFailedResumeOnceNoneIsChangingAMapping) {
+  run_rewiring([](const Rank& rank) {
+    if (rank.are_processes()) GTEST_SKIP() << "each process has its own mappings";
+    if (rank.world().mapping == Mapping::pinned) GTEST_SKIP() << "its scratch stays";
+    Flaw flaw = Flaw::none;
+    auto manager = flawed_manager(rank, flaw);
+    Communicator comm(manager);
+    const auto expect_joint_exit = [&](auto& sleeper) {
+      sleeper.suspend();
+      flaw = Flaw::slow_backing;
+      if (rank.is_last()) backings_left = slowly_stubbed = 0;
+      EXPECT_TRUE(fails([&] { sleeper.resume(); }, ErrorCode::out_of_memory, {"rank 2"}));
+      EXPECT_EQ(slowly_stubbed, rank.world().spans_nodes() ? 2 : 1);  // With that of its links.
+      flaw = Flaw::none;
+      sleeper.resume();
+    };
+    expect_joint_exit(comm);
+    expect_joint_exit(manager);
+  });
+}
+
 TEST_P(Trio, ASubGroupThatCannotWakeNamesTheWorldRank) {
   run_rewiring([](const Rank& rank) {
     if (rank.world().mapping == Mapping::pinned) GTEST_SKIP() << "its scratch stays";

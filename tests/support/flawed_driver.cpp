@@ -160,9 +160,14 @@ class FlawedBackingDriver final : public detail::BackingDriver {
       change();
     });
   }
+  void vacate(Memory& memory, detail::Vacancy vacancy) override {
+    const bool is_slow = flaw_ == Flaw::slow_backing;
+    if (is_slow) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    real_->vacate(memory, vacancy);
+    if (is_slow && vacancy == detail::Vacancy::is_stubbed) ++slowly_stubbed;
+  }
 
   MemoryPointer reserve(std::size_t bytes) override { return real_->reserve(bytes); }
-  void vacate(Memory& memory, detail::Vacancy vacancy) override { real_->vacate(memory, vacancy); }
   void copy(void* to, const void* from, std::size_t bytes) override {
     real_->copy(to, from, bytes);
   }
@@ -170,7 +175,7 @@ class FlawedBackingDriver final : public detail::BackingDriver {
 
  private:
   void use_one_up() const {
-    if (flaw_ == Flaw::backing && backings_left-- == 0)
+    if ((flaw_ == Flaw::backing || flaw_ == Flaw::slow_backing) && backings_left-- == 0)
       throw Error(ErrorCode::out_of_memory, "a planted failure");
   }
 

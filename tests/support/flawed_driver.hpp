@@ -21,7 +21,8 @@ enum class Flaw {
   late_clearing,
   stuck,
   dead,
-  backing,  ///< New memory behind old addresses is refused, once `backings_left` are used up.
+  backing,       ///< New memory behind old addresses is refused, once `backings_left` are used up.
+  slow_backing,  ///< The same, and giving memory back takes 50 ms.
   // The driver claims peer access, and copies work. But within a kernel...
   late_stores,     ///< ...stores to a peer show only once the kernel has ended,
   flags_overtake,  ///< ...or a flag shows before its data.
@@ -32,6 +33,8 @@ enum class Flaw {
 inline std::atomic<bool> is_stuck = false;
 
 inline std::atomic<int> backings_left = 0;
+/// The ranges of scratch memory that a driver with the flaw `slow_backing` has given back.
+inline std::atomic<int> slowly_stubbed = 0;
 
 /// The log is off, and `mapping` replaces the world's.
 UserBuffersManager flawed_manager(const Rank& rank, const Flaw& flaw,

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/identity.hpp"
 #include "communicator/communicator_core.hpp"
 #include "manager/access.hpp"
 #include "memory/free_space.hpp"
@@ -68,6 +69,14 @@ Rank Rank::within(const std::vector<int>& members) const {
     member.layout_ += static_cast<char>('a' + nodes.find(layout_[rank]));
   }
   return member;
+}
+
+bool Rank::are_processes() const {
+  const std::uint64_t own = detail::process_identity();
+  std::vector<std::uint64_t> all(size());
+  bootstrap().all_gather()(std::as_bytes(std::span(&own, 1)),
+                           std::as_writable_bytes(std::span(all)), 30s);
+  return all[0] != all[1];
 }
 
 void Rank::barrier() const {

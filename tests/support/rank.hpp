@@ -37,6 +37,8 @@ class Rank {
   /// A new one each time.
   [[nodiscard]] Bootstrap bootstrap() const { return make_bootstrap_(); }
   void barrier() const;
+  /// Collective. Whether the ranks are processes, and not threads.
+  [[nodiscard]] bool are_processes() const;
 
   [[nodiscard]] ManagerOptions options(std::size_t heap_size = 8 << 20) const;
   [[nodiscard]] UserBuffersManager manager(std::size_t heap_size = 8 << 20) const;
