@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-F32, SUM, SUSPEND_MEM = 7, 0, 1
+F32, SUM, SUSPEND_MEM, SHRINK_ABORT = 7, 0, 1, 1
 INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 5, 6, 7
 Handle = ctypes.c_void_p
 
@@ -211,23 +211,59 @@ def test_memory_from_cuda_malloc_is_read_in_place_if_nccl_is_told_to_register_it
     nccl.CommDestroy(comm)
 
 
-def test_one_thread_drives_two_ranks(nccl):
-    if nccl.rank == 0:
-        ordinals, handles = [0, 1 % torch.cuda.device_count()], (Handle * 2)()
-        nccl.CommInitAll(handles, 2, (ctypes.c_int * 2)(*ordinals))
-        parts = [torch.full((1024,), i + 1.0, device=f"cuda:{n}") for i, n in enumerate(ordinals)]
-        streams = [torch.cuda.Stream(part.device) for part in parts]
-        for ordinal in ordinals:
-            torch.cuda.synchronize(ordinal)
-        nccl.GroupStart()
-        for comm, part, stream in zip(handles, parts, streams, strict=True):
-            nccl.add(Handle(comm), part, stream)
-        nccl.GroupEnd()
+def join_in_one_thread(nccl, size):
+    ordinals, handles = [i % torch.cuda.device_count() for i in range(size)], (Handle * size)()
+    nccl.CommInitAll(handles, size, (ctypes.c_int * size)(*ordinals))
+    return [Handle(comm) for comm in handles]
+
+
+def start_sum_in_one_thread(nccl, comms):
+    """Rank i gives i + 1. Returns what waits for the outputs, and joins them."""
+    gpus = torch.cuda.device_count()
+    parts = [torch.full((1024,), i + 1.0, device=f"cuda:{i % gpus}") for i in range(len(comms))]
+    streams = [torch.cuda.Stream(part.device) for part in parts]
+    for part in parts:
+        torch.cuda.synchronize(part.device)
+    nccl.GroupStart()
+    for comm, part, stream in zip(comms, parts, streams, strict=True):
+        nccl.add(comm, part, stream)
+    nccl.GroupEnd()
+
+    def finish():
         for stream in streams:
             stream.synchronize()
-        assert all(part.eq(3).all() for part in parts)
-        for comm in handles:
-            nccl.CommDestroy(Handle(comm))
+        return torch.cat([part.cpu() for part in parts])
+
+    return finish
+
+
+def test_one_thread_drives_two_ranks(nccl):
+    if nccl.rank == 0:
+        comms = join_in_one_thread(nccl, 2)
+        assert start_sum_in_one_thread(nccl, comms)().eq(3).all()
+        for comm in comms:
+            nccl.CommDestroy(comm)
+    dist.barrier()
+
+
+def test_a_shrink_ends_the_wait_for_a_rank_and_the_rest_are_carried_again(nccl, monkeypatch, capfd):
+    monkeypatch.setenv("USERBUFFERS_LOG", "calls")
+    if nccl.rank == 0:
+        *parents, absent = join_in_one_thread(nccl, 3)
+        children, excluded = [Handle(), Handle()], (ctypes.c_int * 1)(2)
+        finish_waiting = start_sum_in_one_thread(nccl, parents)
+        nccl.GroupStart()
+        for parent, child in zip(parents, children, strict=True):
+            nccl.CommShrink(parent, excluded, 1, ctypes.byref(child), None, SHRINK_ABORT)
+        nccl.GroupEnd()
+        assert finish_waiting().isnan().all()
+        for comm in [*parents, absent]:
+            nccl.CommAbort(comm)
+        capfd.readouterr()
+        assert start_sum_in_one_thread(nccl, children)().eq(3).all()
+        assert capfd.readouterr().err.count("all_reduce") == 2
+        for comm in children:
+            nccl.CommDestroy(comm)
     dist.barrier()
 
 
