@@ -172,6 +172,7 @@ if with_cuda
     'device/cuda/pointers.cpp',
     'device/cuda/queue.cpp',
     'device/cuda/reaper.cpp',
+    'device/cuda/replay_order.cpp',
     'device/cuda/streams.cpp',
     'device/cuda/virtual_memory.cpp',
   )

@@ -95,8 +95,9 @@ struct RowRange {
 /// that names the refusal, so it never pairs up with the call that they skipped.
 ///
 /// Calls on one communicator run one at a time. The library orders eager calls, and those within
-/// one capture, whatever their streams. The caller orders graph replays, alike on all ranks, and
-/// calls that overlap fail the communicator. Two communicators run side by side.
+/// one capture, whatever their streams. The caller orders graph replays, alike on all ranks, or
+/// asks for `order_replays`. Calls that overlap fail the communicator. Two communicators run side
+/// by side.
 ///
 /// After a mismatch, time-out, lost peer or abort, kernels return, and every later call, `check`
 /// and `synchronize` throws. Output that they could not finish is NaN, the least value of a signed
@@ -279,6 +280,11 @@ class USERBUFFERS_API Communicator {
   /// Changes this rank's time-out, also for calls that are waiting, queued or captured. Local, from
   /// any thread.
   void set_timeout(std::chrono::milliseconds timeout);
+
+  /// Graphs that are captured from now on need no order from the program: their replays and the
+  /// eager calls run in the order of their launches, as under NCCL. It adds event nodes to each
+  /// graph, which CUDA refuses in a conditional node's body and in a launch from the device. Local.
+  void order_replays();
 
   /// Throws if the communicator has failed, also in a replay. Local: it reads a few words of host
   /// memory, and does not wait.

@@ -449,6 +449,7 @@ UB_API ub_status ub_scales_size_in_bytes(const ub_rms_norm_arguments* arguments,
 
 UB_API ub_status ub_communicator_synchronize(ub_communicator* communicator, ub_stream stream);
 UB_API ub_status ub_communicator_set_timeout(ub_communicator* communicator, int64_t timeout_ms);
+UB_API ub_status ub_communicator_order_replays(ub_communicator* communicator);
 UB_API ub_status ub_communicator_check(const ub_communicator* communicator);
 UB_API ub_status ub_communicator_refuse(ub_communicator* communicator, const char* reason,
                                         ub_stream stream);

@@ -10,7 +10,8 @@
 namespace ub::detail {
 
 /// Makes a communicator's calls run one at a time, whatever their streams: eager calls among
-/// themselves, and the calls of each capture among themselves. Not thread-safe.
+/// themselves, the calls of each capture among themselves, and on request replays among all of
+/// these. Not thread-safe.
 class CallOrder {
  public:
   explicit CallOrder(StreamDriver& streams) : streams_(streams) {}
@@ -25,10 +26,17 @@ class CallOrder {
     if (latest.event && (latest.stream != stream || latest.state != state)) {
       streams_.wait(stream, *latest.event);
     }
+    if (capture && wants_replay_order_ && !capture->turn) begin_turn(*capture, stream);
+    if (!capture && replays_) replays_->before_eager(stream);
     launch();
     latest = {stream, state, streams_.record(stream, state)};
+    if (capture && capture->turn) capture->turn->extend(stream);
+    if (!capture && replays_) replays_->after_eager(stream);
     return latest.event;
   }
+
+  /// For the captures that follow. Eager calls pay nothing for it before the first of those.
+  void order_replays() { wants_replay_order_ = true; }
 
   /// After the last eager call, if there has been one.
   [[nodiscard]] EventPointer last_event() const { return eager_.event; }
@@ -50,7 +58,13 @@ class CallOrder {
   struct Capture {
     Latest latest;
     std::shared_ptr<void> kept;
+    std::unique_ptr<ReplayOrder::Turn> turn{};
   };
+
+  void begin_turn(Capture& capture, Stream stream) {
+    if (!replays_) replays_ = streams_.order_replays(eager_.event);
+    if (replays_) capture.turn = replays_->begin_turn(stream);
+  }
 
   std::shared_ptr<Capture> find_capture(Stream stream, StreamState state,
                                         std::shared_ptr<void> kept) {
@@ -65,6 +79,8 @@ class CallOrder {
   StreamDriver& streams_;
   Latest eager_;
   std::map<std::uint64_t, std::weak_ptr<Capture>> captures_;
+  bool wants_replay_order_ = false;
+  std::unique_ptr<ReplayOrder> replays_;
 };
 
 }  // namespace ub::detail

@@ -186,6 +186,7 @@ void Communicator::synchronize(Stream stream) { Access::core(*this)->synchronize
 void Communicator::set_timeout(std::chrono::milliseconds timeout) {
   Access::core(*this)->set_timeout(timeout);
 }
+void Communicator::order_replays() { Access::core(*this)->order_replays(); }
 void Communicator::check() const { Access::core(*this)->check(); }
 Backlog Communicator::backlog() const { return Access::core(*this)->backlog(); }
 void Communicator::refuse(std::string_view reason, Stream stream) {

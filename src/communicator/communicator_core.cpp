@@ -116,6 +116,11 @@ void CommunicatorCore::set_timeout(std::chrono::milliseconds timeout) {
   manager_->log().info("communicator: time-out " + format_duration(timeout));
 }
 
+void CommunicatorCore::order_replays() {
+  const auto lock = hold_calls();
+  order_.order_replays();
+}
+
 Backlog CommunicatorCore::backlog() {
   // On the host, a call holds the lock for as long as it runs.
   const std::unique_lock lock(call_mutex_, std::try_to_lock);

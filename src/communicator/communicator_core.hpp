@@ -60,6 +60,7 @@ class CommunicatorCore final : public ScratchOwner,
 
   void synchronize(Stream stream);
   void set_timeout(std::chrono::milliseconds timeout);
+  void order_replays();
   [[nodiscard]] bool buffers_sends() const { return buffers_sends_; }
   void check() const {
     // A recovery has not cleared its failure, which is no longer the cause.

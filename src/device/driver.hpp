@@ -183,6 +183,25 @@ struct StreamState {
   friend bool operator==(const StreamState&, const StreamState&) = default;
 };
 
+/// Runs eager work, and a part of each replay of any number of graphs, one at a time and in the
+/// order of their launches. It has to outlive the graphs. Not thread-safe.
+class ReplayOrder {
+ public:
+  /// A graph's part.
+  class Turn {
+   public:
+    virtual ~Turn() = default;
+    /// The part now ends with what `stream` has captured, which must follow its earlier end.
+    virtual void extend(Stream stream) = 0;
+  };
+
+  virtual ~ReplayOrder() = default;
+  virtual void before_eager(Stream stream) = 0;
+  virtual void after_eager(Stream stream) = 0;
+  /// The part begins with what `stream` captures next.
+  virtual std::unique_ptr<Turn> begin_turn(Stream stream) = 0;
+};
+
 class StreamDriver {
  public:
   virtual ~StreamDriver() = default;
@@ -197,6 +216,8 @@ class StreamDriver {
   /// The multiprocessors of the green context that an eager stream belongs to, if it does. The
   /// default stream stands for the calling thread's current context.
   [[nodiscard]] virtual std::optional<int> green_multiprocessors(Stream /*stream*/) { return {}; }
+  /// Its replays also follow `earlier`, which may be null. Null where there are no graphs.
+  virtual std::unique_ptr<ReplayOrder> order_replays(const EventPointer& /*earlier*/) { return {}; }
 
   /// Drops `owner` once `events` are done, perhaps on another thread.
   virtual void keep_until(std::vector<EventPointer> events, std::shared_ptr<void> owner) = 0;

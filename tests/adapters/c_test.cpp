@@ -291,6 +291,7 @@ TEST_F(CInterface, WithNoSizeItMakesARankForEachGpuOrOneOnTheHost) {
   ok(ub_create_all(&count, nullptr, made.data(), comms.data(), 16));
   EXPECT_EQ(count, std::max(gpu::count(), 1));
   ok(ub_communicator_check(comms[0]));
+  ok(ub_communicator_order_replays(comms[0]));
   ok(ub_communicator_set_timeout(comms[0], 5000));
   EXPECT_TRUE(
       refused(ub_communicator_set_timeout(comms[0], 0), UB_ERROR_INVALID_ARGUMENT, {"timeout"}));

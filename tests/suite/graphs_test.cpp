@@ -100,6 +100,41 @@ TEST_P(GpuPeers, TwoGraphsThatAreReplayedAtOnceAreAnErrorOnEveryRank) {
   });
 }
 
+TEST_P(GpuPeers, OrderedReplaysAndEagerCallsRunInTheOrderOfTheirLaunches) {
+  run([](const Rank& rank) {
+    auto manager = rank.manager(16 << 20);
+    Communicator comm(manager, {.max_blocks = 4});
+    comm.order_replays();
+    std::vector<Trial> trials;  // Their sizes differ, so calls out of order are a mismatch.
+    for (const std::size_t count : {few, 2 * few, many, 3 * few, many / 2})
+      trials.emplace_back(rank, manager, Message{count});
+    const auto capture = [&](int stream, const std::vector<int>& calls) {
+      return gpu::capture(rank.stream(stream), [&] {
+        for (const int i : calls) {
+          if (rank.is_last()) rank.delay(5ms, stream);
+          trials[i].enqueue(comm, stream);
+        }
+      });
+    };
+    gpu::Graph pair, single;
+    for (std::size_t round = 0; round < 3; ++round) {
+      for (Trial& trial : trials) trial.load(round);
+      rank.barrier();
+      if (rank.is_last()) rank.delay(100ms, 1);
+      trials[0].enqueue(comm, 1);
+      if (round == 0) {  // The eager call before these is still to run.
+        pair = capture(0, {1, 2});
+        single = capture(0, {3});
+      }
+      pair(rank.stream(0));
+      single(rank.stream(1));
+      trials[4].enqueue(comm, 0);
+      for (const int stream : {0, 1}) comm.synchronize(rank.stream(stream));
+      for (const Trial& trial : trials) EXPECT_TRUE(trial.verify());
+    }
+  });
+}
+
 TEST_P(GpuPeers, WhatACaptureAllocatedOrReducedIsNotReusedUntilItsGraphIsGone) {
   run([](const Rank& rank) {
     auto manager = rank.manager();

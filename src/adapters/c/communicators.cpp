@@ -97,6 +97,10 @@ ub_status ub_communicator_set_timeout(ub_communicator* communicator, int64_t tim
   return guarded([&] { unwrap(communicator).set_timeout(std::chrono::milliseconds(timeout_ms)); });
 }
 
+ub_status ub_communicator_order_replays(ub_communicator* communicator) {
+  return guarded([&] { unwrap(communicator).order_replays(); });
+}
+
 ub_status ub_communicator_check(const ub_communicator* communicator) {
   return guarded([&] { unwrap(communicator).check(); });
 }

@@ -55,6 +55,9 @@ void bind_calls(py::class_<Handle>& handle) {
   handle.def("set_timeout", [](const Handle& self, const std::string& time) {
     self.get()->communicator().set_timeout(parse_timeout(time));
   });
+  handle.def(
+      "order_replays", [](const Handle& self) { self.get()->communicator().order_replays(); },
+      py::call_guard<py::gil_scoped_release>());
   handle.def("abort", &Handle::abort);
   handle.def("routing_size", [](const Handle& self, std::int64_t experts, std::int64_t capacity,
                                 std::int64_t top_k) {

@@ -3,6 +3,7 @@
 #include "base/thread.hpp"
 #include "device/cuda/context.hpp"
 #include "device/cuda/reaper.hpp"
+#include "device/cuda/replay_order.hpp"
 
 namespace ub::detail {
 namespace {
@@ -96,6 +97,11 @@ class CudaStreamDriver final : public StreamDriver {
 
   std::optional<int> green_multiprocessors(Stream stream) override {
     return green_multiprocessors_of(stream.handle());
+  }
+
+  std::unique_ptr<ReplayOrder> order_replays(const EventPointer& earlier) override {
+    return cuda_replay_order(
+        context_, earlier ? dynamic_cast<const CudaEvent&>(*earlier).handle() : nullptr, earlier);
   }
 
   void synchronize(Stream stream) override {
