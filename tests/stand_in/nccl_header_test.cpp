@@ -75,6 +75,15 @@ TEST(NcclAbi, TheNumbersAreNccls) {
   EXPECT_EQ(Numbers({ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg}), Numbers({0, 1, 2, 3, 4}));
 }
 
+TEST(NcclAbi, ACommunicatorsConfigStartsAsNccls) {
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 29, 0)
+  EXPECT_EQ(offsetof(CommConfig, graph_usage_mode), offsetof(ncclConfig_t, graphUsageMode));
+  EXPECT_LE(sizeof(CommConfig), sizeof(ncclConfig_t));
+#else
+  EXPECT_LT(sizeof(ncclConfig_t), sizeof(CommConfig));
+#endif
+}
+
 TEST(NcclAbi, ACallsConfigStartsAsNccls) {
 #ifdef NCCL_COLLCONFIG_INITIALIZER
   const ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;

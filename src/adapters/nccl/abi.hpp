@@ -27,6 +27,13 @@ struct UniqueId {
   std::byte bytes[128];
 };
 
+/// How an ncclConfig_t starts. One of a release before 2.29 ends before `graph_usage_mode`.
+struct CommConfig {
+  std::size_t size;
+  std::byte others[72];
+  int graph_usage_mode;
+};
+
 /// How every ncclCollConfig_t starts. It has `size` bytes in all.
 struct CallConfig {
   std::size_t size;

@@ -41,6 +41,7 @@ void Batch::hold(const EntryPointer& entry, const std::shared_ptr<Carrier>& carr
                  Verdict verdict) {
   Queue& queue = queue_of(entry);
   queue.carrier = carrier;
+  queue.add_stream(call.stream);
   if (call.is_message()) return queue.messages.push_back(call);
   if (verdict != Verdict::carried)
     kept_.insert(kept_.end(), {keep_config(call), entry->find_op(call.op)});
@@ -52,8 +53,7 @@ void Batch::let_pass(const EntryPointer& entry, Stream stream) {
   Queue& queue = queue_of(entry);
   if (!queue.carrier) queue.carrier = entry->carrier();
   if (!queue.carrier) return;
-  // A suspended communicator has no earlier calls to wait for.
-  if (entry->sleep() == Sleep::awake) queue.carrier->take_turn(stream);
+  queue.add_stream(stream);
   queue.with_nccl.push_back(stream);
 }
 
@@ -76,11 +76,18 @@ void Batch::add_resume(const EntryPointer& entry, const std::shared_ptr<Carrier>
   queue_of(entry).resumes = true;
 }
 
-void Batch::check_awake() const {
+void Batch::prepare() {
   for (const Queue& queue : queues_) {
     const bool is_awake =
         queue.resumes || (!queue.suspends && queue.entry->sleep() == Sleep::awake);
     if (!is_awake && (queue.has_calls() || !queue.with_nccl.empty())) fail_suspended();
+  }
+  for (Queue& queue : queues_) {
+    // A suspended communicator has no earlier calls to wait for, and begins once it has resumed.
+    if (!queue.carrier || queue.entry->sleep() != Sleep::awake) continue;
+    queue.begin();
+    // NCCL's launches follow our earlier calls. `carry_one` puts our later calls after them.
+    for (const Stream stream : queue.with_nccl) queue.carrier->take_turn(stream);
   }
 }
 
@@ -155,7 +162,21 @@ void Batch::run_tasks() {
   });
 }
 
+void Batch::Queue::add_stream(Stream stream) {
+  if (std::ranges::count(streams, stream) == 0) streams.push_back(stream);
+}
+
+void Batch::Queue::join_streams() {
+  if (streams.size() < 2) return;
+  for (const Stream stream : streams) carrier->take_turn(stream);
+}
+
+void Batch::Queue::begin() {
+  if (!std::exchange(has_begun, true)) join_streams();
+}
+
 bool Batch::Queue::carry_one() {
+  begin();
   for (const Stream stream : std::exchange(with_nccl, {})) carrier->take_turn(stream);
   if (collectives.empty() || !collectives.front().is_carried) return false;
   carry(collectives.front().call, *carrier);
@@ -170,9 +191,11 @@ void Batch::Queue::carry_some() {
     if (held.is_carried) break;
     announce(held.call, *carrier);
   }
-  if (!collectives.empty() || messages.empty()) return;
-  carry_messages(messages, *carrier);
+  if (!collectives.empty()) return;
+  if (!messages.empty()) carry_messages(messages, *carrier);
   messages.clear();
+  join_streams();
+  streams.clear();
 }
 
 void Batch::carry_some() {

@@ -12,8 +12,9 @@ namespace ub::detail::stand_in {
 /// What the stand-in has to do when a group ends, after NCCL has done its part.
 ///
 /// A communicator's collectives run in the order of the calls, whether they are carried or
-/// forwarded, and then its sends and receives run together. Communicators take their turns in the
-/// order of their names, since NCCL lets ranks list them in any order.
+/// forwarded, and then its sends and receives run together. As in NCCL, its calls follow all of
+/// their streams, and all of those follow the calls. Communicators take their turns in the order of
+/// their names, since NCCL lets ranks list them in any order.
 class Batch {
  public:
   /// Holds a call back.
@@ -30,8 +31,9 @@ class Batch {
   void add_suspend(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier);
   void add_resume(const EntryPointer& entry, const std::shared_ptr<Carrier>& carrier);
 
-  /// Throws if a call would meet a suspended communicator. Comes before NCCL's group ends.
-  void check_awake() const;
+  /// Comes before NCCL's group ends. Throws if a call would meet a suspended communicator, or if a
+  /// stream can take no work.
+  void prepare();
 
   /// Gives all calls to NCCL, which is about to simulate the group.
   void forward_all();
@@ -54,10 +56,17 @@ class Batch {
     std::deque<Held> collectives{};
     std::vector<Call> messages{};
     std::vector<Stream> with_nccl{};  ///< The streams that NCCL has just been given calls on.
+    std::vector<Stream> streams{};    ///< Of all its calls, each once.
+    bool has_begun = false;
     bool suspends = false;
     bool resumes = false;
 
     [[nodiscard]] bool has_calls() const { return !collectives.empty() || !messages.empty(); }
+    void add_stream(Stream stream);
+    /// Each stream waits for the calls so far, and the next call for every stream.
+    void join_streams();
+    /// Joins the streams, unless that has been done before the first call.
+    void begin();
     /// Runs the next collective if that is carried, and gives whether it was.
     bool carry_one();
     /// Runs the calls up to the next forwarded one.

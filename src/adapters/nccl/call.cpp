@@ -176,11 +176,8 @@ void carry(const Call& call, Carrier& carrier) {
 
 void carry_messages(std::span<const Call> calls, Carrier& carrier) {
   const Stream stream = calls.front().stream;
-  std::vector<Stream> others;
   std::vector<Send> sends;
   for (const Call& call : calls) {
-    if (call.stream != stream && std::ranges::count(others, Stream(call.stream)) == 0)
-      others.emplace_back(call.stream);
     if (call.kind == Kind::send)
       sends.push_back({call.input, bytes_of(call), DataType::u8, call.root});
   }
@@ -211,12 +208,9 @@ void carry_messages(std::span<const Call> calls, Carrier& carrier) {
   }
   std::byte* spare = detours.empty() ? nullptr : carrier.spare_memory(spare_bytes, stream);
   for (const Detour& detour : detours) recvs[detour.recv].data = spare + detour.offset;
-  // As in NCCL, the batch follows all of its streams, and all of them follow it.
-  for (const Stream other : others) carrier.take_turn(other);
   send_and_receive(carrier, sends, recvs, stream);
   for (const auto& [recv, output, offset] : detours)
     copy(carrier, output, spare + offset, recvs[recv].count, stream);
-  for (const Stream other : others) carrier.take_turn(other);
 }
 
 void announce(const Call& call, Carrier& carrier) {

@@ -33,7 +33,7 @@ void check_buffers(const Call& call, const Carrier& carrier);
 
 /// Runs a collective on our kernels.
 void carry(const Call& call, Carrier& carrier);
-/// Runs sends and receives on our kernels, all at once.
+/// Runs sends and receives on our kernels, all at once and on the first one's stream.
 void carry_messages(std::span<const Call> calls, Carrier& carrier);
 
 /// Precedes a forwarded collective. The ranks then still learn of a peer that is dead or makes

@@ -27,8 +27,15 @@ std::uint64_t name_from(const UniqueId& id, int size) {
       std::array<std::uint64_t, 2>{stable_hash(id.bytes), static_cast<std::uint64_t>(size)});
 }
 
+/// `config` is an ncclConfig_t, or null. The modes 0 and 1 promise no graph, and only one.
+bool mixes_graphs(const void* config) {
+  const auto* given = static_cast<const CommConfig*>(config);
+  if (given == nullptr || given->size < sizeof(CommConfig)) return true;
+  return given->graph_usage_mode != 0 && given->graph_usage_mode != 1;
+}
+
 /// NCCL writes the handles at once, and connects the ranks when the group ends.
-Result initialize(std::span<ncclComm*> comms, std::uint64_t name,
+Result initialize(std::span<ncclComm*> comms, std::uint64_t name, const void* config,
                   const std::function<Result()>& call) {
   return in_group([&](Batch& batch) {
     std::vector<std::shared_ptr<Meeting>> meetings(comms.size());
@@ -36,7 +43,7 @@ Result initialize(std::span<ncclComm*> comms, std::uint64_t name,
     const Result result = keeping_context(call);
     for (std::size_t index = 0; index < comms.size() && !is_error(result); ++index) {
       if (comms[index] == nullptr) continue;  // ncclCommInitAll leaves its error to the group.
-      const auto entry = std::make_shared<Entry>(comms[index], name);
+      const auto entry = std::make_shared<Entry>(comms[index], name, mixes_graphs(config));
       add_entry(entry);
       batch.add_task(entry, [entry, meeting = meetings[index]] { set_up(*entry, meeting); });
     }
@@ -50,7 +57,7 @@ std::span<ncclComm*> handles_at(ncclComm** comms, int count) {
 
 /// NCCL writes a child's handle only when it is done, and in non-blocking mode that is the
 /// program's sign to use it. So NCCL gets a place of ours, and the program the handle after set-up.
-Result derive(const Origin& origin, ncclComm** child, std::uint64_t name,
+Result derive(const Origin& origin, ncclComm** child, std::uint64_t name, const void* config,
               const std::function<Result(ncclComm**)>& call) {
   const EntryPointer& parent = origin.parent;
   return in_group([&](Batch& batch) {
@@ -59,8 +66,9 @@ Result derive(const Origin& origin, ncclComm** child, std::uint64_t name,
     const Result result = call(made);
     *child = nullptr;
     if (is_error(result)) return result;
+    const bool mixes = config == nullptr ? parent->mixes_graphs() : mixes_graphs(config);
     batch.add_task(parent, [=] {
-      const auto entry = std::make_shared<Entry>(*made, name);
+      const auto entry = std::make_shared<Entry>(*made, name, mixes);
       add_entry(entry);
       const auto hand_over = [&] { std::atomic_ref(*child).store(entry->comm()); };
       try {
@@ -89,12 +97,12 @@ void flush(Entry& entry) {
 }  // namespace
 
 Result ub_ncclCommInitRank(ncclComm** comm, int size, UniqueId id, int rank) {
-  return initialize(handles_at(comm, 1), name_from(id, size),
+  return initialize(handles_at(comm, 1), name_from(id, size), nullptr,
                     [&] { return nccl().CommInitRank(comm, size, id, rank); });
 }
 
 Result ub_ncclCommInitRankConfig(ncclComm** comm, int size, UniqueId id, int rank, void* config) {
-  return initialize(handles_at(comm, 1), name_from(id, size),
+  return initialize(handles_at(comm, 1), name_from(id, size), config,
                     [&] { return nccl().CommInitRankConfig(comm, size, id, rank, config); });
 }
 
@@ -104,12 +112,12 @@ Result ub_ncclCommInitRankScalable(ncclComm** comm, int size, int rank, int id_c
     return nccl().CommInitRankScalable(comm, size, rank, id_count, ids, config);
   };
   if (ids == nullptr || id_count < 1) return call();
-  return initialize(handles_at(comm, 1), name_from(ids[0], size), call);
+  return initialize(handles_at(comm, 1), name_from(ids[0], size), config, call);
 }
 
 Result ub_ncclCommInitAll(ncclComm** comms, int size, const int* devices) {
   return guarded([&] {
-    return initialize(handles_at(comms, size), random_word(),
+    return initialize(handles_at(comms, size), random_word(), nullptr,
                       [&] { return nccl().CommInitAll(comms, size, devices); });
   });
 }
@@ -125,7 +133,7 @@ Result ub_ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child, vo
     const std::array parts{parent->name(), parent->count_split(),
                            static_cast<std::uint64_t>(color)};
     if (color == no_color) return call(child);
-    return derive({parent, parent->carrier()}, child, name_from(parts), call);
+    return derive({parent, parent->carrier()}, child, name_from(parts), config, call);
   });
 }
 
@@ -144,7 +152,7 @@ Result ub_ncclCommShrink(ncclComm* comm, int* excluded, int count, ncclComm** ch
     std::ranges::sort(parts);
     parts.push_back(parent->name());
     // The child has to outlive a failure of its parent, so it shares no heap with that.
-    return derive({parent, nullptr}, child, name_from(parts), call);
+    return derive({parent, nullptr}, child, name_from(parts), config, call);
   });
 }
 

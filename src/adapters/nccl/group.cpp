@@ -66,7 +66,7 @@ Result ub_ncclGroupEnd() {
     const auto group = leave_group();
     if (!group) return nccl().GroupEnd();
     try {
-      if (!group->failure) group->batch.check_awake();
+      if (!group->failure) group->batch.prepare();
     } catch (const Error&) {
       group->failure = current_failure();
     }

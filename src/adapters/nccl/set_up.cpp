@@ -125,6 +125,7 @@ std::shared_ptr<Carrier> make_carrier(const Entry& entry, const std::shared_ptr<
   Communicator communicator =
       shares ? Communicator::of_ranks(family->manager, members, communicator_options)
              : Communicator(family->manager, communicator_options);
+  if (nccl_mixes_graphs(entry.mixes_graphs())) communicator.order_replays();
   try {
     if (!shares) open_arena(family, place.device);
   } catch (const Error& error) {  // It is a matter of this rank alone.

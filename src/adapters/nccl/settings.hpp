@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdlib>
+#include <optional>
 
 #include "base/fail.hpp"
 #include "base/quantities.hpp"
@@ -27,11 +28,25 @@ inline bool wants_report() {
   fail(ErrorCode::invalid_argument, "USERBUFFERS_RUN_REPORT is \"{}\", but takes: on, off", text);
 }
 
-/// Whether NCCL registers memory from cudaMalloc. It puts its configuration files' settings into
-/// the environment when it makes its first communicator.
+/// One of NCCL's own settings, or nothing if it is no number. NCCL puts the settings of its files
+/// into the environment when it makes its first communicator.
+inline std::optional<long long> nccl_setting(const char* variable) {
+  const char* text = std::getenv(variable);
+  if (text == nullptr) return {};
+  char* end = nullptr;
+  const long long value = std::strtoll(text, &end, 0);
+  return end == text ? std::nullopt : std::optional(value);
+}
+
+/// Whether NCCL registers memory from cudaMalloc.
 inline bool nccl_registers_legacy_memory() {
-  const char* text = std::getenv("NCCL_LEGACY_CUDA_REGISTER");
-  return text != nullptr && std::strtoll(text, nullptr, 0) != 0;
+  return nccl_setting("NCCL_LEGACY_CUDA_REGISTER").value_or(0) != 0;
+}
+
+/// Whether NCCL orders a graph's replays with other calls. A variable of 0 or 1 beats the config.
+inline bool nccl_mixes_graphs(bool by_config) {
+  const auto setting = nccl_setting("NCCL_GRAPH_MIXING_SUPPORT");
+  return setting == 1 || (setting != 0 && by_config);
 }
 
 }  // namespace ub::detail::stand_in

@@ -27,10 +27,13 @@ enum class Sleep { awake, suspended, only_nccl_resumed };
 class Entry : public std::enable_shared_from_this<Entry> {
  public:
   /// `name` is alike on all ranks of the communicator, and differs from that of others.
-  Entry(ncclComm* comm, std::uint64_t name) : comm_(comm), name_(name) {}
+  Entry(ncclComm* comm, std::uint64_t name, bool mixes_graphs)
+      : comm_(comm), name_(name), mixes_graphs_(mixes_graphs) {}
 
   [[nodiscard]] ncclComm* comm() const { return comm_; }
   [[nodiscard]] std::uint64_t name() const { return name_; }
+  /// Whether its config leaves it to NCCL to order a graph's replays with other calls.
+  [[nodiscard]] bool mixes_graphs() const { return mixes_graphs_; }
   /// Every rank makes each split, so all count alike.
   std::uint64_t count_split() { return ++splits_; }
   /// Where NCCL may write a child's handle, up to the end of this communicator.
@@ -78,6 +81,7 @@ class Entry : public std::enable_shared_from_this<Entry> {
  private:
   ncclComm* comm_;
   std::uint64_t name_;
+  bool mixes_graphs_;
   std::atomic<std::uint64_t> splits_ = 0;
   std::atomic<Verdict> verdict_ = Verdict::set_up_failed;
   std::atomic<Sleep> sleep_ = Sleep::awake;

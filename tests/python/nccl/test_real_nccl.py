@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ import torch.distributed as dist
 
 F32, SUM, SUSPEND_MEM, SHRINK_ABORT = 7, 0, 1, 1
 INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 5, 6, 7
+UNSET = -(2**31)
 Handle = ctypes.c_void_p
 
 
@@ -19,14 +22,26 @@ class UniqueId(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
-    """The oldest form of ncclConfig_t, which every later NCCL takes."""
+    """ncclConfig_t as of NCCL 2.29. An older NCCL reads as much of it as it knows."""
 
     _fields_ = [
         ("size", ctypes.c_size_t),
         ("magic", ctypes.c_uint),
         ("version", ctypes.c_uint),
         ("blocking", ctypes.c_int),
+        ("first_numbers", ctypes.c_int * 3),
+        ("net_name", ctypes.c_char_p),
+        ("more_numbers", ctypes.c_int * 2),
+        ("comm_name", ctypes.c_char_p),
+        ("last_numbers", ctypes.c_int * 6),
+        ("graph_usage_mode", ctypes.c_int),
+        ("rma_contexts", ctypes.c_int),
     ]
+
+    def __init__(self, blocking, graph_usage_mode):
+        start = (ctypes.sizeof(self), 0xCAFEBEEF, 22900, blocking)
+        others = ((UNSET,) * 3, None, (UNSET,) * 2, None, (UNSET,) * 6)
+        super().__init__(*start, *others, graph_usage_mode, UNSET)
 
 
 def current_context():
@@ -58,12 +73,12 @@ class Nccl:
             self.CommGetAsyncError(comm, ctypes.byref(state))
         return state.value
 
-    def join(self, blocking=True):
+    def join(self, blocking=True, graph_usage_mode=UNSET):
         own, comm = UniqueId(), Handle()
         self.GetUniqueId(ctypes.byref(own))
         ids = [bytes(own)]
         dist.broadcast_object_list(ids, 0)
-        config = Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21400, blocking)
+        config = Config(blocking, graph_usage_mode)
         first = UniqueId.from_buffer_copy(ids[0])
         self.CommInitRankConfig(ctypes.byref(comm), 2, first, self.rank, ctypes.byref(config))
         assert self.state_of(comm) == 0, self.last_error(comm)
@@ -113,6 +128,121 @@ def test_success_without_blocking_comes_once_carried_and_forwarded_calls_are_que
     nccl.CommFinalize(comm)
     assert nccl.state_of(comm) == 0
     nccl.CommDestroy(comm)
+
+
+def hold_up(stream):
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+
+
+@pytest.mark.parametrize("count", [1024, 1 << 20], ids=["carried", "forwarded"])
+def test_a_group_follows_all_of_its_streams_and_they_follow_it(nccl, count):
+    comm, first, second = nccl.join(), torch.cuda.Stream(), torch.cuda.Stream()
+    for _ in range(2):  # Loading a kernel may wait for the GPU, and so hide a fault.
+        x, y, seen = nccl.ones(), nccl.ones(count), nccl.ones(count)
+        torch.cuda.synchronize()
+        hold_up(second)
+        with torch.cuda.stream(second):
+            x.fill_(5)
+        nccl.GroupStart()
+        nccl.add(comm, x, first)
+        nccl.add(comm, y, second)
+        nccl.GroupEnd()
+        with torch.cuda.stream(first):
+            seen.copy_(y)
+        torch.cuda.synchronize()
+        assert x.eq(10).all()
+        assert seen.eq(2).all()
+    nccl.CommDestroy(comm)
+
+
+def test_replays_and_eager_calls_run_in_the_order_of_their_launches(nccl):
+    comm, x = nccl.join(), nccl.ones()
+    graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream() for _ in range(3)]
+    with torch.cuda.graph(graph):
+        if nccl.rank == 1:
+            hold_up(torch.cuda.current_stream())
+        nccl.add(comm, x)
+    for stream in streams[:2]:
+        with torch.cuda.stream(stream):
+            graph.replay()
+        nccl.add(comm, x[:1], streams[2])
+    torch.cuda.synchronize()
+    assert x[:2].tolist() == [16, 4], nccl.last_error(comm)
+    del graph
+    nccl.CommDestroy(comm)
+
+
+def nodes_of_three_calls(nccl, comm, x):
+    graph, count = torch.cuda.CUDAGraph(keep_graph=True), ctypes.c_size_t()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()  # Unlike `torch.cuda.graph`, it does not wait for the GPU.
+        for _ in range(3):
+            nccl.add(comm, x)
+        graph.capture_end()
+    cuda = ctypes.CDLL("libcuda.so.1")
+    assert cuda.cuGraphGetNodes(Handle(graph.raw_cuda_graph()), None, ctypes.byref(count)) == 0
+    return count.value
+
+
+@pytest.mark.parametrize(
+    ("variable", "mode", "nodes"),
+    [("", UNSET, 5), ("0", UNSET, 3), ("on", UNSET, 5), ("", 1, 3), ("1", 1, 5)],
+)
+def test_a_graph_gets_event_nodes_unless_nccl_is_told_not_to_mix(
+    nccl, monkeypatch, variable, mode, nodes
+):
+    monkeypatch.setenv("NCCL_GRAPH_MIXING_SUPPORT", variable)
+    parent, child = nccl.join(graph_usage_mode=mode), Handle()
+    nccl.CommSplit(parent, 0, nccl.rank, ctypes.byref(child), None)
+    for comm in (child, parent):
+        assert nodes_of_three_calls(nccl, comm, nccl.ones()) == nodes
+        nccl.CommDestroy(comm)
+
+
+def test_a_graphs_shape_does_not_depend_on_whether_an_earlier_call_has_ended(nccl):
+    comm, x = nccl.join(), nccl.ones()
+    hold_up(torch.cuda.current_stream())
+    nccl.add(comm, x)
+    early = nodes_of_three_calls(nccl, comm, x)
+    torch.cuda.synchronize()
+    assert nodes_of_three_calls(nccl, comm, x) == early
+    nccl.CommDestroy(comm)
+
+
+PEER_THAT_EXITS = """
+import ctypes, os, sys
+class UniqueId(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_byte * 128)]
+cuda, context, comm = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+cuda.cuInit(0)
+cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), int(sys.argv[2]))
+cuda.cuCtxSetCurrent(context)
+first = UniqueId.from_buffer_copy(bytes.fromhex(sys.argv[1]))
+os._exit(ctypes.CDLL("libnccl.so.2").ncclCommInitRank(ctypes.byref(comm), 2, first, 1))
+"""
+
+
+@pytest.mark.parametrize("calls", [False, True], ids=["idle", "after a call"])
+def test_a_destroy_does_not_wait_for_a_peer_that_has_exited(nccl, calls):
+    seconds = 0
+    if nccl.rank == 0:
+        first, comm, gpu = UniqueId(), Handle(), 1 % torch.cuda.device_count()
+        nccl.GetUniqueId(ctypes.byref(first))
+        command = [sys.executable, "-c", PEER_THAT_EXITS, bytes(first).hex(), str(gpu)]
+        with subprocess.Popen(command) as peer:
+            nccl.CommInitRank(ctypes.byref(comm), 2, first, 0)
+        assert peer.returncode == 0
+        if calls:
+            nccl.add(comm, nccl.ones())
+            torch.cuda.synchronize()
+            assert "rank 1 has died" in nccl.last_error(comm)
+        assert nccl.state_of(comm) == (REMOTE_ERROR if calls else 0)
+        start = time.monotonic()
+        nccl.CommDestroy(comm)
+        seconds = time.monotonic() - start
+    dist.barrier()
+    assert seconds < 2
 
 
 def test_communicators_are_made_split_and_ended_a_hundred_times(nccl):
