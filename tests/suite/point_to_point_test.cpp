@@ -422,8 +422,10 @@ TEST_P(GpuPeers, AReplayNeverTakesTheTurnOfAnEagerRequest) {
     const Post post{rank, manager};
     const Parcel eager = rank.index() == 0 ? post.to(1, few, 1) : post.from(0, few, 1);
     const Parcel captured = rank.index() == 0 ? post.to(1, few, 2) : post.from(0, few, 2);
+    gpu::Graph graph;
+    if (rank.index() < 2) graph = gpu::capture(rank.stream(), [&] { captured.enqueue(comm); });
+    rank.barrier();  // Rank 1 needs no peer to fail the communicator.
     if (rank.index() > 1) return rank.barrier();
-    const gpu::Graph graph = gpu::capture(rank.stream(), [&] { captured.enqueue(comm); });
     const auto calls = [&] {
       Request request = eager.open(comm);
       if (rank.index() == 0) comm.wait(request, rank.stream());

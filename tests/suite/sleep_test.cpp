@@ -78,9 +78,8 @@ TEST_P(Pair, CallsAndReplaysAreRefusedWhileAsleepAndChangeNothing) {
     comm.check();
     if (rank.is_last()) {
       EXPECT_TRUE(is_refused_in_sleep([&] { small.enqueue(comm); }));
-      EXPECT_TRUE(is_refused_in_sleep([&] {
-        (void)comm.isend({small.input(), 1, DataType::f32, 0});
-      }));
+      EXPECT_TRUE(
+          is_refused_in_sleep([&] { (void)comm.isend({small.input(), 1, DataType::f32, 0}); }));
       EXPECT_TRUE(is_refused_in_sleep([&] { (void)manager.allocate(1, rank.stream()); }));
       for (const Replay* replay : {&replay_small, &replay_large, &replay_small})
         EXPECT_TRUE(is_refused_in_sleep([&] { (void)replay->run(); }));
