@@ -37,6 +37,9 @@ class GpuMessages:
         self._batch: list[_Message] = []
         self._missing: float = 0
 
+    def all_queues(self) -> list[GpuQueue]:
+        return [queue for pair in self.queues.values() for queue in pair]
+
     def expect_batch(self, messages: float = math.inf) -> None:
         """Holds back that many messages, or all up to `launch_batch`."""
         self.launch_batch()
@@ -70,6 +73,7 @@ class GpuMessages:
         for send, receive in zip(sends, receives, strict=True):
             self._launch(receive, send.tensor)
             send.work.queue, send.work.event = receive.work.queue, receive.work.event
+            send.work.loan = receive.work.loan
         for message in batch:
             if message.peer != self._rank:
                 self._launch(message)

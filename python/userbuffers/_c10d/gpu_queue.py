@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,31 @@ from userbuffers._group import Group
 from userbuffers._waiting import wait_until
 
 
+def _as_current(stream: torch.Stream) -> torch.Stream:
+    """For `with`. The object remembers the stream that it replaces, so threads cannot share one."""
+    return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)
+
+
+class _Loan:
+    """Keeps the memory of an asynchronous call's tensors, which the caller may drop at any time.
+
+    `record_stream` with the call's own stream would do that too, but a capture never uses such
+    memory again. With the stream that has waited, it mostly has no effect.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], stream: torch.Stream) -> None:
+        self._tensors = [tensor.data for tensor in tensors]  # The caller may rebind its own.
+        self._stream = stream
+
+    def end_after(self, stream: torch.Stream) -> None:
+        """`stream` has waited for the call."""
+        while self._tensors:
+            self._tensors.pop().record_stream(stream)
+
+    def __del__(self) -> None:
+        self.end_after(self._stream)
+
+
 class GpuWork(dist.Work):
     """`launch` is for a call that a batch holds back. It has to set `event`."""
 
@@ -33,9 +59,10 @@ class GpuWork(dist.Work):
         self._results = list(results)
         self._launch = launch
         self.queue: GpuQueue
-        self.event: torch.cuda.Event
+        self.event: torch.Event
+        self.loan: _Loan
 
-    def _launched_event(self) -> torch.cuda.Event:
+    def _launched_event(self) -> torch.Event:
         launch, self._launch = self._launch, None
         if launch is not None:
             launch()
@@ -46,7 +73,9 @@ class GpuWork(dist.Work):
 
     def synchronize(self) -> None:
         event = self._launched_event()
-        torch.cuda.current_stream(self.queue.group.device).wait_event(event)
+        stream = self.queue.callers_stream()
+        stream.wait_event(event)
+        self.loan.end_after(stream)
 
     def block_current_stream(self) -> None:
         self.synchronize()
@@ -67,9 +96,12 @@ class GpuWork(dist.Work):
         return self._results
 
     def get_future(self) -> Future[Any]:
-        self._launched_event()
+        event, stream = self._launched_event(), self.queue.stream
+        if event is not self.queue.last_event:  # A later call may wait for the future's reader.
+            stream = torch.Stream(self.queue.group.device)  # At this priority, it is no queue's.
+            stream.wait_event(event)
         future: Future[Any] = Future(devices=[self.queue.group.device])
-        with torch.cuda.stream(self.queue.stream):  # Whoever takes the value waits for this stream.
+        with _as_current(stream):  # Whoever takes the value waits for this stream.
             future.set_result(self._results)
         return future
 
@@ -83,19 +115,22 @@ class GpuQueue:
     def __init__(self, group: Group) -> None:
         self.group = group
         # PyTorch hands out a few streams of each priority in turn. These are seldom a program's.
-        self.stream = torch.cuda.Stream(group.device, priority=-1)
+        self.stream = torch.Stream(group.device, priority=-1)
+        self.last_event: torch.Event | None = None  # It follows all that `stream` holds.
         self._has_ended = False
+        if os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") != "0":
+            group._handle.order_replays()
+
+    def callers_stream(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.stream.device_index)
 
     def check(self) -> None:
         if not self._has_ended:
             check(self.group)
 
-    def event_after_calls(self) -> torch.cuda.Event:
+    def event_after_calls(self) -> torch.Event:
         """It follows every call so far, on whichever stream."""
-        with torch.cuda.stream(self.stream):
-            self.run(lambda: self.group._handle.wait([]))
-        event: torch.cuda.Event = self.stream.record_event()
-        return event
+        return self._run_on_stream(lambda: self.group._handle.wait([]))
 
     def stop(self, seconds: float | None = None) -> bool:
         """Lets the calls that have been made end. Gives whether they did so in time."""
@@ -118,13 +153,16 @@ class GpuQueue:
         return work
 
     def launch(self, job: Job, work: GpuWork, tensors: Sequence[Tensor]) -> None:
-        self.stream.wait_stream(torch.cuda.current_stream(self.group.device))
-        with torch.cuda.stream(self.stream):
-            # The caller may drop them at any time, and need never wait for the work.
-            for tensor in tensors:
-                tensor.record_stream(self.stream)
+        self.stream.wait_stream(self.callers_stream())
+        work.loan = _Loan(tensors, self.stream)
+        work.queue, work.event = self, self._run_on_stream(job)
+
+    def _run_on_stream(self, job: Job) -> torch.Event:
+        self.last_event = None
+        with _as_current(self.stream):
             self.run(job)
-            work.queue, work.event = self, self.stream.record_event()
+        self.last_event = self.stream.record_event()
+        return self.last_event
 
     def count_refusal(self, error: BaseException) -> None:
         tell_peers_of_refusal(self.group, error)

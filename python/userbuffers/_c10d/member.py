@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from userbuffers._c10d.collectives import Job
-from userbuffers._c10d.errors import BackendError, check, refuse
+from userbuffers._c10d.errors import BackendError, refuse
 from userbuffers._c10d.gpu_messages import GpuMessages
 from userbuffers._c10d.gpu_queue import GpuQueue
 from userbuffers._c10d.heaps import GRACE_SECONDS, Place, exchange, find_place
@@ -113,7 +113,8 @@ class Member:
     def barrier(self, timeout: datetime.timedelta) -> Job:
         """A job for the host's queue. It also waits for what the GPU has been given until now."""
         self.check_is_open()
-        gpu, group, events = self._gpu, self.host.group, []
+        gpu, group = self._gpu, self.host.group
+        events: list[torch.Event] = []
         if device := gpu.group.device if gpu else _gpu_in_use():
             with torch.cuda.device(device):
                 if torch.cuda.is_current_stream_capturing():
@@ -121,12 +122,13 @@ class Member:
                 events.append(torch.cuda.current_stream().record_event())
         if gpu:
             events.append(gpu.event_after_calls())
+        gpu_queues = [queue for queue in (gpu, *self.gpu_messages.all_queues()) if queue]
 
         def job() -> None:
             for event in events:
                 wait_until(event.query)
-            if gpu:
-                check(gpu.group)
+            for queue in gpu_queues:
+                queue.check()
             if timeout < datetime.timedelta(0):  # The call has none of its own.
                 torch.ops.userbuffers.barrier.default(group_name=group.name)
                 return
@@ -177,8 +179,7 @@ class Member:
             return
         self._has_ended = True
         _members.remove(self)
-        pairs = [queue for pair in self.gpu_messages.queues.values() for queue in pair]
-        for queue in (self.host, self._gpu, *pairs):
+        for queue in (self.host, self._gpu, *self.gpu_messages.all_queues()):
             if queue and not queue.stop(seconds):
                 self._abort_heaps("it ended with a call that it had not waited for")
                 queue.stop()

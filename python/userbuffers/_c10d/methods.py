@@ -65,11 +65,11 @@ class Methods:
                 self.member.count_refusal(error)
                 raise
             if opts.asyncOp:
-                return self._noted(queue.start(job, outputs, inputs))
+                return self._noted(queue.start(job, outputs, inputs), outputs)
             queue.run(job)
         return None
 
-    def _noted(self, work: dist.Work) -> dist.Work:
+    def _noted(self, work: dist.Work, outputs: Tensors) -> dist.Work:
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -207,7 +207,7 @@ class Methods:
         with _profiled("barrier", ()):
             job = self.member.barrier(opts.timeout)
             if opts.asyncOp:
-                return self._noted(self.member.host.start(job, []))
+                return self._noted(self.member.host.start(job, []), [])
             self.member.host.run(job)
         return None
 
@@ -217,15 +217,17 @@ class Methods:
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Result:
         with _profiled("send", tensors):
-            return self._noted(self.member.send(_only("tensors", tensors), peer, tag))
+            return self._noted(self.member.send(_only("tensors", tensors), peer, tag), tensors)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Result:
         with _profiled("recv", tensors):
-            return self._noted(self.member.receive(_only("tensors", tensors), peer, tag))
+            return self._noted(self.member.receive(_only("tensors", tensors), peer, tag), tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Result:
         with _profiled("recvAnySource", tensors):
-            return self._noted(self.member.receive_from_any(_only("tensors", tensors), tag))
+            return self._noted(
+                self.member.receive_from_any(_only("tensors", tensors), tag), tensors
+            )
 
     def start_coalescing(self) -> None:
         self._coalesced = []

@@ -14,12 +14,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, _register_work, _resolve_process_group
+from torch._C._distributed_c10d import (
+    PrefixStore,
+    _allow_inflight_collective_as_graph_input,
+    _register_work,
+    _resolve_process_group,
+)
 from torch.distributed import ReduceOp, distributed_c10d
 
 from userbuffers._c10d import NAME
 from userbuffers._c10d.member import Member
 from userbuffers._c10d.methods import Methods, Result
+from userbuffers._c10d.work import RegisteredWork
 from userbuffers._import_hook import when_imported
 
 _UNSET = datetime.timedelta(milliseconds=-1)
@@ -118,6 +124,11 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
         self._description = ""
         _adapt_pytorch()
 
+    def _noted(self, work: dist.Work, outputs: Sequence[Tensor]) -> dist.Work:
+        if _allow_inflight_collective_as_graph_input():
+            work = RegisteredWork(work, outputs)
+        return super()._noted(work, outputs)
+
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
@@ -201,6 +212,18 @@ def _adapt_pytorch() -> torch.library.Library:
             group.member.gpu_messages.expect_batch(sum(one.tensor.is_cuda for one in messages))
 
     distributed_c10d._check_p2p_op_list = announce_batch  # type: ignore[assignment]
+
+    # This knows only PyTorch's own backends, and for others just warns.
+    set_timeout = distributed_c10d._set_pg_timeout
+
+    def set_any_timeout(timeout: datetime.timedelta, group: Any = None) -> None:
+        chosen = group or distributed_c10d._get_default_group()
+        if isinstance(chosen, ProcessGroup):
+            chosen.set_timeout(timeout)
+        else:
+            set_timeout(timeout, group)
+
+    distributed_c10d._set_pg_timeout = set_any_timeout
 
     # The flight recorder of 2.15 cannot attach itself to a group that has no Backend.
     getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)

@@ -1,12 +1,15 @@
-"""What asynchronous calls on the CPU return."""
+"""What asynchronous calls return: the work of the CPU, and those that wrap other works."""
 
 import datetime
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import _register_work
 from torch.futures import Future, collect_all
 
 from userbuffers._c10d.errors import BackendError
@@ -89,6 +92,14 @@ class JointWork(dist.Work):
     def wait(self, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
         return all(part.wait(timeout) for part in self._parts)
 
+    def synchronize(self) -> None:
+        for part in self._parts:
+            part.synchronize()
+
+    def block_current_stream(self) -> None:
+        for part in self._parts:
+            part.block_current_stream()
+
     def is_completed(self) -> bool:
         return all(part.is_completed() for part in self._parts)
 
@@ -98,3 +109,42 @@ class JointWork(dist.Work):
     def get_future(self) -> Future[Any]:
         futures = [part.get_future() for part in self._parts]
         return collect_all(futures).then(lambda _: self.wait() and self.result())
+
+
+class RegisteredWork(JointWork):
+    """A work that `wait_tensor` can find through its outputs' storages, until it is waited for."""
+
+    _open_by_storage: ClassVar[Counter[int]] = Counter()
+    _lock = threading.Lock()
+
+    def __init__(self, work: dist.Work, outputs: Sequence[Tensor]) -> None:
+        super().__init__([work])
+        self._work = work
+        self._outputs = {x.untyped_storage()._cdata: x for x in outputs if not x.is_sparse}
+        with self._lock:
+            self._open_by_storage.update(self._outputs.keys())
+        for output in self._outputs.values():
+            _register_work(output, self)
+
+    def wait(self, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
+        self._work.wait(timeout)
+        with self._lock:
+            outputs, self._outputs = self._outputs, {}
+            RegisteredWork._open_by_storage -= Counter(outputs.keys())
+            idle = [x for storage, x in outputs.items() if storage not in self._open_by_storage]
+        # Only this takes works out of PyTorch's registry, and it waits for all of a storage's.
+        for output in idle:
+            torch.ops._c10d_functional.wait_tensor(output)
+        return True
+
+    def is_success(self) -> bool:
+        return self._work.is_success()
+
+    def exception(self) -> Any:
+        return self._work.exception()
+
+    def get_future(self) -> Future[Any]:
+        return self._work.get_future()
+
+    def _source_rank(self) -> int:
+        return self._work._source_rank()

@@ -1,3 +1,6 @@
+import datetime
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,6 +65,16 @@ def test_destroying_a_group_lets_its_calls_end_and_refuses_later_ones(size):
         group.allreduce([x])
 
 
+def test_a_groups_time_out_can_be_raised_as_trainers_do_it(device, rank, size):
+    group = dist.new_group()
+    sum_of_ranks(group, device)
+    group.set_timeout(datetime.timedelta(seconds=0.1))
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=60), group)
+    time.sleep(0.5 if rank == 1 else 0)
+    assert sum_of_ranks(group, device) == sum(range(size))
+    dist.destroy_process_group(group)
+
+
 def test_a_manager_of_ones_own_starts_from_such_a_group(device, size):
     manager = userbuffers.initialize(name="own", device=device, heap_size="2M", log="off")
     assert ops.all_reduce(torch.ones(1, device=device), group_name="own").item() == size
@@ -107,3 +120,32 @@ def test_the_gather_into_a_given_tensor_that_inductor_emits(device, gloo, rank, 
         x, whole = torch.tensor([rank], device=place), torch.full((size,), -1, device=place)
         operators.all_gather_into_tensor_out(x, size, group.group_name, out=whole)
         assert operators.wait_tensor(whole).tolist() == list(range(size))
+
+
+def test_wait_tensor_waits_for_an_eager_call_that_is_allowed_into_a_graph(device, rank, size):
+    x, y = torch.ones(2, device=device), torch.ones(2, device=device)
+    time.sleep(0.3 if rank == 1 else 0)
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(x, async_op=True)
+        assert functional.wait_tensor(x).tolist() == [size] * 2
+        dist.all_reduce(y, async_op=True).wait()
+        assert functional.all_reduce(y, "sum", dist.group.WORLD).tolist() == [size**2] * 2
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+
+
+def test_a_call_that_is_allowed_into_a_graph_waits_for_no_other_call_on_its_storage(rank):
+    both = torch.full((2, 4), float(rank))
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        if rank == 0:
+            answer = dist.irecv(both[1], 1)
+            dist.send(both[0], 1)
+        if rank == 1:
+            dist.recv(both[0], 0)
+        dist.barrier()
+        if rank == 0:
+            answer.wait()
+        if rank == 1:
+            dist.send(both[1], 0)
+        dist.all_reduce(both.to_sparse(), async_op=True).wait()
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+    assert rank > 1 or both[:, 0].tolist() == [0, 1]

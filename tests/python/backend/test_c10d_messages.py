@@ -31,7 +31,7 @@ class SerialQueue:
 
     def launch(self, job, work, tensors):
         job()
-        work.queue, work.event = self, None
+        work.queue, work.event, work.loan = self, None, None
 
     def stop(self, seconds):
         return True

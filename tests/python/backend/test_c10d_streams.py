@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +59,62 @@ def test_calls_that_nobody_waits_for_hold_no_memory_for_long(gpu):
         return torch.cuda.memory_reserved()
 
     assert reserved_after(1000) + (32 << 20) >= reserved_after(9000)
+
+
+def test_a_graph_uses_the_memory_of_a_call_again_once_that_has_been_waited_for(gpu, size):
+    x, graph = torch.ones(1 << 20, device=gpu), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        before, y = torch.cuda.memory_reserved(), x
+        for _ in range(64):
+            y = y / size
+            dist.all_reduce(y, async_op=True).wait()
+        assert torch.cuda.memory_reserved() - before <= 8 * x.nbytes
+    graph.replay()
+    torch.testing.assert_close(y, x)
+
+
+@pytest.mark.parametrize("method", ["synchronize", "block_current_stream"])
+def test_a_work_that_wraps_another_holds_up_the_current_stream_too(gpu, rank, size, method):
+    x = torch.ones(4, device=gpu)
+    with torch.cuda.stream(torch.cuda.Stream()), allow_inflight_collective_as_graph_input_ctx():
+        torch.cuda.synchronize()
+        if rank == 1:
+            hold_up_stream()
+        work = dist.all_reduce(x, async_op=True)
+        getattr(work, method)()
+        assert x.tolist() == [size] * 4
+        work.wait()
+
+
+def test_a_future_does_not_wait_for_a_later_call(gpu, rank, size):
+    x, y = torch.ones(4, device=gpu), torch.ones(4, device=gpu)
+    group = dist.new_group(backend="gloo")
+    first = dist.all_reduce(x, async_op=True)
+    if rank == 1:
+        dist.barrier(group)
+    second = dist.all_reduce(y, async_op=True)
+    for _ in range(40):  # PyTorch's pools have 32 streams.
+        assert first.get_future().wait()[0].tolist() == [size] * 4
+    if rank != 1:
+        dist.barrier(group)
+    assert second.get_future().wait()[0].tolist() == [size] * 4
+    dist.destroy_process_group(group)
+
+
+def test_replays_and_calls_on_other_streams_run_in_the_order_of_their_launches(gpu, rank, size):
+    x, graph = torch.ones(4096, device=gpu), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        if rank == 1:
+            hold_up_stream()
+        dist.all_reduce(x)
+    before, after = x[:1], x[:2]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        dist.all_reduce(before, async_op=True)
+    graph.replay()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        dist.all_reduce(after)
+    torch.cuda.synchronize()
+    assert x[:3].tolist() == [size**3, size**2, size]
 
 
 def test_both_forms_of_a_call_and_a_batch_replay_in_a_graph(gpu, rank, size):

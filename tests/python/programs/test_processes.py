@@ -319,6 +319,22 @@ def test_the_backend_names_a_rank_that_was_killed(launch, device):
         assert re.search("BackendError: rank 1 has died", output), output
 
 
+def test_a_barrier_raises_the_failure_of_a_message(launch, device):
+    ranks = launch(
+        """
+        x = torch.ones(8 + rank, device=device)
+        try:
+            dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
+            dist.barrier()
+        except dist.DistBackendError as error:
+            print("raised", error.code.name)
+        """,
+        device,
+        "userbuffers",
+    )
+    assert "raised MISMATCH" in finish(ranks[1])[1]
+
+
 @pytest.mark.parametrize("call", ["dist.all_reduce(x)", "dist.recv(x, 1)"])
 def test_ctrl_c_ends_a_call_of_the_backend(launch, call):
     waiter, _ = launch(
