@@ -23,6 +23,13 @@ def all_reduce(group: dist.ProcessGroup, message: torch.Tensor) -> torch.Tensor:
     return message
 
 
+def start_and_wait(group: dist.ProcessGroup, message: torch.Tensor) -> torch.Tensor:
+    work = dist.all_reduce(message, group=group, async_op=True)
+    assert work is not None
+    work.wait()
+    return message
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
@@ -58,9 +65,13 @@ def main() -> None:
         ratios.append(theirs / ours)
         say(f"{size:10} {ours:12.1f} {theirs:12.1f} {ratios[-1]:8.2f}")
     say(f"# Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
-    for name, call in checked_calls(16 << 10).items() if device.type == "cuda" else []:
-        spent = timing.host_time(call, arguments.rounds, device)
-        say(f"# A call of 16 KiB takes its thread {spent:.1f} microseconds on {name}")
+    if device.type == "cuda":
+        say("# Microseconds of the calling thread for 16 KiB")
+        message = torch.zeros(4096, device=device)
+        for form, call in {"blocking": all_reduce, "async_op": start_and_wait}.items():
+            works = [functools.partial(call, group, message) for group in groups.values()]
+            ours, theirs = (timing.host_time(work, arguments.rounds, device) for work in works)
+            say(f"{form:>10} {ours:12.1f} {theirs:12.1f} {theirs / ours:8.2f}")
     dist.destroy_process_group()
 
 
