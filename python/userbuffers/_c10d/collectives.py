@@ -20,9 +20,11 @@ from userbuffers._c10d.tensors import (
     flat,
     is_misplaced,
     joined,
+    may_share_memory,
     overlap,
     room_for,
     sizes_of,
+    store,
     store_parts,
     write_back,
 )
@@ -57,6 +59,22 @@ def all_reduce(group: Group, tensor: Tensor, op: Any) -> Job:
         data = flat(own)
         reduction.all_reduce(group, data)
         write_back(own, data)
+
+    return job
+
+
+def all_reduce_coalesced(group: Group, tensors: Tensors, op: Any) -> Job:
+    """An element that several of the tensors hold is reduced once, as under gloo."""
+    aliases = [alias(f"the tensors[{i}]", one, group.device) for i, one in enumerate(tensors)]
+    if not may_share_memory(aliases):
+        return one_after_another([all_reduce(group, one, op) for one in tensors])
+    reductions = [reduction_of(op, one) for one in tensors]
+
+    def job() -> None:
+        copies = [joined([own]) for own in aliases]
+        for reduction, own, data in zip(reductions, aliases, copies, strict=True):
+            reduction.all_reduce(group, data)
+            store(own, data)
 
     return job
 

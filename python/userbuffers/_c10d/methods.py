@@ -85,8 +85,7 @@ class Methods:
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Result:
         def plan(group: Group) -> Job:
-            jobs = [collectives.all_reduce(group, one, opts.reduceOp) for one in tensors]
-            return one_after_another(jobs)
+            return collectives.all_reduce_coalesced(group, tensors, opts.reduceOp)
 
         return self._call("all_reduce", opts, tensors, (), plan)
 

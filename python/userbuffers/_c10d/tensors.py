@@ -86,6 +86,17 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return -first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes
 
 
+def may_share_memory(tensors: Sequence[Tensor]) -> bool:
+    """Whether any two of them span a common address, with any strides."""
+    end = 0
+    for x in sorted((x for x in tensors if x.numel()), key=Tensor.data_ptr):
+        if x.data_ptr() < end:
+            return True
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        end = x.data_ptr() + (last + 1) * x.itemsize
+    return False
+
+
 def is_misplaced(part: Tensor, whole: Tensor, rank: int) -> bool:
     """The operators work in place only where a part lies at its rank's position in the whole."""
     return overlap(part, whole) and part.data_ptr() != whole.data_ptr() + rank * part.nbytes

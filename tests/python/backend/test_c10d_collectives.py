@@ -149,6 +149,14 @@ def test_the_coalesced_forms(call, of, rank, size):
     same(tensors, [sum(parts) for parts in zip(*outputs, strict=True)])
 
 
+def test_coalesced_tensors_that_share_memory_are_reduced_once(call, of, rank, size):
+    x, total = of(rank, 6), sum(of(one, 6) for one in range(size))
+    call(dist.all_reduce_coalesced, [x, x])
+    same(x, total)
+    call(dist.all_reduce_coalesced, [x[5:], x] if rank == 0 else [x[5:].clone(), x])
+    same(x, total * size)
+
+
 @pytest.mark.parametrize("names_device", [False, True])
 def test_the_coalescing_manager(of, device, rank, size, names_device):
     parts, wholes = [of(rank, 3), of(rank, 5)], [of(99, 3 * size), of(99, 5 * size)]
