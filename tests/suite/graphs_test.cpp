@@ -100,6 +100,16 @@ TEST_P(GpuPeers, TwoGraphsThatAreReplayedAtOnceAreAnErrorOnEveryRank) {
   });
 }
 
+/// The last rank is late for each call.
+gpu::Graph capture_late_calls(const Rank& rank, Communicator& comm, std::span<Trial> trials) {
+  return gpu::capture(rank.stream(), [&] {
+    for (Trial& trial : trials) {
+      if (rank.is_last()) rank.delay(5ms);
+      trial.enqueue(comm);
+    }
+  });
+}
+
 TEST_P(GpuPeers, OrderedReplaysAndEagerCallsRunInTheOrderOfTheirLaunches) {
   run([](const Rank& rank) {
     auto manager = rank.manager(16 << 20);
@@ -108,23 +118,16 @@ TEST_P(GpuPeers, OrderedReplaysAndEagerCallsRunInTheOrderOfTheirLaunches) {
     std::vector<Trial> trials;  // Their sizes differ, so calls out of order are a mismatch.
     for (const std::size_t count : {few, 2 * few, many, 3 * few, many / 2})
       trials.emplace_back(rank, manager, Message{count});
-    const auto capture = [&](int stream, const std::vector<int>& calls) {
-      return gpu::capture(rank.stream(stream), [&] {
-        for (const int i : calls) {
-          if (rank.is_last()) rank.delay(5ms, stream);
-          trials[i].enqueue(comm, stream);
-        }
-      });
-    };
-    gpu::Graph pair, single;
+    gpu::Graph pair;
+    gpu::Graph single;
     for (std::size_t round = 0; round < 3; ++round) {
       for (Trial& trial : trials) trial.load(round);
       rank.barrier();
       if (rank.is_last()) rank.delay(100ms, 1);
       trials[0].enqueue(comm, 1);
       if (round == 0) {  // The eager call before these is still to run.
-        pair = capture(0, {1, 2});
-        single = capture(0, {3});
+        pair = capture_late_calls(rank, comm, std::span(trials).subspan(1, 2));
+        single = capture_late_calls(rank, comm, std::span(trials).subspan(3, 1));
       }
       pair(rank.stream(0));
       single(rank.stream(1));

@@ -54,7 +54,7 @@ class CudaTurn final : public ReplayOrder::Turn {
 
   void extend(Stream stream) override {
     const Scope scope(context_);
-    const auto [graph, nodes, count] = frontier_of(stream);
+    auto [graph, nodes, count] = frontier_of(stream);
     // A change to the graph may invalidate `nodes`.
     const std::vector<cudaGraphNode_t> last(nodes, nodes + count);
     if (end_ == nullptr)
