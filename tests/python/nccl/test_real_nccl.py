@@ -110,6 +110,8 @@ def nccl():
             pytest.skip("NCCL wants a GPU for each rank; put 2.30 or later into LD_PRELOAD")
         os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS="8")
     os.environ.update(USERBUFFERS_TIMEOUT="30", USERBUFFERS_RUN_MAX_SIZE="1M")
+    # NCCL's own destroy would try for a minute to connect to a peer that has exited.
+    os.environ.update(NCCL_SOCKET_RETRY_CNT="2")
     dist.init_process_group("gloo")
     torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     yield Nccl(library, torch.device("cuda", torch.cuda.current_device()))
