@@ -10,20 +10,25 @@ from userbuffers import _native
 from userbuffers._waiting import wait_until
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_CUDA = torch._C.DispatchKeySet(DispatchKey.CUDA)
 
+_redispatch = torch.ops.aten.record_stream.default.redispatch
 _library = torch.library.Library("aten", "IMPL")
+
+
+def record_cuda_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
+    """`tensor.record_stream(stream)`, without the dispatcher's slow call back into Python."""
+    _redispatch(_CUDA, tensor, stream)
+    handle = stream.native_handle  # type: ignore[attr-defined]
+    _native.mark_used(tensor.untyped_storage().data_ptr(), handle)
 
 
 def _record_stream(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
     keys = keys.remove(DispatchKey.BackendSelect)
-    torch.ops.aten.record_stream.default.redispatch(keys, tensor, stream)
     if keys.highestPriorityTypeId() == DispatchKey.CUDA:
-        on_gpu = torch.cuda.Stream(
-            stream_id=stream.stream_id,
-            device_index=stream.device_index,
-            device_type=stream.device_type,
-        )
-        _native.mark_used(tensor.untyped_storage().data_ptr(), on_gpu.cuda_stream)
+        record_cuda_stream(tensor, stream)
+    else:
+        _redispatch(keys, tensor, stream)
 
 
 @functools.cache

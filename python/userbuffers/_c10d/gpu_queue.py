@@ -23,6 +23,7 @@ from userbuffers._c10d.errors import (
 from userbuffers._c10d.work import NO_TIMEOUT, not_ended_within
 from userbuffers._error import ErrorCode
 from userbuffers._group import Group
+from userbuffers._streams import record_cuda_stream
 from userbuffers._waiting import wait_until
 
 
@@ -45,7 +46,7 @@ class _Loan:
     def end_after(self, stream: torch.Stream) -> None:
         """`stream` has waited for the call."""
         while self._tensors:
-            self._tensors.pop().record_stream(stream)
+            record_cuda_stream(self._tensors.pop(), stream)
 
     def __del__(self) -> None:
         self.end_after(self._stream)
