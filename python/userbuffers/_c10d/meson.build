@@ -14,6 +14,7 @@ c10d_sources = [
   'methods.py',
   'process_group.py',
   'reductions.py',
+  'short_forms.py',
   'tensors.py',
   'transfers.py',
   'work.py',

@@ -214,13 +214,14 @@ class Methods:
         """Every barrier names a rank that is late."""
         self.member.host.run(self.member.barrier(opts.timeout))
 
-    def send(self, tensors: Tensors, peer: int, tag: int) -> Result:
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Result:  # noqa: N803 (c10d's name)
         with _profiled("send", tensors):
-            return self._noted(self.member.send(_only("tensors", tensors), peer, tag), tensors)
+            return self._noted(self.member.send(_only("tensors", tensors), dstRank, tag), tensors)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> Result:
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Result:  # noqa: N803
         with _profiled("recv", tensors):
-            return self._noted(self.member.receive(_only("tensors", tensors), peer, tag), tensors)
+            work = self.member.receive(_only("tensors", tensors), srcRank, tag)
+            return self._noted(work, tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Result:
         with _profiled("recvAnySource", tensors):
@@ -256,6 +257,8 @@ class Methods:
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self.member.set_timeout(timeout)
+
+    _set_default_timeout = set_timeout
 
     def abort(self) -> None:
         self.member.abort()

@@ -4,11 +4,10 @@ Up to 2.13 a Backend cannot be written in Python, and up to 2.15 its works never
 This class supplies what a ProcessGroup would ask its backend for, and the calls' short forms.
 """
 
-import dataclasses
 import datetime
 import functools
 from collections.abc import Sequence
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,100 +19,48 @@ from torch._C._distributed_c10d import (
     _register_work,
     _resolve_process_group,
 )
-from torch.distributed import ReduceOp, distributed_c10d
+from torch.distributed import distributed_c10d
 
 from userbuffers._c10d import NAME
 from userbuffers._c10d.member import Member
 from userbuffers._c10d.methods import Methods, Result
+from userbuffers._c10d.short_forms import as_given, listed, nested, options_of, with_short_forms
 from userbuffers._c10d.work import RegisteredWork
 from userbuffers._import_hook import when_imported
 
-_UNSET = datetime.timedelta(milliseconds=-1)
-
-
-@dataclasses.dataclass
-class _Options:
-    """It stands in for any of c10d's options, whose names it has."""
-
-    reduceOp: Any  # noqa: N815
-    rootRank: int  # noqa: N815
-    timeout: datetime.timedelta
-    asyncOp: bool = True  # noqa: N815
-
-
-def _options(
-    *given: Any, opts: Any = None, op: Any = ReduceOp.SUM, root: int = 0, timeout: Any = None
-) -> Any:
-    """A call takes its options as one object, or a root, an op and a time-out one by one."""
-    for value in given:
-        if isinstance(value, int):
-            root = value
-        elif isinstance(value, datetime.timedelta):
-            timeout = value
-        elif hasattr(value, "asyncOp"):
-            return value
-        elif value is not None:
-            op = value
-    return opts or _Options(ReduceOp(op), root, _UNSET if timeout is None else timeout)
-
-
-def _listed(tensors: Any) -> Any:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
-def _nested(tensors: Any) -> Any:
-    return [tensors] if tensors and isinstance(tensors[0], Tensor) else tensors
-
-
-def _as_given(argument: Any) -> Any:
-    return argument
-
-
-def _with_short_forms(method: Any, *forms: Any) -> Any:
-    """`forms` normalise the arguments that come before the options."""
-
-    def call(self: Methods, *arguments: Any, **keywords: Any) -> Any:
-        own = [form(argument) for form, argument in zip(forms, arguments, strict=False)]
-        return method(self, *own, _options(*arguments[len(forms) :], **keywords))
-
-    return call
-
 
 class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
-    allreduce = _with_short_forms(Methods.allreduce, _listed)
-    allreduce_coalesced = _with_short_forms(Methods.allreduce_coalesced, _as_given)
-    reduce = _with_short_forms(Methods.reduce, _listed)
-    broadcast = _with_short_forms(Methods.broadcast, _listed)
-    allgather = _with_short_forms(Methods.allgather, _nested, _listed)
-    allgather_coalesced = _with_short_forms(Methods.allgather_coalesced, _as_given, _as_given)
-    gather = _with_short_forms(Methods.gather, _nested, _listed)
-    scatter = _with_short_forms(Methods.scatter, _listed, _nested)
-    reduce_scatter = _with_short_forms(Methods.reduce_scatter, _listed, _nested)
-    alltoall = _with_short_forms(Methods.alltoall, _as_given, _as_given)
-    barrier = _with_short_forms(Methods.barrier)
+    allreduce = with_short_forms(Methods.allreduce, listed)
+    allreduce_coalesced = with_short_forms(Methods.allreduce_coalesced, as_given)
+    reduce = with_short_forms(Methods.reduce, listed)
+    broadcast = with_short_forms(Methods.broadcast, listed)
+    allgather = with_short_forms(Methods.allgather, nested, listed)
+    allgather_coalesced = with_short_forms(Methods.allgather_coalesced, as_given, as_given)
+    gather = with_short_forms(Methods.gather, nested, listed)
+    scatter = with_short_forms(Methods.scatter, listed, nested)
+    reduce_scatter = with_short_forms(Methods.reduce_scatter, listed, nested)
+    alltoall = with_short_forms(Methods.alltoall, as_given, as_given)
+    barrier = with_short_forms(Methods.barrier)
 
     # PyTorch 2.13 renamed these.
-    all_gather_single = _allgather_base = _with_short_forms(
-        Methods.all_gather_single, _as_given, _as_given
+    all_gather_single = _allgather_base = with_short_forms(
+        Methods.all_gather_single, as_given, as_given
     )
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = _with_short_forms(
-        Methods.all_gather_single_coalesced, _as_given, _as_given
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = with_short_forms(
+        Methods.all_gather_single_coalesced, as_given, as_given
     )
-    reduce_scatter_single = _reduce_scatter_base = _with_short_forms(
-        Methods.reduce_scatter_single, _as_given, _as_given
+    reduce_scatter_single = _reduce_scatter_base = with_short_forms(
+        Methods.reduce_scatter_single, as_given, as_given
     )
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _with_short_forms(
-        Methods.reduce_scatter_single_coalesced, _as_given, _as_given
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = with_short_forms(
+        Methods.reduce_scatter_single_coalesced, as_given, as_given
     )
-    all_to_all_single = alltoall_base = _with_short_forms(
-        Methods.all_to_all_single, _as_given, _as_given, _as_given, _as_given
-    )
-
-    gather_single = gather_into_tensor = _with_short_forms(
-        Methods.gather_single, _as_given, _as_given
+    all_to_all_single = alltoall_base = with_short_forms(
+        Methods.all_to_all_single, as_given, as_given, as_given, as_given
     )
 
-    options = None
+    gather_single = gather_into_tensor = with_short_forms(Methods.gather_single, as_given, as_given)
+
     supports_coalescing = False
 
     def __init__(self, member: Member, store: Any, name: str) -> None:
@@ -128,6 +75,11 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
         if _allow_inflight_collective_as_graph_input():
             work = RegisteredWork(work, outputs)
         return super()._noted(work, outputs)
+
+    @property
+    def options(self) -> Any:
+        """`split_group` copies them, which PyTorch's own class does not allow."""
+        return SimpleNamespace(backend=NAME, _timeout=self.member.timeout)
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -151,8 +103,8 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:  # noqa: N802
         self._description = description
 
-    def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
-        super().monitored_barrier(_options(opts), wait_all_ranks)
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        super().monitored_barrier(options_of(timeout), wait_all_ranks)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self.start_coalescing()

@@ -207,6 +207,25 @@ def test_the_short_forms_of_a_groups_own_methods(of, rank, size):
     assert group.barrier().wait()
 
 
+def test_a_groups_own_methods_take_their_arguments_by_name(of, rank, size):
+    group, x, parts = dist.group.WORLD, of(rank, 4), [of(99, 4) for _ in range(size)]
+    group.allgather(input_tensor=x, output_tensors=parts).wait()
+    same(parts, [of(one, 4) for one in range(size)])
+    group.broadcast(root=1, tensor=x).wait()
+    group.allreduce(tensors=[x]).wait()
+    same(x, of(1, 4) * size)
+    sent, received = of(rank, size * (size + 1) // 2), of(99, size * (rank + 1))
+    group.alltoall_base(
+        input_split_sizes=list(range(1, size + 1)),
+        output_split_sizes=[rank + 1] * size,
+        input=sent,
+        output=received,
+    ).wait()
+    same(received[: rank + 1], of(0, len(sent)).split(list(range(1, size + 1)))[rank])
+    with pytest.raises(TypeError):
+        group.allreduce(data=x)
+
+
 def test_calls_keep_their_order_whichever_are_waited_for(device, rank, size):
     x = torch.full((50_000,), float(rank), device=device)
     works = [dist.all_reduce(x, ReduceOp.MAX, async_op=True)]

@@ -70,6 +70,7 @@ def test_a_groups_time_out_can_be_raised_as_trainers_do_it(device, rank, size):
     sum_of_ranks(group, device)
     group.set_timeout(datetime.timedelta(seconds=0.1))
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=60), group)
+    assert group._get_backend(device).options._timeout.seconds == 60
     time.sleep(0.5 if rank == 1 else 0)
     assert sum_of_ranks(group, device) == sum(range(size))
     dist.destroy_process_group(group)
