@@ -1,5 +1,6 @@
 // The one compiled copy of fmt. Linking libfmt would tie the binaries to a distribution's version,
-// and its header-only mode in every file would triple the time of a build.
+// and its header-only mode in every file would triple the time of a build. It serves
+// `fmt::format` alone: an optimised build keeps nothing else, such as `fmt::format_to`.
 
 #define FMT_HEADER_ONLY
 #include <fmt/format.h>

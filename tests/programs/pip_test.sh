@@ -15,8 +15,8 @@ python=$stage/clean/bin/python
 "${CXX:-c++}" -std=c++20 -shared -fPIC -Wl,-soname,libnccl.so.2 -I"$root/src" \
   -I"$root/tests/stand_in" "$root"/tests/stand_in/mock/*.cpp -o "$mock_nccl"
 
-# Short builds: unoptimised, and with kernels only where they can run.
-settings=(--config-settings=setup-args=-Doptimization=0)
+# It builds kernels only where they can run. It optimises as users do, since that decides what links.
+settings=()
 nvidia-smi --list-gpus &>/dev/null || settings+=(--config-settings=setup-args=-Dcuda=disabled)
 
 # Two ranks add up their numbers, with the package under the folder $2.
@@ -58,6 +58,7 @@ test_one_wheel_serves_the_newest_pytorch_and_the_oldest() {
   reduces_with "$python" "$stage/clean"
   carries_a_sum "$stage/clean/bin/ub-run" "$mock_nccl"
   printed "$stage/clean/.*/libuserbuffers_stand_in.so"
+  exits_with 1 env --ignore-environment "$stage/clean/bin/ub-run" /usr/bin/printenv LC_CTYPE
   exits_with 0 "$python" -c 'import torch.distributed as dist
 dist.init_process_group("userbuffers", store=dist.HashStore(), rank=0, world_size=1)'
   exits_with 0 "$python" -m pip install pytest numpy

@@ -25,7 +25,7 @@ FileDescriptor open_socket() {
 /// An endpoint's address is abstract, so it leaves no file, and ends with its process.
 struct Address : sockaddr_un {
   Address(std::uint64_t name, int endpoint) : sockaddr_un{AF_UNIX, {}} {
-    fmt::format_to(&sun_path[1], "ub-run-{:016x}-{:02}", name, endpoint);
+    fmt::format("ub-run-{:016x}-{:02}", name, endpoint).copy(&sun_path[1], sizeof sun_path - 1);
   }
   [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(this); }
 };
