@@ -270,7 +270,13 @@ class Exchange {
   /// A wait for ranks of this node. `missing` gives a bit for each that it still waits for.
   template <class Missing>
   UB_DEVICE bool await(Awaited awaited, Missing missing) {
-    return await_ranks(awaited, missing, [](unsigned mask) { return NearRanks{{mask}}; });
+    if constexpr (is_cuda) {
+      return await_ranks(awaited, missing, [](unsigned mask) { return NearRanks{{mask}}; });
+    } else {
+      // A CPU thread waits for its peers in turn, so a late one would hide a dead one.
+      return await_ranks(awaited, missing,
+                         [&](unsigned mask) { return NearRanks{{mask | gone_without_header()}}; });
+    }
   }
   /// A wait for a rank of another node, until `has_come()`.
   template <class HasCome>
@@ -345,6 +351,18 @@ class Exchange {
              relax();
              serve();
            });
+  }
+
+  /// A bit for each peer that has died or left before this call, which therefore cannot end. What
+  /// a rank wrote is visible once it is known to be gone.
+  [[nodiscard]] UB_DEVICE unsigned gone_without_header() const {
+    const Word gone = load_acquire(&own().gone[0]);
+    unsigned found = 0;
+    for (int peer = 0; peer < team().size; ++peer) {
+      if ((gone >> peer & 1) == 0) continue;
+      if (!has_stamp(load_packet(board().headers[parity()][peer]), stamp_)) found |= 1U << peer;
+    }
+    return found;
   }
 
   /// It says only that this block is resident, so it is relaxed and need not wait for the kernel

@@ -231,6 +231,25 @@ TEST_P(Peers, ARankThatDestroysOnlyItsCommunicatorIsNamedAfterItsLastCall) {
   });
 }
 
+TEST_P(Trio, ALateRankDoesNotHideOneThatHasLeft) {
+  for (const std::size_t count : {few, many}) {
+    run([=](const Rank& rank) {
+      std::optional manager(rank.manager());
+      std::optional<Communicator> comm(*manager);
+      rank.barrier();
+      if (rank.is_last()) {
+        comm.reset();
+        manager.reset();
+      }
+      if (rank.index() == 0) {
+        const Trial trial(rank, *manager, {count});
+        EXPECT_TRUE(fails(calling(rank, *comm, trial), ErrorCode::peer_lost, {"rank 2"}));
+      }
+      rank.barrier();
+    });
+  }
+}
+
 TEST_P(Pair, ACallbackMayBlockAndHasTheSignalsOfTheProgram) {
   run([](const Rank& rank) {
     auto manager = rank.manager();
