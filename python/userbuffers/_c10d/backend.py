@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch._C._distributed_c10d import Backend as C10dBackend
-from torch._C._distributed_c10d import ErrorType
+from torch._C._distributed_c10d import ErrorType, _allow_inflight_collective_as_graph_input
 
 from userbuffers._c10d import NAME
 from userbuffers._c10d.callbacks import follow_futures_through_cpp
 from userbuffers._c10d.member import Member
-from userbuffers._c10d.methods import Methods
+from userbuffers._c10d.methods import Methods, Result
+from userbuffers._c10d.work import JointWork
 
 
 class Backend(Methods, C10dBackend):  # type: ignore[misc]
@@ -18,6 +19,10 @@ class Backend(Methods, C10dBackend):  # type: ignore[misc]
         C10dBackend.__init__(self, member.rank, member.size)
         self.member = member
         follow_futures_through_cpp()
+
+    def _work_of_blocking_call(self) -> Result:
+        """In that mode PyTorch would register even None, and `wait_tensor` then crash on it."""
+        return JointWork([]) if _allow_inflight_collective_as_graph_input() else None
 
     @property
     def options(self) -> Any:

@@ -67,6 +67,9 @@ class Methods:
             if opts.asyncOp:
                 return self._noted(queue.start(job, outputs, inputs), outputs)
             queue.run(job)
+        return self._work_of_blocking_call()
+
+    def _work_of_blocking_call(self) -> Result:
         return None
 
     def _noted(self, work: dist.Work, outputs: Tensors) -> dist.Work:
@@ -208,7 +211,7 @@ class Methods:
             if opts.asyncOp:
                 return self._noted(self.member.host.start(job, []), [])
             self.member.host.run(job)
-        return None
+        return self._work_of_blocking_call()
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every barrier names a rank that is late."""

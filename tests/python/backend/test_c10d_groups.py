@@ -129,6 +129,8 @@ def test_wait_tensor_waits_for_an_eager_call_that_is_allowed_into_a_graph(device
     with functional.allow_inflight_collective_as_graph_input_ctx():
         dist.all_reduce(x, async_op=True)
         assert functional.wait_tensor(x).tolist() == [size] * 2
+        dist.all_reduce(x)
+        assert functional.wait_tensor(x).tolist() == [size**2] * 2
         dist.all_reduce(y, async_op=True).wait()
         assert functional.all_reduce(y, "sum", dist.group.WORLD).tolist() == [size**2] * 2
         assert torch._C._distributed_c10d._get_work_registry_size() == 0
