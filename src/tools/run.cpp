@@ -24,7 +24,7 @@ constexpr std::string_view help = R"(Usage: ub-run [--report] [--] PROGRAM [ARGU
 Runs a program that uses NCCL, and its child processes, on the kernels of userbuffers.
 The calls that those do not take go to the program's own NCCL.
 
-  --report   At exit, each process prints how many calls were carried and forwarded, and why
+  --report   At exit, each process that made calls prints which were carried and forwarded
   --version  Print the version
   --help     Print this
 
