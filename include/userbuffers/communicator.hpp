@@ -281,9 +281,10 @@ class USERBUFFERS_API Communicator {
   /// any thread.
   void set_timeout(std::chrono::milliseconds timeout);
 
-  /// Graphs that are captured from now on need no order from the program: their replays and the
-  /// eager calls run in the order of their launches, as under NCCL. It adds event nodes to each
-  /// graph, which CUDA refuses in a conditional node's body and in a launch from the device. Local.
+  /// Eager calls, and the replays of graphs that are captured from now on, run in the order of
+  /// their launches whatever their streams, as under NCCL. That order must be alike on all ranks.
+  /// It adds event nodes to each graph, which CUDA refuses in a conditional node's body and in a
+  /// launch from the device. Local.
   void order_replays();
 
   /// Throws if the communicator has failed, also in a replay. Local: it reads a few words of host

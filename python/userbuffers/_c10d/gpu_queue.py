@@ -46,7 +46,11 @@ class _Loan:
     def end_after(self, stream: torch.Stream) -> None:
         """`stream` has waited for the call."""
         while self._tensors:
-            record_cuda_stream(self._tensors.pop(), stream)
+            tensor = self._tensors.pop()
+            if type(tensor) is Tensor:
+                record_cuda_stream(tensor, stream)
+            else:  # A subclass may keep its data in another tensor.
+                tensor.record_stream(stream)
 
     def __del__(self) -> None:
         self.end_after(self._stream)

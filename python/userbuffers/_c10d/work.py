@@ -137,6 +137,12 @@ class RegisteredWork(JointWork):
             torch.ops._c10d_functional.wait_tensor(output)
         return True
 
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
     def is_success(self) -> bool:
         return self._work.is_success()
 

@@ -123,6 +123,12 @@ def test_the_gather_into_a_given_tensor_that_inductor_emits(device, gloo, rank, 
         assert operators.wait_tensor(whole).tolist() == list(range(size))
 
 
+def test_the_result_of_a_functional_collective_can_go_into_another_call(call, device, size):
+    x = functional.all_reduce(torch.ones(4, device=device), "sum", dist.group.WORLD)
+    call(dist.all_reduce, x)
+    assert x.tolist() == [size**2] * 4
+
+
 def test_wait_tensor_waits_for_an_eager_call_that_is_allowed_into_a_graph(device, rank, size):
     x, y = torch.ones(2, device=device), torch.ones(2, device=device)
     time.sleep(0.3 if rank == 1 else 0)

@@ -83,7 +83,7 @@ def test_a_work_that_wraps_another_holds_up_the_current_stream_too(gpu, rank, si
         work = dist.all_reduce(x, async_op=True)
         getattr(work, method)()
         assert x.tolist() == [size] * 4
-        work.wait()
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
 
 
 def test_a_future_does_not_wait_for_a_later_call(gpu, rank, size):
