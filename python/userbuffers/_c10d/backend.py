@@ -21,7 +21,8 @@ class Backend(Methods, C10dBackend):  # type: ignore[misc]
         follow_futures_through_cpp()
 
     def _work_of_blocking_call(self) -> Result:
-        """In that mode PyTorch would register even None, and `wait_tensor` then crash on it."""
+        """While graphs may take calls in flight, PyTorch registers whatever a call returns, and
+        `wait_tensor` would crash on None."""
         return JointWork([]) if _allow_inflight_collective_as_graph_input() else None
 
     @property

@@ -35,8 +35,8 @@ def _as_current(stream: torch.Stream) -> torch.Stream:
 class _Loan:
     """Keeps the memory of an asynchronous call's tensors, which the caller may drop at any time.
 
-    `record_stream` with the call's own stream would do that too, but a capture never uses such
-    memory again. With the stream that has waited, it mostly has no effect.
+    Recording the call's own stream on them would do that too, but a capture could then never reuse
+    their memory. So it records the stream that has waited, which is free if that allocated them.
     """
 
     def __init__(self, tensors: Sequence[Tensor], stream: torch.Stream) -> None:

@@ -165,7 +165,7 @@ def _adapt_pytorch() -> torch.library.Library:
 
     distributed_c10d._check_p2p_op_list = announce_batch  # type: ignore[assignment]
 
-    # This knows only PyTorch's own backends, and for others just warns.
+    # `_set_pg_timeout` knows only PyTorch's own backends, and for others just warns.
     set_timeout = distributed_c10d._set_pg_timeout
 
     def set_any_timeout(timeout: datetime.timedelta, group: Any = None) -> None:

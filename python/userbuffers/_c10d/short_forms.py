@@ -49,7 +49,8 @@ def as_given(argument: Any) -> Any:
 
 
 def _take_operands(keywords: dict[str, Any]) -> list[Any]:
-    """Their names differ by overload. Outputs always precede inputs, and tensors split sizes."""
+    """Their names differ by overload, but not their order: outputs come before inputs, and the
+    split sizes come last."""
     names = [name for name in keywords if name.startswith(("tensor", "output", "input"))]
     names.sort(key=lambda name: ("split" in name, name.startswith("input")))
     return [keywords.pop(name) for name in names]

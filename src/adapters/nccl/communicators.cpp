@@ -27,7 +27,7 @@ std::uint64_t name_from(const UniqueId& id, int size) {
       std::array<std::uint64_t, 2>{stable_hash(id.bytes), static_cast<std::uint64_t>(size)});
 }
 
-/// `config` is an ncclConfig_t, or null. The modes 0 and 1 promise no graph, and only one.
+/// `config` is an ncclConfig_t, or null. Its mode 0 promises no graphs, and its mode 1 only one.
 bool mixes_graphs(const void* config) {
   const auto* given = static_cast<const CommConfig*>(config);
   if (given == nullptr || given->size < sizeof(CommConfig)) return true;
